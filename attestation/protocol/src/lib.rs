@@ -1,0 +1,26 @@
+//! What a tenant's client and its cell must agree on. `docs/protocol.md` gives the formats.
+//!
+//! Nothing here does I/O or reads a clock.
+
+mod binding;
+mod claims;
+mod identity;
+mod keys;
+mod proof;
+mod token;
+
+pub use anchorite_text::Hex;
+pub use binding::{Binding, EXPORTER_LABEL, framed, sha256};
+pub use claims::{
+    CLAIMS_VERSION, Claims, Device, GpuClaim, GpuMode, Isolation, ModelClaim, Platform, Precision,
+    SandboxLayer, TrafficShaping, WeightPlacement,
+};
+pub use identity::{PublicKey, TenantId};
+pub use keys::{KvKey, TenantKeys, random};
+pub use proof::{PROOF_HEADER, Proof, Purpose};
+pub use token::{Grant, MAX_USER_BYTES, Token, TokenError};
+
+/// The route that answers a nonce with evidence.
+pub const ATTEST_PATH: &str = "/.well-known/anchorite/attest";
+/// The route that sets, shows and drops the tenant's KV key.
+pub const KEY_PATH: &str = "/v1/tenant/key";
