@@ -18,7 +18,10 @@ pub type JobId = u64;
 pub enum ToEngine {
     Generate(Box<Job>),
     /// The tokens that a constrained job may choose next: bit `t % 32` of word `t / 32`.
-    Mask { job: JobId, allowed: Vec<u32> },
+    Mask {
+        job: JobId,
+        allowed: Vec<u32>,
+    },
     /// Ends a job at once. The engine answers with `Finished`, unless it has already.
     Cancel(JobId),
     /// Answers `Want` with its next block, as the payload.
@@ -31,14 +34,22 @@ pub enum ToEngine {
 pub enum FromEngine {
     /// The prompt's blocks that the engine lacks, in order. The job waits for `RestoreEnded`,
     /// which always follows; other jobs go on.
-    Want { job: JobId, blocks: Vec<BlockKey> },
-    Progress { job: JobId, event: Event },
+    Want {
+        job: JobId,
+        blocks: Vec<BlockKey>,
+    },
+    Progress {
+        job: JobId,
+        event: Event,
+    },
     /// A full block for the cell to seal, as the payload. Sent once for each computed block:
     /// when the engine has nothing else to do, or before it evicts the block.
     Export(BlockKey),
     /// No job is left, and every block has been exported. Counts the jobs received so far, so
     /// that the cell can tell whether one crossed this message.
-    Idle { jobs: u64 },
+    Idle {
+        jobs: u64,
+    },
 }
 
 impl Message for ToEngine {
@@ -113,7 +124,9 @@ impl Default for Sampling {
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Event {
     /// The job is admitted, and this much of its prompt needs no computing.
-    Started { cached_tokens: u32 },
+    Started {
+        cached_tokens: u32,
+    },
     /// Each token of a scored prompt but the first.
     PromptToken(Scored),
     Token(Scored),
