@@ -13,6 +13,7 @@ pub const PREFIX_BYTES: usize = 8;
 pub trait Message: Serialize + DeserializeOwned {
     const MAX_HEAD: usize;
     const MAX_PAYLOAD: usize = 0;
+    const MAX_DESCRIPTORS: usize = 0;
 }
 
 /// The prefix and head of a frame. The payload follows them.
@@ -75,7 +76,7 @@ pub fn read<M: Message>(stream: &mut impl Read) -> io::Result<(M, Vec<u8>)> {
     Ok((message, payload))
 }
 
-fn malformed() -> io::Error {
+pub(crate) fn malformed() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "malformed message")
 }
 

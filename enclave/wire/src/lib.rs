@@ -1,5 +1,11 @@
 //! Every message that crosses a process boundary in the appliance, and its bounds.
 
+pub mod blocks;
+pub mod control;
 pub mod engine;
 pub mod frame;
+pub mod host;
+pub mod link;
 pub mod model;
+pub mod rate;
+pub mod socket;

@@ -1,0 +1,33 @@
+//! Calls about whole processes.
+
+use std::{io, time::Duration};
+
+fn checked(result: libc::c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Closes every descriptor but the standard three. Call it before the process opens any.
+pub fn close_inherited_descriptors() -> io::Result<()> {
+    // SAFETY: at the start of a process, no Rust value owns a descriptor above 2.
+    checked(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) } as libc::c_int)
+}
+
+/// Enters new mount, network, IPC and host-name namespaces, inside a new user namespace if asked.
+pub fn unshare_namespaces(with_user: bool) -> io::Result<()> {
+    let user = if with_user { libc::CLONE_NEWUSER } else { 0 };
+    let others = libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
+    // SAFETY: without `CLONE_FILES`, every descriptor stays valid in every thread.
+    checked(unsafe { libc::unshare(user | others) })
+}
+
+/// The processor time that all threads of a process have used, by the kernel's count.
+pub fn cpu_time(pid: u32) -> Option<Duration> {
+    let mut clock = 0;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: both calls write only to the locals that they are given.
+    let read = unsafe {
+        libc::clock_getcpuclockid(pid as libc::pid_t, &mut clock) == 0
+            && libc::clock_gettime(clock, &mut time) == 0
+    };
+    read.then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}

@@ -1,0 +1,93 @@
+//! One tenant's sealed blocks in guest memory. The least recently used go first.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anchorite_wire::blocks::{BlockName, Reach};
+use bytes::Bytes;
+
+/// Charged for each block's bookkeeping, so that empty blocks fill a quota too.
+const OVERHEAD: u64 = 256;
+
+pub fn cost(sealed: &Bytes) -> u64 {
+    sealed.len() as u64 + OVERHEAD
+}
+
+struct Stored {
+    sealed: Bytes,
+    reach: Reach,
+    used_at: u64,
+}
+
+#[derive(Default)]
+pub struct MemoryTier {
+    blocks: HashMap<BlockName, Stored>,
+    by_use: BTreeMap<u64, BlockName>,
+    clock: u64,
+    bytes: u64,
+    quota: u64,
+}
+
+impl MemoryTier {
+    pub fn set_quota(&mut self, quota: u64) {
+        self.quota = quota;
+        self.evict();
+    }
+
+    pub fn insert(&mut self, name: BlockName, sealed: Bytes, reach: Reach) {
+        self.remove(&name);
+        self.clock += 1;
+        self.bytes += cost(&sealed);
+        self.by_use.insert(self.clock, name);
+        self.blocks.insert(name, Stored { sealed, reach, used_at: self.clock });
+        self.evict();
+    }
+
+    pub fn get(&mut self, name: &BlockName) -> Option<Bytes> {
+        let Stored { sealed, reach, .. } = self.remove(name)?;
+        self.insert(*name, sealed.clone(), reach);
+        Some(sealed)
+    }
+
+    pub fn remove_where(&mut self, doomed: impl Fn(Reach) -> bool) {
+        let matching = self.blocks.iter().filter(|(_, block)| doomed(block.reach));
+        for name in matching.map(|(name, _)| *name).collect::<Vec<_>>() {
+            self.remove(&name);
+        }
+    }
+
+    fn remove(&mut self, name: &BlockName) -> Option<Stored> {
+        let block = self.blocks.remove(name)?;
+        self.by_use.remove(&block.used_at);
+        self.bytes -= cost(&block.sealed);
+        Some(block)
+    }
+
+    fn evict(&mut self) {
+        while self.bytes > self.quota
+            && let Some((_, oldest)) = self.by_use.pop_first()
+        {
+            self.remove(&oldest);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_least_recently_used_block_makes_room() {
+        let block = Bytes::from(vec![0; 1000]);
+        let mut tier = MemoryTier::default();
+        tier.set_quota(2 * cost(&block));
+        tier.insert([1; 32], block.clone(), Reach::Cell);
+        tier.insert([2; 32], block.clone(), Reach::Guest);
+        tier.get(&[1; 32]);
+        tier.insert([3; 32], block.clone(), Reach::Guest);
+        assert_eq!([1, 2, 3].map(|n| tier.get(&[n; 32]).is_some()), [true, false, true]);
+
+        tier.remove_where(|reach| reach == Reach::Cell);
+        assert_eq!([1, 3].map(|n| tier.get(&[n; 32]).is_some()), [false, true]);
+        assert_eq!(tier.bytes, cost(&block));
+    }
+}

@@ -1,0 +1,212 @@
+//! Between the supervisor and its children. No message from a cell or an engine names a tenant:
+//! the supervisor knows whose it is by the socket.
+
+use std::fmt;
+
+use anchorite_protocol::{Binding, Hex, Precision, SandboxLayer, TenantId};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    frame::Message,
+    host::{Order, Report, Tenant, Timers},
+};
+
+macro_rules! bounds {
+    ($($message:ty: $head:expr, $payload:expr, $descriptors:expr;)+) => {$(
+        impl Message for $message {
+            const MAX_HEAD: usize = $head;
+            const MAX_PAYLOAD: usize = $payload;
+            const MAX_DESCRIPTORS: usize = $descriptors;
+        }
+    )+};
+}
+
+// The most bytes of head and of payload, and the most descriptors.
+bounds! {
+    Confine: 64, 0, 0;
+    Confined: 512, 0, 0;
+    Load: 8, 0, 1;
+    Loaded: 1024, 0, 2;
+    Listen: 8, 0, 1;
+    Routed: 64, 0, 1;
+    VaultOrder: 1 << 20, 0, 1;
+    Order: 8 << 20, 0, 0;
+    CellStart: 4096, 0, 2;
+    CellKey: 256, 0, 0;
+    CellCertificate: 8192, 0, 0;
+    ToCell: 64, 8 << 20, 1;
+    FromCell: 256, 0, 0;
+    EngineStart: 64, 0, 2;
+    Cores: 8, 0, 0;
+    Pulse: 8, 0, 0;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    Vault,
+    Loader,
+    Router,
+    Cell,
+    Engine,
+}
+
+impl Role {
+    pub const ALL: [Self; 5] = [Self::Vault, Self::Loader, Self::Router, Self::Cell, Self::Engine];
+
+    /// The first argument on the process's command line.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Vault => "vault",
+            Self::Loader => "loader",
+            Self::Router => "router",
+            Self::Cell => "cell",
+            Self::Engine => "engine",
+        }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// The first message to every child.
+#[derive(Serialize, Deserialize)]
+pub struct Confine {
+    /// The layers to apply, all or nothing. `None` asks which of them this kernel grants.
+    pub layers: Option<Vec<SandboxLayer>>,
+    pub memory_bytes: Option<u64>,
+}
+
+/// The first message from every child, sent before it is given anything to read.
+#[derive(Serialize, Deserialize)]
+pub struct Confined(pub Result<Vec<SandboxLayer>, String>);
+
+/// To the loader, with the archive.
+#[derive(Serialize, Deserialize)]
+pub struct Load(pub Precision);
+
+/// From the loader, with the weights and the model's text, or why there are none.
+#[derive(Serialize, Deserialize)]
+pub struct Loaded(pub Result<(), String>);
+
+/// To the router, with the listening socket.
+#[derive(Serialize, Deserialize)]
+pub struct Listen;
+
+/// From the router, with a connection that names this tenant.
+#[derive(Serialize, Deserialize)]
+pub struct Routed(pub TenantId);
+
+/// To the vault, which answers with the host's [`Order`]s.
+#[derive(Serialize, Deserialize)]
+pub enum VaultOrder {
+    /// First, with the host channel.
+    Connect,
+    /// With the link to a new cell.
+    Attach {
+        tenant: TenantId,
+        sealed_bytes: u64,
+    },
+    /// Frees the memory of a tenant who has left the roster.
+    Evict(TenantId),
+    Report(Report),
+    /// Finish writing to the host, and end.
+    Flush,
+}
+
+/// To a new cell, with the model's text and the link to the vault.
+#[derive(Serialize, Deserialize)]
+pub struct CellStart {
+    pub tenant: Tenant,
+    pub model_name: String,
+    pub model_digest: Hex<32>,
+    pub timers: Timers,
+    /// The latest time that the tenant has signed in this boot.
+    pub clock_floor: u64,
+}
+
+/// A new cell's TLS key, as a DER SubjectPublicKeyInfo.
+#[derive(Serialize, Deserialize)]
+pub struct CellKey(pub Vec<u8>);
+
+#[derive(Serialize, Deserialize)]
+pub struct CellCertificate {
+    pub leaf: Vec<u8>,
+    pub boot_ca: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum ToCell {
+    /// With a client's socket.
+    Connection,
+    /// The payload is the attestation as JSON, if there is one.
+    Attested {
+        signed: bool,
+        outcome: AttestOutcome,
+    },
+    /// With the link to a new engine.
+    Engine,
+    /// Others are waiting for an engine.
+    Yield(Urgency),
+    Ping,
+    /// Finish running requests, seal, and end.
+    Drain,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum AttestOutcome {
+    Done,
+    OverQuota,
+    HardwareFailed,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Urgency {
+    /// Give the engine back as soon as it has no work.
+    WhenIdle,
+    /// The lease is over: give it no more work.
+    Now,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum FromCell {
+    /// `signed` picks the budget. One request of each kind may be open at a time.
+    Attest {
+        binding: Binding,
+        signed: bool,
+    },
+    /// Ends the cell's engine, if it has one, and joins the queue for another.
+    WantEngine,
+    ReleaseEngine,
+    /// The engine has had work, and has said nothing, for the hang time.
+    EngineSilent,
+    /// The tenant signed this time.
+    Clock(u64),
+    Pong,
+    /// Ready to end. The count shows whether a connection crossed this message.
+    Idle {
+        connections: u64,
+    },
+}
+
+/// To a new engine, with the weights and the link to its cell.
+#[derive(Serialize, Deserialize)]
+pub struct EngineStart {
+    pub kv_bytes: u64,
+    pub threads: u16,
+    /// Whether any tier would keep a sealed block.
+    pub export_blocks: bool,
+}
+
+/// How many cores an engine may use from now on. With none, it waits.
+#[derive(Serialize, Deserialize)]
+pub struct Cores(pub u16);
+
+/// All that an engine can tell the supervisor. It repeats `Busy` to show that it is alive.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Pulse {
+    Busy,
+    Resting,
+}

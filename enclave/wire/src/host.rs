@@ -1,0 +1,203 @@
+//! The one channel between the untrusted host and the guest. Nothing on it is secret, and nothing
+//! that the host says can weaken a tenant's protection without showing in the claims.
+
+use std::{fmt, time::Duration};
+
+use anchorite_protocol::{
+    Hex, Isolation, Precision, PublicKey, SandboxLayer, TenantId, TrafficShaping,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    blocks::{BlockName, MAX_SEALED_BYTES},
+    control::Role,
+    frame::Message,
+};
+
+/// The version of this channel. [`Setup`] starts with it.
+pub const HOST_VERSION: u32 = 1;
+pub const MAX_TENANTS: usize = 4096;
+
+/// Starts a supervisor outside a VM. The listener, the model archive and the host channel come
+/// with it.
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    /// The simulator's file. Without one, the hardware attests.
+    pub simulator: Option<String>,
+    /// A cgroup v2 directory that the supervisor may fill.
+    pub cgroup: Option<String>,
+}
+
+impl Message for Launch {
+    const MAX_HEAD: usize = 1 << 20;
+    const MAX_DESCRIPTORS: usize = 3;
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum ToGuest {
+    Order(Order),
+    /// Answers a [`FromGuest::Store`]. The payload of a `Get` is the block, or empty if it is missing.
+    Stored {
+        request: u64,
+        done: bool,
+    },
+}
+
+/// What the host asks of the supervisor.
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    /// First, and once.
+    Setup(Setup),
+    /// Replaces the list of tenants.
+    Roster(Vec<Tenant>),
+    /// Vendor certificates to staple, as postcard.
+    Collateral(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// Finish running requests, seal, and end.
+    Stop,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum FromGuest {
+    Report(Report),
+    Store { request: u64, tenant: TenantId, action: StoreAction },
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum StoreAction {
+    /// The sealed block is the payload.
+    Put(BlockName),
+    Get(BlockName),
+    DeleteAll,
+}
+
+/// All that the supervisor ever tells the host.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Report {
+    Ready {
+        model_digest: Hex<32>,
+        sandbox: Vec<SandboxLayer>,
+    },
+    /// Why the boot failed. No tenant has connected yet, so the text cannot be a tenant's.
+    Failed(String),
+    /// Answers each roster with the entries that were not admitted.
+    Roster {
+        refused: Vec<(TenantId, RosterRefusal)>,
+    },
+    Fault {
+        role: Role,
+        tenant: Option<TenantId>,
+        fault: Fault,
+    },
+    /// Which vendor certificates to fetch, as postcard.
+    WantCollateral(#[serde(with = "serde_bytes")] Vec<u8>),
+}
+
+impl Message for ToGuest {
+    const MAX_HEAD: usize = 8 << 20;
+    const MAX_PAYLOAD: usize = MAX_SEALED_BYTES;
+}
+
+impl Message for FromGuest {
+    const MAX_HEAD: usize = 1 << 20;
+    const MAX_PAYLOAD: usize = MAX_SEALED_BYTES;
+}
+
+/// The settings of one boot.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Setup {
+    pub version: u32,
+    pub model_name: String,
+    pub precision: Precision,
+    /// Certificates name `ID.DOMAIN` as well as `ID.localhost`.
+    pub domain: Option<String>,
+    pub threads: u16,
+    pub max_engines: u16,
+    /// The boot fails without these.
+    pub require_sandbox: Vec<SandboxLayer>,
+    pub timers: Timers,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Timers {
+    /// A cell ends after this long without work.
+    pub cell_idle: Duration,
+    /// A process that is silent for this long, with work to do, is replaced.
+    pub hang: Duration,
+    /// While others wait for an engine, its tenant may start requests for this long...
+    pub engine_lease: Duration,
+    /// ...and has this much longer to finish them.
+    pub engine_grace: Duration,
+    /// The longest wait before a process that keeps failing is started again.
+    pub max_backoff: Duration,
+}
+
+/// A roster entry. It has no id: the guest derives that from the key.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Tenant {
+    pub public_key: PublicKey,
+    pub terms: Terms,
+    pub quota: Quota,
+}
+
+/// The part of a tenant's claims that the roster chooses, once for the boot.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    pub isolation: Isolation,
+    pub wipe_delay_ms: u32,
+    pub traffic_shaping: TrafficShaping,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quota {
+    /// The tenant's share of the cores, against those of other busy tenants.
+    pub weight: u8,
+    pub concurrent_requests: u16,
+    pub queued_requests: u16,
+    pub tokens_per_minute: Option<u64>,
+    pub connections: u16,
+    pub attestations_per_second: u16,
+    /// Live blocks, in the engine.
+    pub kv_bytes: u64,
+    /// Sealed blocks, in guest memory.
+    pub sealed_bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RosterRefusal {
+    TermsChanged,
+    NotAlone,
+    LevelNotOffered,
+    TooManyTenants,
+}
+
+impl fmt::Display for RosterRefusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::TermsChanged => {
+                "its isolation, wipe delay and traffic shaping are frozen until the appliance restarts"
+            }
+            Self::NotAlone => "a dedicated tenant must be the only one of its boot",
+            Self::LevelNotOffered => "this appliance does not offer its isolation level",
+            Self::TooManyTenants => "this boot has admitted all the tenants that it can",
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fault {
+    Crashed,
+    Hung,
+    Strayed,
+    Overstayed,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Crashed => "ended unexpectedly",
+            Self::Hung => "stopped answering and was ended",
+            Self::Strayed => "broke the protocol and was ended",
+            Self::Overstayed => "outran its lease while others waited and was ended",
+        })
+    }
+}
