@@ -1,0 +1,196 @@
+//! Holds a reply to a JSON Schema or to the syntax of tool calls, token by token.
+
+use std::sync::Arc;
+
+use llguidance::api::{GrammarWithLexer, ParserLimits, TopLevelGrammar};
+use llguidance::earley::SlicedBiasComputer;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::{Value, json};
+
+use crate::reply::Thinking;
+use crate::request::{Chat, Tool, ToolChoice};
+use crate::tool_syntax::ToolSyntax;
+use crate::{ApiError, Model, schema};
+
+/// All that may stand between two JSON tokens, so that a model cannot loop on whitespace.
+const JSON_SPACE: &str = r" |\n[ \t]{0,20}";
+
+/// The state that all grammars of a model share.
+pub fn factory(model: &Model) -> Option<ParserFactory> {
+    let spell = |token| match model.visible_bytes(token) {
+        bytes if bytes.is_empty() || model.stop_tokens.contains(&token) => {
+            [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{token}>").as_bytes()].concat()
+        }
+        // This byte is never UTF-8, and llguidance would take it for the start of a control token.
+        bytes if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) => Vec::new(),
+        bytes => bytes,
+    };
+    let words: Vec<_> = (0..model.vocab_size).map(spell).collect();
+    let info = TokRxInfo::new(model.vocab_size, *model.stop_tokens.first()?);
+    let trie = TokTrie::from(&info, &words).with_eos_tokens(&model.stop_tokens);
+    drop(words);
+    // With an approximate tokenizer no token is forced: the model picks how to spell fixed text.
+    let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+    let slices = SlicedBiasComputer::general_slices();
+    let mut factory = ParserFactory::new(&tokens, Default::default(), &slices).ok()?;
+    *factory.quiet().limits_mut() =
+        ParserLimits { verbose_errors: false, max_lexer_states: 50_000, ..Default::default() };
+    Some(factory)
+}
+
+/// One choice's place in its grammar.
+#[derive(Clone)]
+pub struct Constraint {
+    matcher: Matcher,
+    /// The field to blame if the grammar proves too costly.
+    field: &'static str,
+}
+
+impl Constraint {
+    /// `None` if the request leaves the answer free.
+    pub fn new(chat: &Chat, syntax: &ToolSyntax, model: &Model) -> Result<Option<Self>, ApiError> {
+        if chat.format.is_none() && chat.tools.is_empty() {
+            return Ok(None);
+        }
+        if let Some(format) = &chat.format {
+            schema::check(format, "response_format")?;
+        }
+        let factory = model.grammars()?;
+        let compile = |grammar| Matcher::new(factory.create_parser(grammar));
+        let compiles =
+            |schema: &Value| !compile(TopLevelGrammar::from_json_schema(schema.clone())).is_error();
+
+        let mut callable = Vec::new();
+        for (index, tool) in chat.tools.iter().enumerate() {
+            if !matches!(chat.tool_choice, ToolChoice::Named(named) if named != index) {
+                callable.push((tool.name, arguments(tool, index, compiles)?));
+            }
+        }
+        let format = chat
+            .format
+            .clone()
+            .map(|format| with_options(format, json!({"whitespace_pattern": JSON_SPACE})));
+        let field = if callable.is_empty() { "response_format" } else { "tools" };
+        let matcher = compile(grammar(chat, syntax, &callable, format.as_ref()));
+        if matcher.is_error() {
+            let format_fails = callable.is_empty() || format.is_some_and(|one| !compiles(&one));
+            return Err(unenforceable(if format_fails { "response_format" } else { "tools" }));
+        }
+        Ok(Some(Self { matcher, field }))
+    }
+
+    /// The tokens that may come next. Thinking is free, but cannot end the reply.
+    pub fn mask(&mut self, thinking: Thinking, model: &Model) -> Result<Vec<u32>, ApiError> {
+        let mut mask = match thinking {
+            Thinking::Now(_) => {
+                let trie = model.grammars()?.tok_env().tok_trie();
+                let mut all = trie.alloc_token_set();
+                all.set_all(true);
+                model.stop_tokens.iter().for_each(|&token| all.disallow_token(token));
+                all
+            }
+            _ => self.matcher.compute_mask_or_eos().map_err(|_| unenforceable(self.field))?,
+        };
+        if let Thinking::May(tokens) = thinking {
+            mask.allow_token(tokens.open);
+        }
+        let mut words = mask.as_slice().to_vec();
+        words.resize(model.vocab_size.div_ceil(32) as usize, 0);
+        if let (Some(last), spare @ 1..) = (words.last_mut(), model.vocab_size % 32) {
+            *last &= (1 << spare) - 1;
+        }
+        Ok(words)
+    }
+
+    pub fn advance(&mut self, token: u32) -> Result<(), ApiError> {
+        self.matcher.consume_token(token).map_err(|_| unenforceable(self.field))
+    }
+}
+
+/// llguidance's own message may quote the schema, so it is not passed on.
+fn unenforceable(field: &str) -> ApiError {
+    let complaint = "holds a schema that cannot be enforced: it is malformed, impossible to meet, \
+                     too costly, or uses an unsupported keyword";
+    ApiError::about("invalid_schema", field, complaint)
+}
+
+/// The schema that a tool's arguments are held to. Unless the tool is strict, what cannot be
+/// enforced is left to the model.
+fn arguments(
+    tool: &Tool,
+    index: usize,
+    compiles: impl Fn(&Value) -> bool,
+) -> Result<Value, ApiError> {
+    let field = format!("tools[{index}].function.parameters");
+    let options = json!({
+        "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?",
+        "lenient": !tool.strict, "coerce_one_of": !tool.strict,
+    });
+    let schema = with_options(schema::arguments(tool.parameters), options.clone());
+    let checked = schema::check(&schema, &field)
+        .and_then(|()| compiles(&schema).then_some(()).ok_or_else(|| unenforceable(&field)));
+    match checked {
+        Ok(()) => Ok(schema),
+        Err(error) if tool.strict => Err(error),
+        Err(_) => Ok(with_options(json!({"type": "object"}), options)),
+    }
+}
+
+/// Replaces any options that the tenant's schema gives llguidance.
+fn with_options(mut schema: Value, options: Value) -> Value {
+    if let Some(keys) = schema.as_object_mut() {
+        keys.insert("x-guidance".into(), options);
+    }
+    schema
+}
+
+fn grammar(
+    chat: &Chat,
+    syntax: &ToolSyntax,
+    callable: &[(&str, Value)],
+    format: Option<&Value>,
+) -> TopLevelGrammar {
+    let mut top = TopLevelGrammar::from_lark(lark(chat, syntax, callable));
+    let tools = callable.iter().enumerate().map(|(i, (_, schema))| (format!("tool{i}"), schema));
+    let schemas = tools.chain(format.map(|schema| ("format".into(), schema)));
+    top.grammars.extend(schemas.map(|(name, schema)| GrammarWithLexer {
+        name: Some(name),
+        json_schema: Some(schema.clone()),
+        lark_grammar: None,
+    }));
+    top
+}
+
+fn lark(chat: &Chat, syntax: &ToolSyntax, callable: &[(&str, Value)]) -> String {
+    // Answers start with a blank line after thinking, and with a space in SentencePiece.
+    let mut rules = vec![r"GAP: /[ \n]{1,2}/".to_owned(), r"TEXT: /(?s:.)+/".to_owned()];
+    if callable.is_empty() {
+        return format!("start: GAP? @format\n{}", rules[0]);
+    }
+    let quote = |text: &str| Value::from(text).to_string();
+    let one_of = |options: Vec<String>| format!("({})", options.join(" | "));
+    let calls = callable.iter().enumerate().map(|(index, (name, _))| {
+        format!("{} @tool{index}", quote(&format!("{name}{}", syntax.between)))
+    });
+    rules.push(format!("call: {}", one_of(calls.collect())));
+    let several = chat.parallel_calls && !matches!(chat.tool_choice, ToolChoice::Named(_));
+    let more = syntax.next.filter(|_| several).map(|next| format!("({} call)*", quote(next)));
+    rules.push(format!("calls: call {} {}", more.unwrap_or_default(), quote(syntax.close)));
+
+    let auto = chat.tool_choice == ToolChoice::Auto;
+    let free_text = auto && chat.format.is_none();
+    let mut answers = Vec::new();
+    for (index, (opener, lead)) in syntax.openers(auto && !free_text).into_iter().enumerate() {
+        let before = if free_text && syntax.after_text { "TEXT?" } else { "GAP?" };
+        rules.push(format!("OPEN{index}: {before} {}", quote(opener)));
+        rules.push(format!("open{index}[lazy]: OPEN{index}"));
+        let lead = if lead.is_empty() { String::new() } else { format!("\" \"? {}", quote(lead)) };
+        answers.push(format!("open{index} {lead} calls"));
+    }
+    if auto {
+        // A lazy opener wins over free text as soon as it is complete.
+        answers.push(if free_text { "TEXT?" } else { "GAP? @format" }.into());
+    }
+    format!("start: {}\n{}", one_of(answers), rules.join("\n"))
+}

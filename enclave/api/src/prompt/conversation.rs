@@ -1,0 +1,146 @@
+//! A chat request as a template's variables. Every tenant string passes through `guard` here.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value, json};
+
+use super::Template;
+use super::python::dumps;
+use crate::model::{THINK_CLOSE, THINK_OPEN};
+use crate::request::{Chat, Message, Role};
+use crate::tokenizer::Tokenizer;
+
+pub fn variables(chat: &Chat, template: &Template, tokenizer: &Tokenizer) -> Map<String, Value> {
+    let mut writer = Writer { template, tokenizer, short_ids: HashMap::new() };
+    let mut messages: Vec<_> = chat.messages.iter().map(|one| writer.message(one)).collect();
+    let mut tools: Vec<_> = chat.tools.iter().map(|tool| writer.guard(tool.definition)).collect();
+    if !template.has_tools {
+        messages = spell_out_tools(messages, &std::mem::take(&mut tools));
+    }
+    let mut variables = Map::new();
+    variables.insert("messages".into(), messages.into());
+    variables.insert("tools".into(), (!tools.is_empty()).then_some(tools).into());
+    variables.insert("documents".into(), Value::Null);
+    variables.insert("add_generation_prompt".into(), true.into());
+    if let Some(enable) = chat.enable_thinking {
+        variables.insert("enable_thinking".into(), enable.into());
+    }
+    variables
+}
+
+struct Writer<'a> {
+    template: &'a Template,
+    tokenizer: &'a Tokenizer,
+    short_ids: HashMap<&'a str, usize>,
+}
+
+impl<'a> Writer<'a> {
+    fn message(&mut self, message: &'a Message) -> Value {
+        let role = match message.role {
+            Role::Developer if self.template.has_developer_role => "developer",
+            Role::System | Role::Developer => "system",
+            Role::User => "user",
+            Role::Assistant => "assistant",
+            Role::Tool => "tool",
+        };
+        let (reasoning, content) = self.split_thinking(message);
+        let mut written = json!({"role": role, "content": self.tokenizer.guard(content)});
+        for (key, text) in [("name", message.name), ("reasoning_content", reasoning)] {
+            if let Some(text) = text {
+                written[key] = self.tokenizer.guard(text).into();
+            }
+        }
+        if let Some(id) = message.call_id {
+            written["tool_call_id"] = self.call_id(id).into();
+        }
+        if !message.calls.is_empty() {
+            let calls = message.calls.iter().map(|call| {
+                let name = self.tokenizer.guard(call.name);
+                let function = json!({"name": name, "arguments": self.guard(&call.arguments)});
+                json!({"id": self.call_id(call.id), "type": "function", "function": function})
+            });
+            written["tool_calls"] = calls.collect();
+        }
+        written
+    }
+
+    /// Templates take inline thinking out of old answers, but cannot see it once it is guarded.
+    fn split_thinking<'m>(&self, message: &'m Message) -> (Option<&'m str>, &'m str) {
+        if message.role == Role::Assistant
+            && message.reasoning.is_none()
+            && self.tokenizer.id(THINK_CLOSE).is_some()
+            && let Some((thinking, answer)) = message.content.split_once(THINK_CLOSE)
+        {
+            let thinking = thinking.rsplit(THINK_OPEN).next().unwrap_or(thinking);
+            return (Some(thinking.trim_matches('\n')), answer.trim_start_matches('\n'));
+        }
+        (message.reasoning, &message.content)
+    }
+
+    fn call_id(&mut self, id: &'a str) -> String {
+        let is_short = id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        if is_short || !self.template.tool_syntax.short_ids {
+            return self.tokenizer.guard(id);
+        }
+        let next = self.short_ids.len();
+        format!("c{:08}", self.short_ids.entry(id).or_insert(next))
+    }
+
+    fn guard(&self, value: &Value) -> Value {
+        match value {
+            Value::String(text) => self.tokenizer.guard(text).into(),
+            Value::Array(items) => items.iter().map(|item| self.guard(item)).collect(),
+            Value::Object(map) => map
+                .iter()
+                .map(|(key, item)| (self.tokenizer.guard(key), self.guard(item)))
+                .collect(),
+            other => other.clone(),
+        }
+    }
+}
+
+/// For a template that knows no tools: writes tools, calls and results as ordinary messages.
+fn spell_out_tools(messages: Vec<Value>, tools: &[Value]) -> Vec<Value> {
+    let mut spelled: Vec<Value> = Vec::new();
+    let mut after_result = false;
+    for mut message in messages {
+        let is_result = message["role"] == "tool";
+        if is_result {
+            let result = message["content"].as_str().unwrap_or_default();
+            let text = format!("<tool_response>\n{result}\n</tool_response>");
+            // Many templates insist that user and assistant take turns.
+            match spelled.last_mut() {
+                Some(results) if after_result => append(results, "\n", &text),
+                _ => spelled.push(json!({"role": "user", "content": text})),
+            }
+        } else {
+            let calls = message.as_object_mut().and_then(|keys| keys.shift_remove("tool_calls"));
+            for call in calls.iter().filter_map(Value::as_array).flatten() {
+                let text = format!("<tool_call>\n{}\n</tool_call>", dumps(&call["function"]));
+                append(&mut message, "\n", &text);
+            }
+            spelled.push(message);
+        }
+        after_result = is_result;
+    }
+    if !tools.is_empty() {
+        let list: Vec<_> = tools.iter().map(|tool| dumps(&tool["function"])).collect();
+        let text = format!(
+            "You can call these functions:\n{}\n\nTo call one, reply in this form:\n<tool_call>\n\
+             {{\"name\": \"the function's name\", \"arguments\": {{its arguments}}}}\n</tool_call>",
+            list.join("\n")
+        );
+        match spelled.first_mut() {
+            Some(first) if first["role"] == "system" => append(first, "\n\n", &text),
+            _ => spelled.insert(0, json!({"role": "system", "content": text})),
+        }
+    }
+    spelled
+}
+
+fn append(message: &mut Value, separator: &str, text: &str) {
+    if let Value::String(content) = &mut message["content"] {
+        content.push_str(if content.is_empty() { "" } else { separator });
+        content.push_str(text);
+    }
+}

@@ -1,0 +1,98 @@
+//! From a request to the token ids that the engine reads.
+
+mod conversation;
+mod python;
+mod template;
+
+pub use self::template::Template;
+use crate::model::{THINK_CLOSE, THINK_OPEN};
+use crate::reply::Thinking;
+use crate::request::{Chat, RawPrompt};
+use crate::tokenizer::Tokenizer;
+use crate::{ApiError, Model};
+
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    pub thinking: Thinking,
+}
+
+impl Prompt {
+    pub fn of_chat(
+        chat: &Chat,
+        model: &Model,
+        template: &Template,
+        now: u64,
+    ) -> Result<Self, ApiError> {
+        let variables = conversation::variables(chat, template, &model.tokenizer);
+        let text = template.render(variables, now)?;
+        let thinking = match model.think_tokens {
+            Some(tokens) if text.trim_end().ends_with(THINK_OPEN) => Thinking::Now(tokens),
+            Some(tokens) if !text.trim_end().ends_with(THINK_CLOSE) => Thinking::May(tokens),
+            _ => Thinking::No,
+        };
+        // The template writes beginning-of-sequence itself.
+        let tokens = encode(&text, false, model, "messages")?;
+        Ok(Self { tokens: fit(tokens, model, "messages")?, thinking })
+    }
+
+    pub fn of_raw(prompt: &RawPrompt, model: &Model) -> Result<Self, ApiError> {
+        let tokens = match prompt {
+            RawPrompt::Tokens(tokens) => tokens.clone(),
+            RawPrompt::Text(text) => {
+                let mut tokens = encode(&Tokenizer::verbatim(text), true, model, "prompt")?;
+                // The caller may have written the token that the tokenizer adds.
+                if let [first, second, ..] = tokens[..]
+                    && first == second
+                    && model.tokenizer.encode("", true).is_some_and(|own| own.contains(&first))
+                {
+                    tokens.remove(0);
+                }
+                tokens
+            }
+        };
+        Ok(Self { tokens: fit(tokens, model, "prompt")?, thinking: Thinking::No })
+    }
+}
+
+/// The tokenizer takes some hundred times its input in memory. So a long text is first counted
+/// in pieces, and encoded whole only if it might fit.
+fn encode(text: &str, framed: bool, model: &Model, field: &str) -> Result<Vec<u32>, ApiError> {
+    const PIECE_BYTES: usize = 32 << 10;
+    let encode = |text| {
+        let tokens = model.tokenizer.encode(text, framed);
+        tokens.ok_or_else(|| ApiError::invalid(field, "cannot be tokenized"))
+    };
+    if text.len() > 4 * PIECE_BYTES {
+        let (mut rest, mut count) = (text, 0);
+        while !rest.is_empty() {
+            let piece;
+            (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+            count += encode(piece)?.len();
+            if count > 2 * model.context_tokens as usize {
+                let estimate = count as u64 * text.len() as u64 / (text.len() - rest.len()) as u64;
+                return Err(too_long(&format!("about {estimate}"), model, field));
+            }
+        }
+    }
+    encode(text)
+}
+
+fn fit(tokens: Vec<u32>, model: &Model, field: &str) -> Result<Vec<u32>, ApiError> {
+    match tokens.len() {
+        0 => Err(ApiError::invalid(field, "must not be empty")),
+        count if count >= model.context_tokens as usize => {
+            Err(too_long(&count.to_string(), model, field))
+        }
+        _ => Ok(tokens),
+    }
+}
+
+fn too_long(count: &str, model: &Model, field: &str) -> ApiError {
+    // Client libraries recognise the first sentence.
+    let message = format!(
+        "This model's maximum context length is {} tokens. The prompt has {count} tokens, \
+         which leaves no room for a reply.",
+        model.context_tokens
+    );
+    ApiError::new(400, "context_length_exceeded", message).at(field)
+}

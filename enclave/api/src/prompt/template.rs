@@ -1,0 +1,112 @@
+//! A model's chat template, rendered as Transformers renders it.
+
+use std::io::{self, Write};
+
+use minijinja::{Environment, Error, ErrorKind};
+use serde_json::{Map, Value};
+
+use super::python;
+use crate::limits::MAX_PROMPT_BYTES;
+use crate::tool_syntax::{TAGGED, ToolSyntax};
+use crate::{ApiError, ModelError};
+
+/// Instructions for one rendering. Real templates spend about 100 on a message.
+const FUEL: u64 = 5_000_000;
+const DEFAULT: &str = "default";
+const TOOL_USE: &str = "tool_use";
+
+pub struct Template {
+    environment: Environment<'static>,
+    pub has_developer_role: bool,
+    pub switches_thinking: bool,
+    /// Whether the template itself presents tools, calls and results.
+    pub has_tools: bool,
+    pub tool_syntax: &'static ToolSyntax,
+}
+
+impl Template {
+    /// `file` is `chat_template.jinja`, and `config` is `tokenizer_config.json`.
+    pub fn load(file: Option<&str>, config: &Value) -> Result<Option<Self>, ModelError> {
+        let configured = &config["chat_template"];
+        let named = |name: &str| {
+            configured.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
+        };
+        let Some(source) = file.or(configured.as_str()).or_else(|| named(DEFAULT)) else {
+            return Ok(None);
+        };
+        let for_tools = named(TOOL_USE).filter(|_| file.is_none());
+        let tool_syntax = ToolSyntax::of_template(for_tools.unwrap_or(source));
+
+        let mut environment = Environment::new();
+        environment.set_trim_blocks(true);
+        environment.set_lstrip_blocks(true);
+        environment.set_fuel(Some(FUEL));
+        python::install(&mut environment);
+        for name in ["bos_token", "eos_token", "unk_token", "pad_token"] {
+            if let Some(token) = Self::special_token(config, name) {
+                environment.add_global(name, token);
+            }
+        }
+        for (name, source) in [(DEFAULT, Some(source)), (TOOL_USE, for_tools)] {
+            if let Some(source) = source {
+                let source = python::source(source);
+                environment.add_template_owned(name, source).map_err(ModelError::Template)?;
+            }
+        }
+        Ok(Some(Self {
+            environment,
+            has_developer_role: source.contains("'developer'") || source.contains("\"developer\""),
+            switches_thinking: source.contains("enable_thinking"),
+            has_tools: tool_syntax.is_some(),
+            tool_syntax: tool_syntax.unwrap_or(&TAGGED),
+        }))
+    }
+
+    pub fn special_token<'a>(config: &'a Value, name: &str) -> Option<&'a str> {
+        config[name].as_str().or(config[name]["content"].as_str())
+    }
+
+    pub fn render(&self, mut variables: Map<String, Value>, now: u64) -> Result<String, ApiError> {
+        let with_tools = variables.get("tools").is_some_and(Value::is_array);
+        let template = self.environment.get_template(if with_tools { TOOL_USE } else { DEFAULT });
+        let template = template.or_else(|_| self.environment.get_template(DEFAULT));
+        let template = template.map_err(|error| refusal(&error, ""))?;
+        variables.insert(python::NOW.into(), now.into());
+        let mut output = Bounded(Vec::new());
+        match template.render_captured_to(variables, &mut output) {
+            Ok(_) => Ok(String::from_utf8_lossy(&output.0).into_owned()),
+            Err(error) => Err(refusal(&error, template.source())),
+        }
+    }
+}
+
+fn refusal(error: &Error, source: &str) -> ApiError {
+    let complaint = match (error.kind(), error.detail()) {
+        (ErrorKind::WriteFailure, _) => {
+            return ApiError::over_limit("messages", MAX_PROMPT_BYTES, "bytes once rendered");
+        }
+        (ErrorKind::OutOfFuel, _) => "take this model's chat template too long".into(),
+        // Words that stand in the template are the model's, not the tenant's.
+        (_, Some(words)) if source.contains(words) => {
+            format!("were refused by this model's chat template: {}", words.trim_end_matches('.'))
+        }
+        _ => "do not fit this model's chat template".into(),
+    };
+    ApiError::invalid("messages", &complaint)
+}
+
+/// A template can repeat its input, as Mistral's does the tools.
+struct Bounded(Vec<u8>);
+
+impl Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_PROMPT_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

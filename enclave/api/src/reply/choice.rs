@@ -1,0 +1,189 @@
+//! One choice's tokens, sorted into thinking, text and tool calls.
+
+use anchorite_wire::engine::Scored;
+
+use super::text::{Search, Utf8};
+use super::{CallReader, Delta, Score};
+use crate::Model;
+use crate::model::ThinkTokens;
+
+#[derive(Clone, Copy)]
+pub enum Thinking {
+    /// The first token may open it.
+    May(ThinkTokens),
+    Now(ThinkTokens),
+    No,
+}
+
+impl Thinking {
+    /// Moves on by one token, and returns whether that token is part of the answer.
+    pub fn step(&mut self, token: u32) -> bool {
+        let was = *self;
+        *self = match was {
+            Self::May(tokens) if token == tokens.open => Self::Now(tokens),
+            Self::Now(tokens) if token != tokens.close => was,
+            _ => Self::No,
+        };
+        !matches!((was, *self), (Self::Now(_), _) | (_, Self::Now(_)))
+    }
+}
+
+pub struct Choice {
+    pub delta: Delta,
+    calls: Option<CallReader>,
+    utf8: Utf8,
+    stops: Search,
+    /// Scores of text that is held back, each with its length in bytes.
+    held_scores: Vec<(Score, usize)>,
+    /// Characters so far, for the offsets of scores.
+    offset: usize,
+    lead: Lead,
+    /// Line breaks that are dropped if the thinking ends with them.
+    held_breaks: usize,
+    has_thought: bool,
+}
+
+/// What to drop from the start of the text.
+#[derive(Clone, Copy, PartialEq)]
+enum Lead {
+    Nothing,
+    OneSpace,
+    Blanks,
+}
+
+impl Choice {
+    /// `is_json` and `pads_first_word` each give a reason to drop leading space.
+    pub fn new(calls: Option<CallReader>, is_json: bool, pads_first_word: bool) -> Self {
+        Self {
+            delta: Delta::default(),
+            calls,
+            utf8: Utf8::default(),
+            stops: Search::default(),
+            held_scores: Vec::new(),
+            offset: 0,
+            lead: match (is_json, pads_first_word) {
+                (true, _) => Lead::Blanks,
+                (false, true) => Lead::OneSpace,
+                (false, false) => Lead::Nothing,
+            },
+            held_breaks: 0,
+            has_thought: false,
+        }
+    }
+
+    /// Takes a token of an echoed prompt, whose text the caller supplies.
+    pub fn score_prompt(&mut self, scored: Scored, bytes: &[u8]) {
+        let score = self.score(scored, bytes);
+        self.delta.scores.push(score);
+    }
+
+    fn score(&mut self, scored: Scored, bytes: &[u8]) -> Score {
+        let score = Score { scored, offset: self.offset };
+        self.offset += bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
+        score
+    }
+
+    /// Puts the prompt's text before the completion's.
+    pub fn echo(&mut self, prompt: &str) {
+        self.delta.content.push_str(prompt);
+        self.offset = prompt.chars().count();
+    }
+
+    pub fn think(&mut self, token: u32, model: &Model) {
+        self.lead = Lead::Blanks;
+        let text = match model.think_tokens {
+            Some(tokens) if token == tokens.open || token == tokens.close => self.utf8.flush(),
+            _ => self.utf8.push(&model.visible_bytes(token)),
+        };
+        let words = text.trim_end_matches('\n');
+        if !words.is_empty() {
+            if self.has_thought {
+                self.delta.reasoning.extend(std::iter::repeat_n('\n', self.held_breaks));
+            }
+            let leading = if self.has_thought { &[][..] } else { &['\n'] };
+            self.delta.reasoning.push_str(words.trim_start_matches(leading));
+            (self.has_thought, self.held_breaks) = (true, 0);
+        }
+        self.held_breaks += text.len() - words.len();
+    }
+
+    /// Takes a token of the answer, and returns whether it completed a stop string.
+    pub fn answer(&mut self, scored: Scored, stops: &[String], model: &Model) -> bool {
+        let bytes = model.visible_bytes(scored.token);
+        if scored.logprob.is_some() {
+            let score = self.score(scored, &bytes);
+            self.held_scores.push((score, bytes.len()));
+        }
+        let text = self.utf8.push(&bytes);
+        let mut text = self.drop_lead(&text).to_owned();
+        let mut holding = !self.utf8.is_empty();
+        if let Some(calls) = &mut self.calls {
+            text = calls.push(&text, &mut self.delta.calls);
+            holding |= calls.is_holding();
+            if calls.in_calls() {
+                // No text follows a call, so nothing can complete a stop string any more.
+                let stopped = self.write(&text, stops);
+                self.delta.content.push_str(&self.stops.flush());
+                self.held_scores.clear();
+                return stopped;
+            }
+        }
+        let stopped = self.write(&text, stops);
+        if !holding && self.stops.is_empty() {
+            self.release_scores();
+        }
+        stopped
+    }
+
+    fn drop_lead<'t>(&mut self, text: &'t str) -> &'t str {
+        let rest = match self.lead {
+            Lead::Nothing => text,
+            Lead::OneSpace => text.strip_prefix(' ').unwrap_or(text),
+            Lead::Blanks => text.trim_start_matches([' ', '\n']),
+        };
+        if !rest.is_empty() || (self.lead == Lead::OneSpace && !text.is_empty()) {
+            self.lead = Lead::Nothing;
+        }
+        rest
+    }
+
+    fn write(&mut self, text: &str, stops: &[String]) -> bool {
+        let found = self.stops.push(text, stops);
+        self.delta.content.push_str(&found.before);
+        let Some(cut) = found.rest else { return false };
+        // Tokens that lie wholly in the stop string would give it away.
+        let mut cut = cut.len();
+        while let Some((_, length)) = self.held_scores.pop_if(|(_, length)| *length <= cut) {
+            cut -= length;
+        }
+        self.release_scores();
+        true
+    }
+
+    fn release_scores(&mut self) {
+        self.delta.scores.extend(self.held_scores.drain(..).map(|(score, _)| score));
+    }
+
+    /// Releases all that is held back, at the end of the tokens.
+    pub fn finish(&mut self, reason: &'static str, thinking: Thinking, stops: &[String]) {
+        let cut_character = self.utf8.flush();
+        let mut rest = self.calls.as_mut().map(CallReader::flush).unwrap_or_default();
+        match thinking {
+            Thinking::Now(_) => self.delta.reasoning.push_str(&cut_character),
+            _ if self.calls.as_ref().is_some_and(CallReader::in_calls) => {}
+            _ => rest.push_str(&cut_character),
+        }
+        let stopped = self.write(&rest, stops);
+        self.delta.content.push_str(&self.stops.flush());
+        self.release_scores();
+        self.delta.finish_reason = Some(match reason {
+            "stop" if self.has_calls() => "tool_calls",
+            _ if stopped => "stop",
+            reason => reason,
+        });
+    }
+
+    fn has_calls(&self) -> bool {
+        self.calls.as_ref().is_some_and(|calls| calls.count() > 0)
+    }
+}

@@ -1,0 +1,139 @@
+//! The JSON of replies and of their chunks.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::logprobs::Logprobs;
+use super::{CallDelta, Delta};
+use crate::{Model, Route};
+
+/// What every chunk of one reply has in common.
+pub struct Envelope {
+    pub model: Arc<Model>,
+    pub route: Route,
+    pub id: [u8; 16],
+    pub created: u64,
+    pub stream: bool,
+    pub include_usage: bool,
+    pub logprobs: bool,
+}
+
+#[derive(Default)]
+pub struct Usage {
+    pub prompt: usize,
+    pub cached: usize,
+    pub completion: usize,
+    pub reasoning: usize,
+}
+
+#[derive(Serialize)]
+struct Body<'a> {
+    id: String,
+    object: &'static str,
+    created: u64,
+    model: &'a str,
+    choices: Vec<ChoiceBody<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+}
+
+#[derive(Serialize)]
+struct ChoiceBody<'a> {
+    index: usize,
+    #[serde(flatten)]
+    payload: Value,
+    logprobs: Option<Logprobs<'a>>,
+    finish_reason: Option<&'static str>,
+}
+
+impl Envelope {
+    /// The first chunk of a chat's choice.
+    pub fn opening(&self, index: usize) -> String {
+        let payload = json!({"delta": {"role": "assistant", "content": ""}});
+        self.body(vec![ChoiceBody { index, payload, logprobs: None, finish_reason: None }], None)
+    }
+
+    pub fn write<'a>(
+        &'a self,
+        deltas: impl IntoIterator<Item = (usize, &'a Delta)>,
+        usage: Option<&Usage>,
+    ) -> String {
+        let choices = deltas.into_iter().map(|(index, delta)| {
+            let scored = self.logprobs && !(self.stream && delta.scores.is_empty());
+            let logprobs =
+                Logprobs { route: self.route, scores: &delta.scores, model: &self.model };
+            ChoiceBody {
+                index,
+                payload: match self.route {
+                    Route::Completions => json!({"text": delta.content}),
+                    Route::Chat if self.stream => json!({"delta": self.message(index, delta)}),
+                    Route::Chat => json!({"message": self.message(index, delta)}),
+                },
+                logprobs: scored.then_some(logprobs),
+                finish_reason: delta.finish_reason,
+            }
+        });
+        self.body(choices.collect(), usage)
+    }
+
+    fn body(&self, choices: Vec<ChoiceBody>, usage: Option<&Usage>) -> String {
+        let (prefix, object) = match self.route {
+            Route::Chat if self.stream => ("chatcmpl", "chat.completion.chunk"),
+            Route::Chat => ("chatcmpl", "chat.completion"),
+            Route::Completions => ("cmpl", "text_completion"),
+        };
+        let usage = usage.map(|usage| {
+            json!({
+                "prompt_tokens": usage.prompt,
+                "completion_tokens": usage.completion,
+                "total_tokens": usage.prompt + usage.completion,
+                "prompt_tokens_details": {"cached_tokens": usage.cached},
+                "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+            })
+        });
+        let body = Body {
+            id: format!("{prefix}-{:032x}", u128::from_be_bytes(self.id)),
+            object,
+            created: self.created,
+            model: &self.model.name,
+            choices,
+            usage: usage.or(self.include_usage.then_some(Value::Null)),
+        };
+        // Writing to a string fails only on a map whose keys are not strings.
+        serde_json::to_string(&body).unwrap_or_default()
+    }
+
+    fn message(&self, choice: usize, delta: &Delta) -> Value {
+        let mut message = json!({});
+        if !self.stream {
+            let content = delta.calls.is_empty().then_some("");
+            message = json!({"role": "assistant", "content": content, "refusal": null});
+        }
+        for (key, text) in [("content", &delta.content), ("reasoning_content", &delta.reasoning)] {
+            if !text.is_empty() {
+                message[key] = text.as_str().into();
+            }
+        }
+        if !delta.calls.is_empty() {
+            message["tool_calls"] =
+                delta.calls.iter().map(|call| self.call(choice, call)).collect();
+        }
+        message
+    }
+
+    fn call(&self, choice: usize, CallDelta { index, name, arguments }: &CallDelta) -> Value {
+        let Some(name) = name else {
+            return json!({"index": index, "function": {"arguments": arguments}});
+        };
+        let id =
+            format!("call_{:016x}{choice:02x}{index:06x}", u128::from_be_bytes(self.id) as u64);
+        let function = json!({"name": name, "arguments": arguments});
+        let mut call = json!({"id": id, "type": "function", "function": function});
+        if self.stream {
+            call["index"] = (*index).into();
+        }
+        call
+    }
+}

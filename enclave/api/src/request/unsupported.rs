@@ -1,0 +1,75 @@
+//! Fields of OpenAI and of other servers that would change the reply, and that we cannot honour.
+
+use serde_json::Value;
+
+use crate::json::Field;
+use crate::{ApiError, Route};
+
+/// Each field with the JSON values that ask for nothing, which clients often send unasked.
+type Table = &'static [(&'static str, &'static [&'static str])];
+
+const EVERYWHERE: Table = &[
+    ("add_generation_prompt", &["true"]),
+    ("allowed_token_ids", &[]),
+    ("audio", &[]),
+    ("bad_words", &["[]"]),
+    ("chat_template", &[]),
+    ("continue_final_message", &["false"]),
+    ("documents", &["[]"]),
+    ("function_call", &["\"none\""]),
+    ("functions", &["[]"]),
+    ("grammar", &["\"\""]),
+    ("guided_choice", &[]),
+    ("guided_grammar", &[]),
+    ("guided_json", &[]),
+    ("guided_regex", &[]),
+    ("include_stop_str_in_output", &["false"]),
+    ("json_schema", &[]),
+    ("length_penalty", &["1", "1.0"]),
+    ("min_tokens", &["0"]),
+    ("mirostat", &["0"]),
+    ("modalities", &["[\"text\"]"]),
+    ("moderation", &[]),
+    ("prediction", &[]),
+    ("prompt_cache_retention", &["\"in_memory\"", "\"in-memory\""]),
+    ("prompt_logprobs", &[]),
+    ("service_tier", &["\"auto\"", "\"default\""]),
+    ("skip_special_tokens", &["true"]),
+    ("store", &["false"]),
+    ("structured_outputs", &[]),
+    ("suffix", &["\"\""]),
+    ("truncate_prompt_tokens", &[]),
+    ("typical_p", &["1", "1.0"]),
+    ("use_beam_search", &["false"]),
+    ("verbosity", &["\"medium\""]),
+    ("web_search_options", &[]),
+];
+
+const IN_CHAT: Table = &[("add_special_tokens", &["false"]), ("echo", &["false"]), ("prompt", &[])];
+
+const IN_COMPLETIONS: Table = &[
+    ("add_special_tokens", &["true"]),
+    ("chat_template_kwargs", &["{}"]),
+    ("messages", &[]),
+    ("reasoning_effort", &[]),
+    ("response_format", &["{\"type\":\"text\"}"]),
+    ("tool_choice", &["\"none\""]),
+    ("tools", &["[]"]),
+    ("top_logprobs", &[]),
+];
+
+pub fn refuse(body: &Field, route: Route) -> Result<(), ApiError> {
+    let here = match route {
+        Route::Chat => IN_CHAT,
+        Route::Completions => IN_COMPLETIONS,
+    };
+    for (table, complaint) in [(EVERYWHERE, "is not supported"), (here, "is not supported here")] {
+        for (name, harmless) in table {
+            let field = body.get(name);
+            if field.value.map(Value::to_string).is_some_and(|sent| !harmless.contains(&&*sent)) {
+                return Err(field.unsupported(complaint));
+            }
+        }
+    }
+    Ok(())
+}
