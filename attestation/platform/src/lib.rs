@@ -1,1 +1,30 @@
+//! Gets attestation evidence from the hardware, or from a simulator. Only the supervisor links this.
+//!
+//! The hardware paths are tested against stand-ins, and have not been run on hardware.
 
+mod attester;
+pub mod simulator;
+pub mod tsm;
+
+pub use attester::Attester;
+pub use simulator::{SimulatedCpu, Simulator};
+
+/// Why there is no evidence.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "no attestation device: {0}. It takes an SEV-SNP or TDX guest with Linux 6.7 or later, \
+         configfs mounted, and root"
+    )]
+    NoDevice(std::io::Error),
+    #[error("the attestation device failed at `{step}`: {cause}")]
+    Device { step: &'static str, cause: std::io::Error },
+    #[error("the attestation device is {0:?}, which is neither sev_guest nor tdx_guest")]
+    Provider(String),
+    #[error("another process wrote to this attestation request")]
+    Interference,
+    #[error("the hardware's evidence is unusable: {0}")]
+    Evidence(#[from] anchorite_verify::Refusal),
+    #[error("the host's collateral has {0} bytes, which is too large to staple")]
+    CollateralSize(usize),
+}

@@ -1,1 +1,31 @@
+//! Judges attestation evidence. `docs/attestation.md` lists every check.
+//!
+//! A verdict is a function of the evidence, a [`Policy`] and a supplied time: nothing here does
+//! I/O or reads a clock.
 
+mod appraisal;
+mod collateral;
+mod connection;
+mod evidence;
+mod files;
+pub mod pki;
+mod policy;
+mod reader;
+mod refusal;
+pub mod snp;
+mod time;
+
+pub use appraisal::{Appraisal, Check, Verified};
+pub use collateral::{
+    AmdCollateral, AmdRequest, Collateral, CollateralRequest, IntelCollateral, IntelRequest,
+    MAX_COLLATERAL_BYTES, NvidiaCollateral, NvidiaRequest, PckIssuer, SignedJson,
+};
+pub use connection::Expected;
+pub use evidence::{
+    ATTESTATION_VERSION, Attestation, Blob, CpuEvidence, Evidence, GpuEvidence,
+    MAX_ATTESTATION_BYTES,
+};
+pub use files::{Files, MAX_EVIDENCE_FILE_BYTES, check_evidence, save_evidence};
+pub use policy::{Measurement, Policy, PolicySeed, TcbStatus, TdxMeasurement, policy_template};
+pub use refusal::{Finding, Refusal};
+pub use time::{Period, Time};

@@ -1,0 +1,109 @@
+//! The supervisor's one source of evidence.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anchorite_protocol::Platform;
+use anchorite_verify::{
+    Collateral, CollateralRequest, CpuEvidence, Evidence, MAX_COLLATERAL_BYTES, snp::Report,
+};
+
+use crate::{
+    Error, Simulator,
+    tsm::{Kernel, Linux, Tsm, certificate_in_table},
+};
+
+/// Signs report data with the platform's key, and attaches what a client needs to check that.
+pub struct Attester {
+    cpu: Cpu,
+    state: Mutex<State>,
+}
+
+enum Cpu {
+    Simulated(Box<Simulator>),
+    Hardware(Tsm),
+}
+
+#[derive(Default)]
+struct State {
+    wanted: CollateralRequest,
+    stapled: Collateral,
+}
+
+impl Attester {
+    pub fn simulated(simulator: Simulator) -> Self {
+        let state = State { stapled: simulator.collateral().clone(), ..State::default() };
+        Self { cpu: Cpu::Simulated(Box::new(simulator)), state: Mutex::new(state) }
+    }
+
+    /// Fails, and never falls back, outside a confidential VM.
+    pub fn hardware() -> Result<Self, Error> {
+        Self::on_kernel(Linux)
+    }
+
+    /// [`Self::hardware`], through the given kernel interface.
+    pub fn on_kernel(kernel: impl Kernel + 'static) -> Result<Self, Error> {
+        let cpu = Cpu::Hardware(Tsm::open(Box::new(kernel))?);
+        let attester = Self { cpu, state: Mutex::default() };
+        // A first report shows that the device works, and which collateral it needs.
+        attester.evidence(&[0; 64])?;
+        Ok(attester)
+    }
+
+    pub fn platform(&self) -> Platform {
+        match &self.cpu {
+            Cpu::Simulated(_) => Platform::Simulated,
+            Cpu::Hardware(tsm) => tsm.platform,
+        }
+    }
+
+    /// Blocks while the hardware works, which takes up to a second on TDX.
+    pub fn evidence(&self, report_data: &[u8; 64]) -> Result<Evidence, Error> {
+        let cpu = match &self.cpu {
+            Cpu::Simulated(simulator) => simulator.report(report_data),
+            Cpu::Hardware(tsm) => {
+                let (cpu, table) = tsm.report(report_data)?;
+                self.note_wanted(&cpu, &table)?;
+                cpu
+            }
+        };
+        Ok(Evidence { cpu, gpu: None, collateral: self.state().stapled.clone() })
+    }
+
+    /// A firmware update under a running guest changes the certificate that its reports need.
+    fn note_wanted(&self, cpu: &CpuEvidence, table: &[u8]) -> Result<(), Error> {
+        if let CpuEvidence::Snp { report } = cpu {
+            let report = Report::parse(report)?;
+            let leaf = certificate_in_table(table, report.signer).map(Into::into);
+            self.state().wanted.amd = Some(report.wanted(leaf));
+        }
+        Ok(())
+    }
+
+    /// What the host should fetch and keep fresh. It can change, so ask again now and then.
+    pub fn wanted(&self) -> Option<CollateralRequest> {
+        Some(self.state().wanted.clone()).filter(|wanted| *wanted != CollateralRequest::default())
+    }
+
+    /// Attaches the wanted parts of the host's collateral to all later evidence.
+    ///
+    /// The guest neither parses it nor decides anything by it. Each client verifies it, so bad
+    /// collateral can only deny service.
+    pub fn staple(&self, collateral: Collateral) -> Result<(), Error> {
+        let State { wanted, stapled } = &mut *self.state();
+        let Collateral { amd, intel, nvidia } = collateral;
+        let merged = Collateral {
+            amd: wanted.amd.as_ref().and(amd).or_else(|| stapled.amd.clone()),
+            intel: wanted.intel.as_ref().and(intel).or_else(|| stapled.intel.clone()),
+            nvidia: wanted.nvidia.as_ref().and(nvidia).or_else(|| stapled.nvidia.clone()),
+        };
+        if merged.size() > MAX_COLLATERAL_BYTES {
+            return Err(Error::CollateralSize(merged.size()));
+        }
+        *stapled = merged;
+        Ok(())
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

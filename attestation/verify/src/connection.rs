@@ -1,0 +1,139 @@
+//! Judges one attestation exchange: the hardware's evidence, its binding, and the claims.
+
+use std::time::{Duration, SystemTime};
+
+use anchorite_protocol::{
+    Binding, CLAIMS_VERSION, Claims, Platform, TenantId, TrafficShaping, WeightPlacement,
+};
+use anchorite_text::{Hex, Span};
+
+use crate::{
+    ATTESTATION_VERSION, Appraisal, Attestation, Policy, Refusal,
+    appraisal::{Judge, Scope},
+    evidence::from_versioned_json,
+    policy::{Format, ModelDigests},
+    refusal::{found, listed},
+};
+
+/// What the client knows without the appliance's word: who it is, and what it saw of TLS.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Expected {
+    pub tenant: TenantId,
+    pub binding: Binding,
+    /// SHA-256 of the DER SubjectPublicKeyInfo in the certificate that the server presented.
+    pub cell_key: Hex<32>,
+    /// SHA-256 of the DER certificate that issued it.
+    pub boot_ca: Hex<32>,
+}
+
+impl Policy {
+    /// Judges the reply to an attestation request on a connection that is open now.
+    pub fn appraise(
+        &self,
+        attestation: &Attestation,
+        expected: &Expected,
+        now: SystemTime,
+    ) -> Appraisal {
+        let mut judge = Judge::new(self, Scope::Connection, now.into());
+        judge.facts.live = true;
+        judge.attestation(attestation, Some(expected));
+        judge.finish()
+    }
+}
+
+impl Judge<'_> {
+    pub fn attestation(&mut self, attestation: &Attestation, expected: Option<&Expected>) {
+        let Attestation { version, binding, claims, evidence } = attestation;
+        if *version != ATTESTATION_VERSION {
+            let expected = format!("attestation version {ATTESTATION_VERSION}");
+            return self.refuse(Refusal::Version(found(expected, version)));
+        }
+        self.cpu(&evidence.cpu, &evidence.collateral);
+
+        match expected {
+            Some(expected) => self.record(same_exchange(&expected.binding, binding)),
+            None => self.unchecked("freshness: only the client that chose the nonce can tell"),
+        }
+        let report_data = Hex(binding.report_data(claims));
+        // Without report data, the report is unreadable and already refused.
+        match self.facts.report_data {
+            Some(seen) if seen != report_data => {
+                self.refuse(Refusal::ReportData(found(report_data, seen)));
+            }
+            Some(_) => self.pass("the report covers the nonce, the TLS exporter and the claims"),
+            None => {}
+        }
+
+        let mut claims: Claims =
+            match from_versioned_json("claims", CLAIMS_VERSION, claims.as_bytes()) {
+                Ok(claims) => claims,
+                Err(refusal) => return self.refuse(refusal),
+            };
+        if let Some(expected) = expected {
+            self.require_one_of("tenant", Refusal::Tenant, &[expected.tenant], claims.tenant);
+            self.require_one_of("TLS key", Refusal::CellKey, &[expected.cell_key], claims.cell_key);
+            self.require_one_of("boot CA", Refusal::BootCa, &[expected.boot_ca], claims.boot_ca);
+        }
+        self.service(&claims);
+        self.platform(&mut claims);
+        self.facts.claims = Some(claims);
+    }
+
+    /// The root decides the platform, so a simulator cannot present itself as hardware.
+    fn platform(&mut self, claims: &mut Claims) {
+        let signer = match self.facts.format {
+            _ if self.facts.simulated => Platform::Simulated,
+            Some(Format::Tdx) => Platform::Tdx,
+            _ => Platform::Snp,
+        };
+        if claims.platform != signer {
+            let expected = format!("claims that say {signer}, as the evidence does");
+            self.refuse(Refusal::Platform(found(expected, claims.platform)));
+        }
+        if self.facts.simulated || claims.platform == Platform::Simulated {
+            (self.facts.simulated, claims.platform) = (true, Platform::Simulated);
+        }
+    }
+
+    fn service(&mut self, claims: &Claims) {
+        let policy = self.policy;
+        let digest = claims.model.digest;
+        match &policy.model_digests {
+            ModelDigests::Listed(digests) if self.scope == Scope::Connection => {
+                self.require_one_of("model digest", Refusal::ModelDigest, digests, digest);
+            }
+            _ => self.unchecked(format_args!("no model digest was required; it is {digest}")),
+        }
+        self.require_one_of("isolation", Refusal::Isolation, &policy.isolation, claims.isolation);
+        self.require(
+            policy.sandbox.iter().all(|layer| claims.sandbox.contains(layer)),
+            "sandbox",
+            Refusal::Sandbox,
+            listed(&policy.sandbox, ", "),
+            listed(&claims.sandbox, ", "),
+        );
+        if let Some(longest) = policy.max_wipe_delay {
+            let delay = Span(Duration::from_millis(claims.wipe_delay_ms.into()));
+            let expected = format!("at most {longest}");
+            self.require(delay.0 <= longest.0, "wipe delay", Refusal::WipeDelay, expected, delay);
+        }
+        if policy.traffic_shaping != TrafficShaping::None {
+            let (wanted, seen) = (policy.traffic_shaping, claims.traffic_shaping);
+            self.require(seen >= wanted, "traffic shaping", Refusal::TrafficShaping, wanted, seen);
+        }
+        if claims.weight_placement == WeightPlacement::Shared {
+            let allowed = policy.gpu.allow_shared_weights;
+            self.require(allowed, "weights", Refusal::SharedWeights, "sealed or private", "shared");
+        }
+    }
+}
+
+fn same_exchange(ours: &Binding, theirs: &Binding) -> Result<&'static str, Refusal> {
+    if theirs.nonce != ours.nonce {
+        Err(Refusal::Replayed(found(format!("the nonce {}", ours.nonce), theirs.nonce)))
+    } else if theirs.exporter != ours.exporter {
+        Err(Refusal::Relayed(found(format!("the exporter {}", ours.exporter), theirs.exporter)))
+    } else {
+        Ok("the evidence answers this nonce, on this TLS connection")
+    }
+}

@@ -1,0 +1,83 @@
+//! The envelope that certificates, CRLs and OCSP replies share: a body, an algorithm, a signature.
+
+use ring::signature::{self, VerificationAlgorithm};
+
+use super::der::{BIT_STRING, OID, SEQUENCE};
+use crate::{
+    reader::Reader,
+    refusal::{Refusal, malformed},
+};
+
+const ECDSA_SHA256: &[u8] = &[0x2a, 0x86, 0x48, 0xce, 0x3d, 4, 3, 2];
+const ECDSA_SHA384: &[u8] = &[0x2a, 0x86, 0x48, 0xce, 0x3d, 4, 3, 3];
+const RSA_PSS: &[u8] = &[0x2a, 0x86, 0x48, 0x86, 0xf7, 0x0d, 1, 1, 10];
+
+/// The curve, with the hash of matching size, of a raw big-endian `r, s` signature.
+#[derive(Clone, Copy)]
+pub(crate) enum Curve {
+    P256,
+    P384,
+}
+
+impl Curve {
+    /// `key` is an uncompressed point.
+    pub fn verifies(self, key: &[u8], message: &[u8], signature: &[u8]) -> bool {
+        let algorithm = match self {
+            Self::P256 => &signature::ECDSA_P256_SHA256_FIXED,
+            Self::P384 => &signature::ECDSA_P384_SHA384_FIXED,
+        };
+        signature::UnparsedPublicKey::new(algorithm, key).verify(message, signature).is_ok()
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Signed {
+    body: Vec<u8>,
+    /// The whole AlgorithmIdentifier.
+    identifier: Vec<u8>,
+    algorithm: &'static dyn VerificationAlgorithm,
+    signature: Vec<u8>,
+}
+
+impl Signed {
+    /// Reads the three parts, and leaves the reader at whatever follows them.
+    pub fn read(reader: &mut Reader) -> Result<Self, Refusal> {
+        let body = reader.element()?.whole.to_vec();
+        let identifier = reader.element()?.whole;
+        let mut parts = Reader::new(reader.what, identifier).only(SEQUENCE)?;
+        // AMD spells the PSS parameters in more than one way, and always means these.
+        let algorithm: &dyn VerificationAlgorithm = match parts.tagged(OID)?.rest {
+            ECDSA_SHA256 => &signature::ECDSA_P256_SHA256_ASN1,
+            ECDSA_SHA384 => &signature::ECDSA_P384_SHA384_ASN1,
+            RSA_PSS => &signature::RSA_PSS_2048_8192_SHA384,
+            _ => return Err(malformed(reader.what, "an unknown signature algorithm")),
+        };
+        let [0, signature @ ..] = reader.tagged(BIT_STRING)?.rest else {
+            return Err(malformed(reader.what, "a signature that is not whole bytes"));
+        };
+        Ok(Self { body, identifier: identifier.into(), algorithm, signature: signature.into() })
+    }
+
+    /// Reads a certificate or CRL, whose signed body repeats the algorithm.
+    pub fn x509(what: &'static str, der: &[u8]) -> Result<Self, Refusal> {
+        let mut reader = Reader::new(what, der).only(SEQUENCE)?;
+        let signed = Self::read(&mut reader)?;
+        reader.end()?;
+        let mut body = signed.body(what)?;
+        body.optional(0xa0)?;
+        body.optional(super::der::INTEGER)?;
+        if body.element()?.whole != signed.identifier {
+            return Err(malformed(what, "two different signature algorithms"));
+        }
+        Ok(signed)
+    }
+
+    pub fn body(&self, what: &'static str) -> Result<Reader<'_>, Refusal> {
+        Reader::new(what, &self.body).only(SEQUENCE)
+    }
+
+    pub fn is_signed_by(&self, key: &[u8]) -> bool {
+        let key = signature::UnparsedPublicKey::new(self.algorithm, key);
+        key.verify(&self.body, &self.signature).is_ok()
+    }
+}

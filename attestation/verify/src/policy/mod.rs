@@ -1,0 +1,189 @@
+//! What a tenant accepts, as a TOML file. `docs/attestation.md` describes every key.
+
+mod template;
+mod values;
+
+pub use template::{PolicySeed, policy_template};
+pub(crate) use values::{Format, ModelDigests, Revocation};
+pub use values::{Measurement, TcbStatus, TdxMeasurement};
+
+use std::time::Duration;
+
+use anchorite_protocol::{Isolation, SandboxLayer, TrafficShaping};
+use anchorite_text::{Hex, Span, TextError};
+use serde::Deserialize;
+
+use crate::{
+    Time,
+    snp::{Generation, Signer, Tcb},
+};
+
+const POLICY_VERSION: u32 = 1;
+
+/// The default is strict, and trusts no measurement and no model.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Policy {
+    version: u32,
+    pub(crate) platforms: Vec<Format>,
+    pub(crate) simulated_root: Option<Hex<32>>,
+    pub(crate) model_digests: ModelDigests,
+    pub(crate) isolation: Vec<Isolation>,
+    pub(crate) sandbox: Vec<SandboxLayer>,
+    pub(crate) max_wipe_delay: Option<Span>,
+    pub(crate) traffic_shaping: TrafficShaping,
+    pub(crate) revocation: Option<Revocation>,
+    max_age: Span,
+    pub(crate) snp: SnpPolicy,
+    pub(crate) tdx: TdxPolicy,
+    pub(crate) gpu: GpuPolicy,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct SnpPolicy {
+    measurements: Vec<Hex<48>>,
+    pub generations: Vec<Generation>,
+    pub signers: Vec<Signer>,
+    pub vmpl: u32,
+    pub chip_ids: Option<Vec<Hex<64>>>,
+    pub mitigations: u64,
+    pub min_tcb: MinimumTcbs,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct MinimumTcbs {
+    milan: Option<Tcb>,
+    genoa: Option<Tcb>,
+    turin: Option<Tcb>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct TdxPolicy {
+    measurements: Vec<TdxMeasurement>,
+    pub fmspcs: Option<Vec<Hex<6>>>,
+    pub chip_ids: Option<Vec<Hex<16>>>,
+    pub tcb_statuses: Vec<TcbStatus>,
+    pub min_tcb_evaluation: Option<u32>,
+    pub min_tee_tcb_svn: Option<Hex<16>>,
+    pub exceptions: Vec<Exception>,
+}
+
+/// Tolerates one of Intel's advisories for a while.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Exception {
+    pub advisory: String,
+    #[serde(deserialize_with = "values::date")]
+    pub expires: Time,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct GpuPolicy {
+    pub required: bool,
+    pub allow_unattested: bool,
+    pub allow_shared_weights: bool,
+}
+
+impl Policy {
+    pub fn from_file(bytes: &[u8]) -> Result<Self, TextError> {
+        let policy: Self = anchorite_text::from_toml(bytes)?;
+        let MinimumTcbs { milan, genoa, .. } = &policy.snp.min_tcb;
+        let fault = if policy.version != POLICY_VERSION {
+            &format!(
+                "this release reads policies of version {POLICY_VERSION}, not {}",
+                policy.version
+            )
+        } else if policy.tdx.tcb_statuses.contains(&TcbStatus::Revoked) {
+            "`tdx.tcb_statuses` cannot allow Revoked"
+        } else if milan.iter().chain(genoa).any(|minimum| minimum.fmc != 0) {
+            "in `snp.min_tcb`, only turin has `fmc`"
+        } else if policy.gpu.required && policy.gpu.allow_unattested {
+            "`gpu.required` and `gpu.allow_unattested` contradict each other"
+        } else {
+            return Ok(policy);
+        };
+        Err(TextError::new(fault))
+    }
+
+    /// How long a verified boot CA stands in for attesting each connection.
+    pub fn max_age(&self) -> Duration {
+        self.max_age.0
+    }
+
+    /// The accepted isolation levels.
+    pub fn isolation(&self) -> &[Isolation] {
+        &self.isolation
+    }
+
+    pub(crate) fn measurements(&self) -> Vec<Measurement> {
+        let snp = self.snp.measurements.iter().copied().map(Measurement::Snp);
+        snp.chain(self.tdx.measurements.iter().copied().map(Measurement::Tdx)).collect()
+    }
+}
+
+impl MinimumTcbs {
+    pub fn get(&self, generation: Generation) -> Option<Tcb> {
+        match generation {
+            Generation::Milan => self.milan,
+            Generation::Genoa => self.genoa,
+            Generation::Turin => self.turin,
+        }
+    }
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            version: POLICY_VERSION,
+            platforms: vec![Format::Snp, Format::Tdx],
+            simulated_root: None,
+            model_digests: ModelDigests::Listed(Vec::new()),
+            isolation: Isolation::UNSHARED.into(),
+            sandbox: vec![SandboxLayer::Seccomp, SandboxLayer::Landlock],
+            max_wipe_delay: None,
+            traffic_shaping: TrafficShaping::None,
+            revocation: None,
+            max_age: Span(Duration::from_secs(3600)),
+            snp: SnpPolicy::default(),
+            tdx: TdxPolicy::default(),
+            gpu: GpuPolicy::default(),
+        }
+    }
+}
+
+impl Default for SnpPolicy {
+    fn default() -> Self {
+        Self {
+            measurements: Vec::new(),
+            generations: Generation::ALL.into(),
+            signers: vec![Signer::Vcek],
+            vmpl: 0,
+            chip_ids: None,
+            mitigations: 0,
+            min_tcb: MinimumTcbs::default(),
+        }
+    }
+}
+
+impl TdxPolicy {
+    /// The oldest of Intel's TCB evaluations that a connection may rely on by default.
+    pub const DEFAULT_MIN_EVALUATION: u32 = 18;
+}
+
+impl Default for TdxPolicy {
+    fn default() -> Self {
+        Self {
+            measurements: Vec::new(),
+            fmspcs: None,
+            chip_ids: None,
+            tcb_statuses: vec![TcbStatus::UpToDate],
+            min_tcb_evaluation: None,
+            min_tee_tcb_svn: None,
+            exceptions: Vec::new(),
+        }
+    }
+}

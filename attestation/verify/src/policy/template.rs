@@ -1,0 +1,62 @@
+//! The commented policy that `policy init` writes.
+
+use anchorite_text::Hex;
+
+use super::{Measurement, POLICY_VERSION, Policy, TdxMeasurement, TdxPolicy};
+use crate::snp::{Generation, default_minimum};
+
+/// What a new policy trusts from the start.
+#[derive(Debug, Clone, Default)]
+pub struct PolicySeed {
+    /// The fingerprint of a simulator's root.
+    pub simulated_root: Option<Hex<32>>,
+    pub measurements: Vec<Measurement>,
+    pub model_digests: Vec<Hex<32>>,
+    /// Accept any model, whatever `model_digests` lists.
+    pub any_model: bool,
+}
+
+/// A strict policy that spells out and explains every setting.
+pub fn policy_template(seed: &PolicySeed) -> String {
+    let defaults = Policy::default();
+    let (mut snp, mut tdx) = (Vec::new(), String::new());
+    for measurement in &seed.measurements {
+        match measurement {
+            Measurement::Snp(digest) => snp.push(*digest),
+            Measurement::Tdx(TdxMeasurement { mrtd, rtmr0, rtmr1, rtmr2, rtmr3 }) => {
+                tdx += &format!(
+                    "[[tdx.measurements]]\nmrtd = \"{mrtd}\"\nrtmr0 = \"{rtmr0}\"\n\
+                     rtmr1 = \"{rtmr1}\"\nrtmr2 = \"{rtmr2}\"\nrtmr3 = \"{rtmr3}\"\n"
+                );
+            }
+        }
+    }
+    if tdx.is_empty() {
+        tdx = "# [[tdx.measurements]]\n".into();
+        tdx.extend(["mrtd", "rtmr0", "rtmr1", "rtmr2"].map(|key| format!("# {key} = \"HEX\"\n")));
+    }
+    format!(
+        include_str!("template.toml"),
+        version = POLICY_VERSION,
+        simulated_root = match seed.simulated_root {
+            Some(root) => format!("simulated_root = \"{root}\""),
+            None => "# simulated_root = \"HEX\"".into(),
+        },
+        model_digests = if seed.any_model { "\"any\"".into() } else { list(&seed.model_digests) },
+        isolation = list(&defaults.isolation),
+        sandbox = list(&defaults.sandbox),
+        max_age = defaults.max_age,
+        snp_measurements = list(&snp),
+        milan = default_minimum(Generation::Milan),
+        genoa = default_minimum(Generation::Genoa),
+        turin = default_minimum(Generation::Turin),
+        min_tcb_evaluation = TdxPolicy::DEFAULT_MIN_EVALUATION,
+        tdx_measurements = tdx,
+    )
+}
+
+fn list(items: &[impl ToString]) -> String {
+    let quoted: Vec<String> =
+        items.iter().map(|item| format!("\"{}\"", item.to_string())).collect();
+    format!("[{}]", quoted.join(", "))
+}

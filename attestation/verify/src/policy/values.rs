@@ -1,0 +1,127 @@
+//! The values that a policy is made of.
+
+use std::fmt;
+
+use anchorite_text::Hex;
+use serde::{Deserialize, Deserializer, de};
+
+use crate::Time;
+
+/// What was booted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "there are few, and `Copy` keeps them simple")]
+pub enum Measurement {
+    Snp(Hex<48>),
+    Tdx(TdxMeasurement),
+}
+
+/// MRTD covers only the firmware, so it is never trusted without the four runtime registers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TdxMeasurement {
+    pub mrtd: Hex<48>,
+    pub rtmr0: Hex<48>,
+    pub rtmr1: Hex<48>,
+    pub rtmr2: Hex<48>,
+    #[serde(default = "never_extended")]
+    pub rtmr3: Hex<48>,
+}
+
+fn never_extended() -> Hex<48> {
+    Hex([0; 48])
+}
+
+impl Measurement {
+    /// The SNP measurement, or MRTD.
+    pub fn launch_digest(&self) -> Hex<48> {
+        match self {
+            Self::Snp(digest) => *digest,
+            Self::Tdx(tdx) => tdx.mrtd,
+        }
+    }
+}
+
+impl fmt::Display for Measurement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Snp(digest) => digest.fmt(f),
+            Self::Tdx(TdxMeasurement { mrtd, rtmr0, rtmr1, rtmr2, rtmr3 }) => {
+                write!(f, "mrtd {mrtd} rtmr0 {rtmr0} rtmr1 {rtmr1} rtmr2 {rtmr2} rtmr3 {rtmr3}")
+            }
+        }
+    }
+}
+
+/// The kind of CPU evidence. A simulator writes one of these too.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Format {
+    Snp,
+    Tdx,
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Snp { "snp" } else { "tdx" })
+    }
+}
+
+/// What to do without AMD's CRL or a current OCSP reply. One that is present always counts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Revocation {
+    Required,
+    IfPresent,
+}
+
+/// Intel's verdict on a combination of firmware versions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+pub enum TcbStatus {
+    UpToDate,
+    SWHardeningNeeded,
+    ConfigurationNeeded,
+    ConfigurationAndSWHardeningNeeded,
+    TDRelaunchAdvised,
+    TDRelaunchAdvisedConfigurationNeeded,
+    OutOfDate,
+    OutOfDateConfigurationNeeded,
+    Revoked,
+}
+
+impl fmt::Display for TcbStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum ModelDigests {
+    Any,
+    Listed(Vec<Hex<32>>),
+}
+
+impl<'de> Deserialize<'de> for ModelDigests {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let shape = || de::Error::custom("expected a list of model digests, or \"any\"");
+        match toml::Value::deserialize(deserializer)? {
+            toml::Value::String(word) if word.trim() == "any" => Ok(Self::Any),
+            toml::Value::Array(items) => {
+                let digest = |item: &toml::Value| {
+                    item.as_str().ok_or_else(shape)?.parse().map_err(de::Error::custom)
+                };
+                items.iter().map(digest).collect::<Result<_, _>>().map(Self::Listed)
+            }
+            _ => Err(shape()),
+        }
+    }
+}
+
+/// Takes a date with or without quotes.
+pub(super) fn date<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Time, D::Error> {
+    let text = match toml::Value::deserialize(deserializer)? {
+        toml::Value::String(text) => text,
+        toml::Value::Datetime(date) => date.to_string(),
+        _ => String::new(),
+    };
+    text.parse().map_err(de::Error::custom)
+}

@@ -1,0 +1,45 @@
+//! A cursor over untrusted bytes that refuses, rather than panics, when they run out.
+
+use crate::refusal::{Refusal, malformed};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Reader<'a> {
+    /// Names the input in refusals.
+    pub what: &'static str,
+    pub rest: &'a [u8],
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(what: &'static str, bytes: &'a [u8]) -> Self {
+        Self { what, rest: bytes }
+    }
+
+    pub fn take(&mut self, length: usize) -> Result<&'a [u8], Refusal> {
+        self.rest.split_off(..length).ok_or_else(|| malformed(self.what, "one that ends early"))
+    }
+
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Refusal> {
+        Ok(field(self.take(N)?, 0))
+    }
+
+    pub fn u8(&mut self) -> Result<u8, Refusal> {
+        self.array().map(u8::from_le_bytes)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rest.is_empty()
+    }
+}
+
+/// A field at a fixed offset of a structure whose length the caller has checked.
+pub(crate) fn field<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
+    std::array::from_fn(|index| bytes[offset + index])
+}
+
+pub(crate) fn is_zero(bytes: &[u8]) -> bool {
+    bytes.iter().all(|&byte| byte == 0)
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    data_encoding::HEXLOWER.encode(bytes)
+}
