@@ -122,6 +122,7 @@ words! {
     Precision {
         Bf16 = "bf16",
         Q8 = "q8",
+        Q4 = "q4",
     }
 }
 

@@ -1,0 +1,180 @@
+//! One job's tokens and blocks, and what it does with logits.
+
+use anchorite_wire::engine::{BLOCK_TOKENS, BlockKey, Event, Finish, Job, JobId, JobSpec};
+use ring::digest::{Context, SHA256};
+
+use crate::blocks::Blocks;
+use crate::sampler::{Sampler, Scratch};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
+    New,
+    /// The cell's next block is the one at this position.
+    Restoring(usize),
+    /// `Started` is sent. A preempted job stays here, and recomputes what it lost.
+    Started,
+    Finished(Finish),
+}
+
+pub struct Sequence {
+    pub id: JobId,
+    pub phase: Phase,
+    /// The prompt, and then the reply.
+    pub tokens: Vec<u32>,
+    /// How many of the tokens have their KV in `blocks`.
+    pub computed: usize,
+    pub blocks: Vec<u32>,
+    /// Of each full block of `tokens`.
+    pub keys: Vec<BlockKey>,
+    pub mask: Option<Vec<u32>>,
+    /// Logits that are waiting for a mask, or empty.
+    pub held: Vec<f32>,
+    scope: [u8; 32],
+    /// Without its prompt.
+    spec: JobSpec,
+    /// The positions whose logits are still owed as `PromptToken`s.
+    unscored: std::ops::Range<usize>,
+    /// The job ends when it has this many tokens.
+    limit: usize,
+    sampler: Sampler,
+}
+
+impl Sequence {
+    /// A job that cannot run starts out finished. The KV pool holds `room` tokens.
+    pub fn new(job: Job, vocab: usize, context: usize, room: usize) -> Self {
+        let Job { id, scope, mut spec } = job;
+        let tokens = std::mem::take(&mut spec.prompt);
+        let sampler = Sampler::new(std::mem::take(&mut spec.sampling), &tokens);
+        let known = tokens.iter().all(|&token| (token as usize) < vocab);
+        let phase = if !(known && (1..=context).contains(&tokens.len()) && sampler.is_valid(vocab))
+        {
+            Phase::Finished(Finish::Failed)
+        } else if tokens.len() > room {
+            Phase::Finished(Finish::TooLarge)
+        } else {
+            Phase::New
+        };
+        let mut sequence = Self {
+            id,
+            phase,
+            computed: 0,
+            blocks: Vec::new(),
+            keys: Vec::new(),
+            mask: None,
+            held: Vec::new(),
+            scope,
+            unscored: 0..if spec.score_prompt { tokens.len().saturating_sub(1) } else { 0 },
+            // The last token chosen needs no KV.
+            limit: (tokens.len() + spec.max_tokens as usize).min(context).min(room + 1),
+            spec,
+            tokens,
+            sampler,
+        };
+        sequence.name_blocks();
+        sequence
+    }
+
+    /// Tokens that have no KV yet.
+    pub fn pending(&self) -> usize {
+        self.tokens.len() - self.computed
+    }
+
+    /// Blocks still to be allocated for the tokens so far.
+    pub fn blocks_needed(&self) -> usize {
+        self.tokens.len().div_ceil(BLOCK_TOKENS) - self.blocks.len()
+    }
+
+    /// The first position whose logits are needed. All before it may come from the cache.
+    pub fn first_output(&self) -> usize {
+        if self.unscored.is_empty() { self.tokens.len() - 1 } else { self.unscored.start }
+    }
+
+    /// The next blocks, as far as a cache could supply them.
+    pub fn reusable(&self) -> &[BlockKey] {
+        let blocks = self.computed / BLOCK_TOKENS..self.first_output() / BLOCK_TOKENS;
+        self.keys.get(blocks).unwrap_or_default()
+    }
+
+    /// Skips ahead over blocks that the pool has.
+    pub fn reuse(&mut self, pool: &mut Blocks) {
+        while let Some(block) = self.reusable().first().and_then(|key| pool.find(key)) {
+            let whole = self.computed / BLOCK_TOKENS;
+            self.blocks.drain(whole..).for_each(|partial| pool.release(partial));
+            self.append_full(block);
+        }
+    }
+
+    pub fn append_full(&mut self, block: u32) {
+        self.blocks.push(block);
+        self.computed = self.blocks.len() * BLOCK_TOKENS;
+    }
+
+    /// From the end, so that eviction takes a block before its parent.
+    pub fn release(&mut self, pool: &mut Blocks) {
+        self.blocks.drain(..).rev().for_each(|block| pool.release(block));
+        self.computed = 0;
+        self.held.clear();
+    }
+
+    /// Uses the logits that follow the token at `position`.
+    pub fn take_logits(
+        &mut self,
+        position: usize,
+        logits: &[f32],
+        scratch: &mut Scratch,
+    ) -> Option<Event> {
+        if self.phase != Phase::Started {
+            return None;
+        }
+        if self.unscored.contains(&position) {
+            self.unscored.start += 1;
+            let token = self.tokens[position + 1];
+            let scored = scratch.score(logits, token, Some(self.spec.logprobs.unwrap_or(0)));
+            return self.or_fail(scored).map(Event::PromptToken);
+        }
+        if self.tokens.len() >= self.limit {
+            self.phase = Phase::Finished(Finish::Length);
+            return None;
+        }
+        if self.spec.constrained && self.mask.is_none() {
+            self.held.extend_from_slice(logits);
+            return None;
+        }
+        let mask = self.mask.take().filter(|_| self.spec.constrained);
+        let token = self.sampler.choose(logits, mask.as_deref(), scratch);
+        let scored =
+            self.or_fail(token.and_then(|token| scratch.score(logits, token, self.spec.logprobs)))?;
+        self.tokens.push(scored.token);
+        self.name_blocks();
+        if self.spec.stop_tokens.contains(&scored.token) {
+            self.phase = Phase::Finished(Finish::Stop);
+        } else if self.tokens.len() == self.limit {
+            self.phase = Phase::Finished(Finish::Length);
+        }
+        Some(Event::Token(scored))
+    }
+
+    fn or_fail<T>(&mut self, value: Option<T>) -> Option<T> {
+        if value.is_none() {
+            self.phase = Phase::Finished(Finish::Failed);
+        }
+        value
+    }
+
+    fn name_blocks(&mut self) {
+        for tokens in self.tokens.chunks_exact(BLOCK_TOKENS).skip(self.keys.len()) {
+            let parent = self.keys.last().map_or(self.scope, |key| key.digest);
+            let mut hash = Context::new(&SHA256);
+            hash.update(&parent);
+            tokens.iter().for_each(|token| hash.update(&token.to_le_bytes()));
+            let mut digest = [0; 32];
+            digest.copy_from_slice(hash.finish().as_ref());
+            self.keys.push(BlockKey {
+                scope: self.scope,
+                position: self.keys.len() as u32,
+                parent,
+                digest,
+            });
+        }
+    }
+}

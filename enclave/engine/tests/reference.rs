@@ -1,0 +1,91 @@
+//! Real models against greedy float32 output from transformers. See `tests/reference/README.md`.
+
+mod support;
+
+use anchorite_loader::testing;
+use anchorite_protocol::Precision;
+use anchorite_wire::engine::JobSpec;
+use serde::Deserialize;
+use support::*;
+
+#[derive(Deserialize)]
+struct Reference {
+    cases: Vec<Case>,
+}
+
+#[derive(Deserialize)]
+struct Case {
+    prompt_token_ids: Vec<u32>,
+    generated_token_ids: Vec<u32>,
+    logprobs: Vec<f32>,
+    margins: Vec<f32>,
+}
+
+#[derive(Debug, Default)]
+struct Errors {
+    /// Of the reference tokens' log probabilities, with those tokens fed back.
+    mean: f32,
+    largest: f32,
+    /// Cases whose greedy output is the reference's throughout.
+    identical: usize,
+    /// The largest margin at which greedy output first differs.
+    margin: f32,
+}
+
+fn compare(variable: &str, file: &str, precision: Precision) -> Errors {
+    let dir = std::env::var(variable)
+        .unwrap_or_else(|_| panic!("{variable} must name the model's folder"));
+    let weights = load(testing::archive_folder(dir).unwrap(), precision);
+    let path = format!("{}/../../tests/reference/{file}", env!("CARGO_MANIFEST_DIR"));
+    let Reference { cases } = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    assert_eq!(cases.len(), 16);
+    let (generated, scored) = with_engine(&weights, ROOMY, |cell| {
+        let scoring = |case: &Case| {
+            let tokens = [&case.prompt_token_ids[..], &case.generated_token_ids].concat();
+            JobSpec { score_prompt: true, ..greedy(tokens, 0) }
+        };
+        let scored = cell.run_all(cases.iter().map(scoring));
+        (cell.run_all(cases.iter().map(|case| greedy(case.prompt_token_ids.clone(), 32))), scored)
+    });
+
+    let mut errors = Errors::default();
+    for ((case, generated), scored) in cases.iter().zip(generated).zip(scored) {
+        let scored = &scored.prompt[case.prompt_token_ids.len() - 1..];
+        assert_eq!((generated.tokens.len(), scored.len()), (32, 32));
+        for (choice, expected) in scored.iter().zip(&case.logprobs) {
+            let error = (choice.1.unwrap() - expected).abs();
+            errors.mean += error / (32 * cases.len()) as f32;
+            errors.largest = errors.largest.max(error);
+        }
+        let same = (0..32)
+            .take_while(|&step| generated.tokens[step].0 == case.generated_token_ids[step])
+            .count();
+        assert_eq!(generated.tokens[..same], scored[..same], "decoding and prefill must agree");
+        match case.margins.get(same) {
+            Some(&margin) => errors.margin = errors.margin.max(margin),
+            None => errors.identical += 1,
+        }
+    }
+    println!("{file} in {precision}: {errors:?}");
+    errors
+}
+
+/// The bounds on the mean are llama.cpp's errors in Q8_0 and Q4_0, measured the same way.
+fn check(variable: &str, file: &str, q8_mean: f32, q4_mean: f32) {
+    let exact = compare(variable, file, Precision::Bf16);
+    assert!(exact.largest < 0.05 && exact.margin < 0.12);
+    assert!(compare(variable, file, Precision::Q8).mean < q8_mean);
+    assert!(compare(variable, file, Precision::Q4).mean < q4_mean);
+}
+
+#[test]
+#[ignore = "needs SmolLM2-135M-Instruct in the folder MODEL_135M"]
+fn smollm2_135m_matches_transformers() {
+    check("MODEL_135M", "smollm2-135m.json", 0.033, 1.0);
+}
+
+#[test]
+#[ignore = "needs SmolLM2-360M-Instruct in the folder MODEL_360M"]
+fn smollm2_360m_matches_transformers() {
+    check("MODEL_360M", "smollm2-360m.json", 0.033, 1.0);
+}

@@ -1,0 +1,168 @@
+//! A stand-in for the cell, talking to a real engine over a socket pair.
+#![allow(dead_code, reason = "each test binary uses a part")]
+
+use std::collections::BTreeMap;
+use std::io::{self, BufReader, Read};
+use std::{os::unix::net::UnixStream, thread, time::Duration};
+
+use anchorite_engine::{Pace, Settings, Unpaced};
+use anchorite_loader::testing;
+use anchorite_protocol::Precision;
+use anchorite_wire::engine::*;
+use anchorite_wire::frame;
+
+pub const ROOMY: Settings = Settings { kv_bytes: 1 << 30, threads: 2, export_blocks: false };
+
+pub fn load(mut archive: impl Read, precision: Precision) -> Vec<u8> {
+    anchorite_loader::load(&mut archive, precision, |bytes| Ok(vec![0; bytes])).unwrap().0
+}
+
+pub fn tiny(precision: Precision) -> Vec<u8> {
+    load(
+        &testing::archive(&testing::random_model(&testing::tiny_config(), 1, "BF16", 1))[..],
+        precision,
+    )
+}
+
+pub fn prompt(seed: u64, len: usize) -> Vec<u32> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..len).map(|_| rng.u32(..256)).collect()
+}
+
+pub fn greedy(prompt: Vec<u32>, max_tokens: u32) -> JobSpec {
+    JobSpec {
+        prompt,
+        max_tokens,
+        stop_tokens: Vec::new(),
+        sampling: Sampling { temperature: 0.0, ..Sampling::default() },
+        logprobs: Some(2),
+        score_prompt: false,
+        constrained: false,
+    }
+}
+
+/// A token, its log probability and its alternatives.
+pub type Choice = (u32, Option<f32>, Vec<(u32, f32)>);
+
+#[derive(Debug, Default, Clone, PartialEq)]
+pub struct Reply {
+    pub cached: Option<u32>,
+    pub prompt: Vec<Choice>,
+    pub tokens: Vec<Choice>,
+    pub finish: Option<Finish>,
+}
+
+pub struct Cell {
+    pub stream: BufReader<UnixStream>,
+    pub scope: [u8; 32],
+    /// Exported blocks by digest.
+    pub store: BTreeMap<[u8; 32], Vec<u8>>,
+    pub exports: usize,
+    /// By job id.
+    pub replies: Vec<Reply>,
+    idle_at: u64,
+}
+
+pub fn with_engine<T>(weights: &[u8], settings: Settings, test: impl FnOnce(&mut Cell) -> T) -> T {
+    let (value, served) = with_paced(weights, settings, Unpaced(settings.threads), test);
+    served.unwrap();
+    value
+}
+
+pub fn with_paced<T>(
+    weights: &[u8],
+    settings: Settings,
+    pace: impl Pace + Send,
+    test: impl FnOnce(&mut Cell) -> T,
+) -> (T, io::Result<()>) {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    // Turns a deadlock into a failure.
+    ours.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+    ours.set_write_timeout(Some(Duration::from_secs(120))).unwrap();
+    thread::scope(|scope| {
+        let engine = scope.spawn(|| anchorite_engine::serve(weights, settings, theirs, pace));
+        let (stream, store) = (BufReader::new(ours), BTreeMap::new());
+        let mut cell =
+            Cell { stream, scope: [0; 32], store, exports: 0, replies: Vec::new(), idle_at: 0 };
+        let value = test(&mut cell);
+        drop(cell);
+        (value, engine.join().unwrap())
+    })
+}
+
+impl Cell {
+    pub fn send(&mut self, message: ToEngine, payload: &[u8]) {
+        frame::write(self.stream.get_mut(), &message, payload).unwrap();
+    }
+
+    pub fn submit(&mut self, spec: JobSpec) -> usize {
+        let id = self.replies.len();
+        self.replies.push(Reply::default());
+        self.send(
+            ToEngine::Generate(Box::new(Job { id: id as u64, scope: self.scope, spec })),
+            &[],
+        );
+        id
+    }
+
+    pub fn read(&mut self) -> (FromEngine, Vec<u8>) {
+        frame::read(&mut self.stream).unwrap()
+    }
+
+    /// Handles messages, and checks their order, until `done`.
+    pub fn until(&mut self, done: impl Fn(&Self) -> bool) {
+        while !done(self) {
+            match self.read() {
+                (FromEngine::Want { job, blocks }, _) => {
+                    for key in blocks {
+                        let Some(bytes) = self.store.get(&key.digest) else { break };
+                        frame::write(self.stream.get_mut(), &ToEngine::Restored(job), bytes)
+                            .unwrap();
+                    }
+                    self.send(ToEngine::RestoreEnded(job), &[]);
+                }
+                (FromEngine::Export(key), bytes) => {
+                    self.exports += 1;
+                    let earlier = self.store.insert(key.digest, bytes.clone());
+                    assert!(earlier.is_none_or(|earlier| earlier == bytes));
+                }
+                (FromEngine::Idle { jobs }, _) => self.idle_at = jobs,
+                (FromEngine::Progress { job, event }, _) => {
+                    self.replies[job as usize].record(event)
+                }
+            }
+        }
+    }
+
+    pub fn settle(&mut self) {
+        self.until(|cell| cell.idle_at == cell.replies.len() as u64);
+        assert!(self.replies.iter().all(|reply| reply.finish.is_some()));
+    }
+
+    pub fn run(&mut self, spec: JobSpec) -> Reply {
+        self.run_all([spec]).remove(0)
+    }
+
+    pub fn run_all(&mut self, specs: impl IntoIterator<Item = JobSpec>) -> Vec<Reply> {
+        let first = self.replies.len();
+        specs.into_iter().for_each(|spec| _ = self.submit(spec));
+        self.settle();
+        self.replies[first..].to_vec()
+    }
+}
+
+impl Reply {
+    fn record(&mut self, event: Event) {
+        assert!(self.finish.is_none());
+        let choice = |scored: Scored| (scored.token, scored.logprob, scored.alternatives);
+        match (event, self.cached) {
+            (Event::Started { cached_tokens }, None) => self.cached = Some(cached_tokens),
+            (Event::PromptToken(scored), Some(_)) if self.tokens.is_empty() => {
+                self.prompt.push(choice(scored))
+            }
+            (Event::Token(scored), Some(_)) => self.tokens.push(choice(scored)),
+            (Event::Finished(finish), _) => self.finish = Some(finish),
+            _ => panic!("an event out of order"),
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Puts each named tensor in its place among the packed weights, a row at a time.
+
+use std::{collections::BTreeMap, io::Read};
+
+use anchorite_kernels::layout::{Layout, Matrix, Vector};
+use anchorite_kernels::panel::{self, PANEL, Source};
+
+use crate::{LoadError, read_exact, safetensors::Tensor};
+
+pub enum Place {
+    Vector(Vector),
+    /// Fills panel `first` of the matrix, and every `step`th after it.
+    Panels {
+        matrix: Matrix,
+        rows: usize,
+        first: usize,
+        step: usize,
+    },
+}
+
+impl Place {
+    pub fn shape(&self) -> Vec<u64> {
+        match self {
+            Self::Vector(vector) => vec![vector.len as u64],
+            Self::Panels { matrix, rows, .. } => vec![*rows as u64, matrix.columns as u64],
+        }
+    }
+}
+
+/// Every tensor that the model must have, by its name in transformers.
+pub fn places(layout: &Layout) -> BTreeMap<String, Place> {
+    let config = &layout.config;
+    let panels = |matrix, rows, first, step| Place::Panels { matrix, rows, first, step };
+    let mut places = BTreeMap::from([
+        ("model.embed_tokens.weight".into(), panels(layout.embedding, config.vocab, 0, 1)),
+        ("model.norm.weight".into(), Place::Vector(layout.final_norm)),
+    ]);
+    if !config.tied {
+        places.insert("lm_head.weight".into(), panels(layout.output, config.vocab, 0, 1));
+    }
+    for (index, layer) in layout.layers.iter().enumerate() {
+        let mut add =
+            |name: &str, place| places.insert(format!("model.layers.{index}.{name}"), place);
+        add("input_layernorm.weight", Place::Vector(layer.attention_norm));
+        let mut start = 0;
+        for (name, rows) in
+            [("q", config.query_width()), ("k", config.kv_width()), ("v", config.kv_width())]
+        {
+            add(
+                &format!("self_attn.{name}_proj.weight"),
+                panels(layer.qkv, rows, start / PANEL, 1),
+            );
+            if config.qkv_bias {
+                add(
+                    &format!("self_attn.{name}_proj.bias"),
+                    Place::Vector(layer.qkv_bias.part(start, rows)),
+                );
+            }
+            start += rows;
+        }
+        if config.qk_norm {
+            add("self_attn.q_norm.weight", Place::Vector(layer.query_norm));
+            add("self_attn.k_norm.weight", Place::Vector(layer.key_norm));
+        }
+        add("self_attn.o_proj.weight", panels(layer.attention_out, config.hidden, 0, 1));
+        add("post_attention_layernorm.weight", Place::Vector(layer.mlp_norm));
+        add("mlp.gate_proj.weight", panels(layer.gate_up, config.intermediate, 0, 2));
+        add("mlp.up_proj.weight", panels(layer.gate_up, config.intermediate, 1, 2));
+        add("mlp.down_proj.weight", panels(layer.down, config.hidden, 0, 1));
+    }
+    places
+}
+
+pub struct Packer<'a> {
+    weights: &'a mut [u8],
+    /// `None` once filled.
+    places: BTreeMap<String, Option<Place>>,
+}
+
+impl<'a> Packer<'a> {
+    pub fn new(layout: &Layout, frequencies: &[f32], weights: &'a mut [u8]) -> Self {
+        layout.write_header(weights);
+        layout.frequencies.write(weights, frequencies);
+        let places = places(layout).into_iter().map(|(name, place)| (name, Some(place))).collect();
+        Self { weights, places }
+    }
+
+    /// Consumes the tensor's bytes.
+    pub fn read(
+        &mut self,
+        archive: &mut impl Read,
+        file: &str,
+        tensor: &Tensor,
+    ) -> Result<(), LoadError> {
+        let fault =
+            |fault: &str| LoadError::Tensor { name: tensor.name.clone(), fault: fault.into() };
+        let place = match self.places.get_mut(&tensor.name) {
+            Some(place) => place.take().ok_or_else(|| fault("appears twice"))?,
+            // Copies of what the config and a tied embedding already give.
+            None if tensor.name == "lm_head.weight" || tensor.name.ends_with(".inv_freq") => {
+                return skip(archive, file, tensor.bytes);
+            }
+            None => return Err(fault("is no part of the architecture in config.json")),
+        };
+        let source = match tensor.dtype.as_str() {
+            "BF16" => Source::Bf16,
+            "F16" => Source::F16,
+            "F32" => Source::F32,
+            other => return Err(fault(&format!("has type {other}, not BF16, F16 or F32"))),
+        };
+        let shape = place.shape();
+        if tensor.shape != shape {
+            return Err(fault(&format!(
+                "has shape {:?}, but config.json implies {shape:?}",
+                tensor.shape
+            )));
+        }
+        if tensor.bytes != shape.iter().product::<u64>() * source.bytes() as u64 {
+            return Err(fault("has a size that does not match its shape"));
+        }
+
+        let (rows, columns) = match place {
+            Place::Vector(vector) => (1, vector.len),
+            Place::Panels { matrix, rows, .. } => (rows, matrix.columns),
+        };
+        let (mut bytes, mut values) = (Vec::new(), vec![0.0; columns]);
+        for (index, start) in (0..rows).step_by(PANEL).enumerate() {
+            bytes.resize(PANEL.min(rows - start) * columns * source.bytes(), 0);
+            read_exact(archive, file, &mut bytes)?;
+            for (row, bytes) in bytes.chunks_exact(columns * source.bytes()).enumerate() {
+                if !source.widen(bytes, &mut values) {
+                    return Err(fault("holds NaN, infinity or a value beyond 65504"));
+                }
+                match place {
+                    Place::Vector(vector) => vector.write(self.weights, &values),
+                    Place::Panels { matrix, first, step, .. } => {
+                        let panel = &mut self.weights[matrix.panel(first + index * step)];
+                        panel::pack_row(matrix.format, panel, row, &values);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<(), LoadError> {
+        let missing = self.places.into_iter().find(|(_, place)| place.is_some());
+        missing.map_or(Ok(()), |(name, _)| Err(LoadError::MissingTensor(name)))
+    }
+}
+
+/// By plain reads: `io::copy` may try system calls that the sandbox forbids.
+fn skip(archive: &mut impl Read, file: &str, mut left: u64) -> Result<(), LoadError> {
+    let mut bytes = vec![0; 1 << 16];
+    while left > 0 {
+        bytes.truncate(left as usize);
+        read_exact(archive, file, &mut bytes)?;
+        left -= bytes.len() as u64;
+    }
+    Ok(())
+}

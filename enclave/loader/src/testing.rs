@@ -1,0 +1,139 @@
+//! Tiny models with seeded random weights, and archives of them.
+//!
+//! A weight is a function of the seed, its tensor's name and its index, which
+//! `tests/reference/make_expected.py` repeats. No weights need storing to compare the two.
+
+use std::io::{self, Cursor, Read};
+use std::{fs, path::Path};
+
+use anchorite_kernels::{Format, layout::Layout};
+use anchorite_wire::model::{DESCRIPTION_FILES, Entry};
+use half::{bf16, f16};
+use serde_json::{Map, Value, json};
+
+use crate::{config, tensors};
+
+/// Names and contents, in the order of an archive.
+pub type Files = Vec<(String, Vec<u8>)>;
+
+/// These come first in the vocabulary, and then the 256 bytes in order.
+const SPECIAL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
+const CHATML: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n\
+    {{ message.content }}<|im_end|>\n{% endfor %}\
+    {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+/// Writes a Llama with a byte-level tokenizer, a ChatML template and a context of 4096.
+pub fn write_tiny_model(dir: impl AsRef<Path>, seed: u64) -> io::Result<()> {
+    fs::create_dir_all(&dir)?;
+    let files = random_model(&tiny_config(), seed, "BF16", 1);
+    files.iter().try_for_each(|(name, bytes)| fs::write(dir.as_ref().join(name), bytes))
+}
+
+pub fn tiny_config() -> Value {
+    json!({
+        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_act": "silu",
+        "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 259,
+        "max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "rope_theta": 10000,
+        "tie_word_embeddings": false, "bos_token_id": 1, "eos_token_id": 2,
+    })
+}
+
+/// The files of a model with this `config.json`, which must be valid.
+pub fn random_model(config: &Value, seed: u64, dtype: &str, shards: usize) -> Files {
+    let config = config.to_string().into_bytes();
+    let model = config::parse(&config, None, Format::Bf16).expect("a valid config");
+    let places = tensors::places(&Layout::new(model.config).expect("a valid config"));
+    let tokenizer_config =
+        json!({"chat_template": CHATML, "bos_token": "<|im_start|>", "eos_token": "<|im_end|>"});
+    let mut files = vec![
+        ("config.json".into(), config),
+        ("tokenizer_config.json".into(), tokenizer_config.to_string().into()),
+        ("tokenizer.json".into(), tokenizer().to_string().into()),
+    ];
+    for shard in 0..shards {
+        let (mut header, mut data) = (Map::new(), Vec::new());
+        header.insert("__metadata__".into(), json!({"format": "pt"}));
+        for (name, place) in places.iter().skip(shard).step_by(shards) {
+            let (shape, start) = (place.shape(), data.len());
+            for value in weights(seed, name).take(shape.iter().product::<u64>() as usize) {
+                match dtype {
+                    "BF16" => data.extend(bf16::from_f32(value).to_le_bytes()),
+                    "F16" => data.extend(f16::from_f32(value).to_le_bytes()),
+                    _ => data.extend(value.to_le_bytes()),
+                }
+            }
+            let fields =
+                json!({"dtype": dtype, "shape": shape, "data_offsets": [start, data.len()]});
+            header.insert(name.clone(), fields);
+        }
+        let header = Value::Object(header).to_string().into_bytes();
+        let name = match shards {
+            1 => "model.safetensors".into(),
+            _ => format!("model-{:05}-of-{shards:05}.safetensors", shard + 1),
+        };
+        files.push((name, [&(header.len() as u64).to_le_bytes(), &header[..], &data].concat()));
+    }
+    files
+}
+
+/// Each has 8 significant bits at most, so it is exact in every source type.
+fn weights(seed: u64, name: &str) -> impl Iterator<Item = f32> {
+    let step = |state: u64| state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+    let mut state = name.bytes().fold(seed, |state, byte| step(state ^ u64::from(byte)));
+    let gain = name.ends_with("norm.weight");
+    std::iter::repeat_with(move || {
+        state = step(state);
+        let byte = (state >> 56) as f32;
+        if gain { 0.5 + (byte / 2.0).floor() / 128.0 } else { (byte - 128.0) / 512.0 }
+    })
+}
+
+fn tokenizer() -> Value {
+    // Byte-level BPE spells a printable byte as itself, and the others from U+0100 on.
+    let mut spare = '\u{100}'..;
+    let letters = (0..=255u8).filter_map(|byte| match byte {
+        b'!'..=b'~' | 0xa1..=0xac | 0xae.. => Some(char::from(byte).to_string()),
+        _ => spare.next().map(String::from),
+    });
+    let words = SPECIAL_TOKENS.map(String::from).into_iter().chain(letters);
+    let vocab: Map<_, _> = words.zip(0..).map(|(word, id)| (word, json!(id))).collect();
+    let added = SPECIAL_TOKENS.map(|word| {
+        json!({"id": vocab[word], "content": word, "special": true, "single_word": false,
+               "lstrip": false, "rstrip": false, "normalized": false})
+    });
+    let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true});
+    json!({
+        "version": "1.0", "truncation": null, "padding": null, "added_tokens": added,
+        "normalizer": null, "pre_tokenizer": byte_level, "post_processor": null,
+        "decoder": byte_level, "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    })
+}
+
+pub fn archive(files: &Files) -> Vec<u8> {
+    let mut archive = Vec::new();
+    for (name, bytes) in files {
+        let entry = Entry { name: name.clone(), bytes: bytes.len() as u64 };
+        entry.write(&mut archive).expect("a short name");
+        archive.extend(bytes);
+    }
+    archive
+}
+
+/// Streams a model's folder as an archive.
+pub fn archive_folder(dir: impl AsRef<Path>) -> io::Result<impl Read> {
+    let mut present = Vec::new();
+    for entry in fs::read_dir(&dir)? {
+        present.push(entry?.file_name().to_string_lossy().into_owned());
+    }
+    present.sort();
+    let described =
+        DESCRIPTION_FILES.iter().filter_map(|name| present.iter().find(|file| file == name));
+    let mut archive: Box<dyn Read> = Box::new(io::empty());
+    for name in described.chain(present.iter().filter(|name| name.ends_with(".safetensors"))) {
+        let (file, mut head) = (fs::File::open(dir.as_ref().join(name))?, Vec::new());
+        Entry { name: name.clone(), bytes: file.metadata()?.len() }.write(&mut head)?;
+        archive = Box::new(archive.chain(Cursor::new(head)).chain(file));
+    }
+    Ok(archive)
+}

@@ -1,0 +1,50 @@
+//! Where keys and values lie in a KV block.
+//!
+//! A block holds, for each layer and then each KV head, a page of keys and a page of values.
+//! Keys are `[dimension][token]`; values are `[dimension / 16][token][dimension % 16]`.
+//! Either way, attention reads columns of 16 halves front to back.
+
+use half::{f16, slice::HalfFloatSliceExt};
+
+use super::buffer::Split;
+use crate::config::MAX_HEAD_DIM;
+use crate::panel::PANEL;
+use crate::{BLOCK_TOKENS, Config};
+
+/// Where one head's page of keys starts, in columns. A page has `head_dim` of them.
+pub fn keys_at(config: &Config, block: u32, layer: usize, head: usize) -> usize {
+    ((block as usize * config.layers + layer) * config.kv_heads + head) * 2 * config.head_dim
+}
+
+/// Writes one token's key and value into the pages at `keys_at`.
+///
+/// # Safety
+/// No other thread uses this slot of these pages.
+pub unsafe fn store(
+    cache: &Split<f16>,
+    keys_at: usize,
+    slot: usize,
+    key: &mut [f32],
+    value: &mut [f32],
+) {
+    let mut halves = [f16::ZERO; MAX_HEAD_DIM];
+    let halves = &mut halves[..key.len()];
+    narrow(key, halves);
+    for (dimension, &half) in halves.iter().enumerate() {
+        // SAFETY: this element is in the caller's slot.
+        unsafe { cache.part((keys_at + dimension) * BLOCK_TOKENS + slot, 1)[0] = half };
+    }
+    narrow(value, halves);
+    for (index, halves) in halves.chunks_exact(PANEL).enumerate() {
+        let column = keys_at + key.len() + index * BLOCK_TOKENS + slot;
+        // SAFETY: this column is in the caller's slot.
+        unsafe { cache.part(column * PANEL, PANEL) }.copy_from_slice(halves);
+    }
+}
+
+/// Saturates, since an infinity would turn even a weight of 0 into NaN.
+fn narrow(values: &mut [f32], halves: &mut [f16]) {
+    let most = f16::MAX.to_f32_const();
+    values.iter_mut().for_each(|value| *value = value.clamp(-most, most));
+    halves.convert_from_f32_slice(values);
+}

@@ -1,0 +1,179 @@
+//! The CPU backend.
+
+mod attention;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod buffer;
+mod cache;
+mod isa;
+mod linear;
+mod pool;
+mod portable;
+mod team;
+
+use std::io;
+
+use self::attention::Attention;
+use self::buffer::Buffer;
+pub use self::isa::Isa;
+use self::linear::{Linear, Output};
+use self::pool::Pool;
+use self::team::Team;
+use crate::layout::{Layout, Vector};
+use crate::panel::{self, PANEL};
+use crate::{BLOCK_TOKENS, Backend, Batch, Checkpoint, Config, MAX_OUTPUTS, MAX_ROWS, vector};
+
+/// The cache is address space until it is used, but even that has an end.
+const MAX_KV_BYTES: u64 = 1 << 40;
+
+/// Names all that decides a KV block's bytes, other than the model's files and the tokens.
+/// Raise the version with any change to the order of a sum, to rounding, or to `cache.rs`.
+pub fn kv_layout(config: &Config, isa: Isa) -> String {
+    let Config { format, layers, kv_heads, head_dim, .. } = config;
+    format!("cpu-1/{}/{format:?}/f16-{layers}x{kv_heads}x{head_dim}", isa.name()).to_lowercase()
+}
+
+pub struct Cpu<'w> {
+    weights: &'w [u8],
+    layout: Layout,
+    blocks: usize,
+    pool: Pool,
+    linear: Linear<'w>,
+    attention: Attention,
+    residual: Buffer<f32>,
+    /// The QKV projections, and later the MLP's inner layer.
+    inner: Buffer<f32>,
+    logits: Buffer<f32>,
+}
+
+impl<'w> Cpu<'w> {
+    /// KV memory is taken as blocks are first written, up to `kv_bytes`.
+    pub fn new(weights: &'w [u8], isa: Isa, threads: usize, kv_bytes: u64) -> io::Result<Self> {
+        let layout = Layout::read(weights)?;
+        let config = &layout.config;
+        let blocks = kv_bytes.min(MAX_KV_BYTES) as usize / config.block_bytes();
+        let widest = config.hidden.max(config.intermediate).max(config.qkv_width());
+        Ok(Self {
+            weights,
+            blocks,
+            pool: Pool::new(threads)?,
+            linear: Linear::new(isa, weights, widest)?,
+            attention: Attention::new(isa, config, blocks.max(1))?,
+            residual: Buffer::new(MAX_ROWS * config.hidden)?,
+            inner: Buffer::new(MAX_ROWS * widest)?,
+            logits: Buffer::new(MAX_OUTPUTS * config.vocab)?,
+            layout,
+        })
+    }
+
+    /// Whether the batch is within bounds, and each row has a KV slot to itself.
+    fn check(&self, batch: &Batch) -> bool {
+        let mut slots = [(0, 0); MAX_ROWS];
+        let distinct = batch.rows().iter().enumerate().all(|(index, row)| {
+            let position = row.position as usize;
+            let block = batch.tables().get(row.table as usize + position / BLOCK_TOKENS);
+            block.filter(|_| index < MAX_ROWS).is_some_and(|&block| {
+                slots[index] = (block, position % BLOCK_TOKENS);
+                !slots[..index].contains(&slots[index])
+            })
+        });
+        distinct
+            && batch.outputs().len() <= MAX_OUTPUTS
+            && batch.rows().iter().all(|row| (row.token as usize) < self.layout.config.vocab)
+            && batch.tables().iter().all(|&block| (block as usize) < self.blocks)
+    }
+
+    fn block(&mut self, block: u32) -> io::Result<&mut [u8]> {
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut self.attention.cache);
+        let mut blocks = bytes.chunks_exact_mut(self.layout.config.block_bytes());
+        blocks.nth(block as usize).ok_or_else(|| invalid("no such KV block"))
+    }
+}
+
+impl Backend for Cpu<'_> {
+    fn config(&self) -> &Config {
+        &self.layout.config
+    }
+
+    fn blocks(&self) -> usize {
+        self.blocks
+    }
+
+    fn forward(&mut self, batch: &Batch, checkpoint: Checkpoint) -> io::Result<&[f32]> {
+        if !self.check(batch) {
+            return Err(invalid("malformed batch"));
+        }
+        let Self { weights, layout, pool, linear, attention, residual, inner, logits, .. } = self;
+        let Config { hidden, intermediate, vocab, norm_epsilon, .. } = layout.config;
+        let team = &mut Team::new(pool, checkpoint);
+        let normed = |residual: &[f32], gains: Vector, row: usize, out: &mut [f32]| {
+            out.copy_from_slice(&residual[row * hidden..][..hidden]);
+            vector::rms_norm(out, gains.of(weights), norm_epsilon);
+        };
+
+        attention.plan(batch, layout.frequencies.of(weights));
+        for (row, out) in batch.rows().iter().zip(residual.chunks_exact_mut(hidden)) {
+            let panel = &weights[layout.embedding.panel(row.token as usize / PANEL)];
+            panel::unpack_row(layout.embedding.format, panel, row.token as usize % PANEL, out);
+        }
+        let (mut rows, outputs) = (batch.rows().len(), batch.outputs());
+        for (index, layer) in layout.layers.iter().enumerate() {
+            team.checkpoint();
+            linear.load(team, &layer.qkv, rows, |row, out| {
+                normed(residual, layer.attention_norm, row, out)
+            });
+            linear.apply(team, &layer.qkv, Output::Store, inner, layout.config.qkv_width());
+            attention.store(team, batch, (index, layer), weights, inner);
+
+            // With the last KV stored, only the rows that get logits matter.
+            let last = index + 1 == layout.layers.len();
+            if last {
+                rows = outputs.len();
+                if rows == 0 {
+                    return Ok(&[]);
+                }
+                for (to, from) in outputs.iter().map(|&row| row as usize * hidden).enumerate() {
+                    residual.copy_within(from..from + hidden, to * hidden);
+                }
+            }
+            attention.attend(team, batch, index);
+            linear.load(team, &layer.attention_out, rows, |row, out| {
+                attention.merge(batch, if last { outputs[row] as usize } else { row }, out);
+            });
+            linear.apply(team, &layer.attention_out, Output::Add, residual, hidden);
+
+            linear.load(team, &layer.gate_up, rows, |row, out| {
+                normed(residual, layer.mlp_norm, row, out)
+            });
+            linear.apply(team, &layer.gate_up, Output::SwiGlu, inner, intermediate);
+            linear.load(team, &layer.down, rows, |row, out| {
+                out.copy_from_slice(&inner[row * intermediate..][..intermediate]);
+            });
+            linear.apply(team, &layer.down, Output::Add, residual, hidden);
+        }
+        team.checkpoint();
+        linear.load(team, &layout.output, rows, |row, out| {
+            normed(residual, layout.final_norm, row, out)
+        });
+        linear.apply(team, &layout.output, Output::Store, logits, vocab);
+        Ok(&logits[..rows * vocab])
+    }
+
+    fn read_block(&mut self, block: u32, bytes: &mut Vec<u8>) -> io::Result<()> {
+        bytes.extend_from_slice(self.block(block)?);
+        Ok(())
+    }
+
+    fn write_block(&mut self, block: u32, bytes: &[u8]) -> io::Result<()> {
+        let block = self.block(block)?;
+        if block.len() != bytes.len() {
+            return Err(invalid("a KV block of the wrong size"));
+        }
+        block.copy_from_slice(bytes);
+        Ok(())
+    }
+}
+
+fn invalid(what: &'static str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, what)
+}

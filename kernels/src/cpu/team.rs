@@ -1,0 +1,49 @@
+//! Cuts tasks into pieces, with a checkpoint between them.
+
+use super::pool::Pool;
+use crate::Checkpoint;
+
+/// Multiply-adds between checkpoints: about 2 ms on two cores.
+const PIECE: usize = 240 << 20;
+/// What reading one byte of weights counts for. A piece then holds 5 MiB of them at most, which
+/// are still in the last-level cache if another engine takes its turn next.
+pub const BYTE_COST: usize = 48;
+
+pub struct Team<'a> {
+    pool: &'a mut Pool,
+    checkpoint: Checkpoint<'a>,
+    threads: usize,
+    left: usize,
+}
+
+impl<'a> Team<'a> {
+    pub fn new(pool: &'a mut Pool, checkpoint: Checkpoint<'a>) -> Self {
+        Self { pool, checkpoint, threads: 1, left: 0 }
+    }
+
+    pub fn checkpoint(&mut self) {
+        self.threads = (self.checkpoint)();
+        self.left = PIECE;
+    }
+
+    /// Calls `work` once for each of `items`, which take about `cost` multiply-adds each.
+    pub fn run(&mut self, items: usize, cost: usize, work: impl Fn(usize) + Sync) {
+        let mut start = 0;
+        while start < items {
+            if self.left < cost * self.threads.min(items - start) {
+                self.checkpoint();
+            }
+            let count = (self.left / cost).max(self.threads).clamp(1, items - start);
+            self.pool.run(self.threads, start..start + count, &work);
+            self.left = self.left.saturating_sub(count * cost);
+            start += count;
+        }
+    }
+
+    /// Calls `work` for each row. It is light work, so a few rows stay on one thread.
+    pub fn rows(&mut self, rows: usize, work: impl Fn(usize) + Sync) {
+        const RUN: usize = 4;
+        let run = |index: usize| (index * RUN..rows.min((index + 1) * RUN)).for_each(&work);
+        self.pool.run(self.threads, 0..rows.div_ceil(RUN), &run);
+    }
+}

@@ -1,0 +1,159 @@
+//! Sixteen rows of a matrix, interleaved so that a product reads them front to back.
+//!
+//! - `Bf16`: for each column, 8 words of 32 bits. Word `i` holds row `i`, then row `i + 8`.
+//! - `Q8`: for each group of 32 columns, 16 f16 scales, then for each pair of columns the two
+//!   signed bytes of each row.
+//! - `Q4`: as `Q8`, but each run of 64 weights fills 16 words of 16 bits: weight `i` is the
+//!   signed nibble `i / 16` of word `i % 16`.
+
+use half::{bf16, f16};
+
+use crate::Format;
+use crate::vector::{ROUNDER, magnitude, reduce, vectorised};
+
+/// Rows in a panel.
+pub const PANEL: usize = 16;
+/// Columns that share a scale.
+pub const GROUP: usize = 32;
+pub(crate) const SCALE_BYTES: usize = 2 * PANEL;
+/// No trained weight comes near this, and every format can hold it.
+pub const MAX_WEIGHT: f32 = 65504.0;
+
+pub const fn bytes(format: Format, columns: usize) -> usize {
+    match format {
+        Format::Bf16 => 2 * PANEL * columns,
+        Format::Q8 => columns / GROUP * (SCALE_BYTES + PANEL * GROUP),
+        Format::Q4 => columns / GROUP * (SCALE_BYTES + PANEL * GROUP / 2),
+    }
+}
+
+/// The number type of a model's file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    Bf16,
+    F16,
+    F32,
+}
+
+impl Source {
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+
+    /// Converts little-endian numbers. False if one is NaN or beyond [`MAX_WEIGHT`].
+    #[must_use]
+    pub fn widen(self, bytes: &[u8], values: &mut [f32]) -> bool {
+        fn each<const N: usize>(bytes: &[u8], values: &mut [f32], read: impl Fn([u8; N]) -> f32) {
+            values.iter_mut().zip(bytes.as_chunks().0).for_each(|(to, from)| *to = read(*from));
+        }
+        match self {
+            Self::Bf16 => each(bytes, values, |[a, b]| f32::from_le_bytes([0, 0, a, b])),
+            Self::F16 => each(bytes, values, |bytes| f16::from_le_bytes(bytes).to_f32()),
+            Self::F32 => each(bytes, values, f32::from_le_bytes),
+        }
+        magnitude(values) <= MAX_WEIGHT
+    }
+}
+
+/// Stores one row in a panel that began as zeros.
+pub fn pack_row(format: Format, panel: &mut [u8], row: usize, values: &[f32]) {
+    let groups = panel.chunks_exact_mut(bytes(format, GROUP));
+    for (group, values) in groups.zip(values.as_chunks::<GROUP>().0) {
+        if format == Format::Bf16 {
+            for (column, &value) in values.iter().enumerate() {
+                let at = bf16_place(row, column);
+                group[at..at + 2].copy_from_slice(&bf16::from_f32(value).to_le_bytes());
+            }
+            continue;
+        }
+        let (scale, levels) =
+            quantise_group(values, if format == Format::Q8 { 128.0 } else { 8.0 });
+        group[2 * row..][..2].copy_from_slice(&scale.to_le_bytes());
+        for (column, level) in levels.into_iter().enumerate() {
+            let (at, shift) = level_place(format, row, column);
+            group[at] |=
+                if format == Format::Q8 { level as u8 } else { (level as u8 & 15) << shift };
+        }
+    }
+}
+
+/// The weights that a panel holds for one row.
+pub fn unpack_row(format: Format, panel: &[u8], row: usize, values: &mut [f32]) {
+    let groups = panel.chunks_exact(bytes(format, GROUP));
+    for (group, values) in groups.zip(values.as_chunks_mut::<GROUP>().0) {
+        let two = |at: usize| [group[at], group[at + 1]];
+        let scale = f16::from_le_bytes(two(2 * row)).to_f32();
+        for (column, value) in values.iter_mut().enumerate() {
+            let (at, shift) = level_place(format, row, column);
+            *value = match format {
+                Format::Bf16 => bf16::from_le_bytes(two(bf16_place(row, column))).to_f32(),
+                Format::Q8 => scale * f32::from(group[at] as i8),
+                Format::Q4 => scale * f32::from((group[at] << (4 - shift)) as i8 >> 4),
+            };
+        }
+    }
+}
+
+fn bf16_place(row: usize, column: usize) -> usize {
+    2 * PANEL * column + 4 * (row % 8) + 2 * (row / 8)
+}
+
+/// The byte of a group that holds a weight, and its first bit.
+fn level_place(format: Format, row: usize, column: usize) -> (usize, usize) {
+    let index = column / 2 * 2 * PANEL + 2 * row + column % 2;
+    if format == Format::Q4 {
+        let nibble = index % 64 / 16;
+        (SCALE_BYTES + index / 64 * 32 + index % 16 * 2 + nibble / 2, nibble % 2 * 4)
+    } else {
+        (SCALE_BYTES + index, 0)
+    }
+}
+
+vectorised! {
+    /// Levels from `-reach` to `reach - 1`, under whichever of a few scales errs least.
+    fn quantise_group(values: &[f32; GROUP], reach: f32) -> (f16, [i8; GROUP]) {
+        let most = magnitude(values);
+        // The negative side has one level more, so the largest weight goes there.
+        let peak = if values.contains(&most) { -most } else { most };
+        let level = |value: f32, inverse: f32| {
+            (value * inverse).clamp(-reach, reach - 1.0) + ROUNDER - ROUNDER
+        };
+        let mut best = (f32::INFINITY, f16::ZERO, 0.0);
+        for stretch in [0.0, -0.25, 0.25, -0.5, 0.5, -0.75, 0.75, -1.0] {
+            let stored = f16::from_f32(peak / (reach + stretch));
+            let scale = stored.to_f32();
+            let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
+            let miss = |value| (value - scale * level(value, inverse)).powi(2);
+            let error = reduce(values, 0.0, miss, |a, b| a + b);
+            if error < best.0 {
+                best = (error, stored, inverse);
+            }
+        }
+        (best.1, values.map(|value| (level(value, best.2) + ROUNDER).to_bits() as i8))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_row_comes_back_within_its_formats_step() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for (format, step) in [(Format::Bf16, 256.0), (Format::Q8, 127.0), (Format::Q4, 6.0)] {
+            let sizes = [0.0, 1e-2, 1.0, MAX_WEIGHT];
+            let mut row = |size: f32| (0..96).map(|_| size * (2.0 * rng.f32() - 1.0)).collect();
+            let rows: Vec<Vec<f32>> = (0..PANEL).map(|index| row(sizes[index % 4])).collect();
+            let mut panel = vec![0; bytes(format, 96)];
+            for (index, row) in rows.iter().enumerate() {
+                pack_row(format, &mut panel, index, row);
+            }
+            for (index, row) in rows.iter().enumerate() {
+                let mut back = [f32::NAN; 96];
+                unpack_row(format, &panel, index, &mut back);
+                let close = |(a, b): (&f32, f32)| (a - b).abs() <= sizes[index % 4] / step;
+                assert!(row.iter().zip(back).all(close), "{format:?}, row {index}");
+            }
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Work on one row of numbers, written so that the compiler vectorises it.
+//!
+//! Sums run in fixed lanes and nothing is fused, so every instruction set gives the same bits.
+
+const LANES: usize = 16;
+/// Adding this to a small float leaves the nearest integer in the low bits.
+pub(crate) const ROUNDER: f32 = 12_582_912.0;
+
+/// Compiles a function a second time for AVX2, and chooses between the two at run time.
+macro_rules! vectorised {
+    ($(#[$doc:meta])* $vis:vis fn $name:ident($($arg:ident: $type:ty),*) $(-> $out:ty)? $body:block) => {
+        $(#[$doc])*
+        $vis fn $name($($arg: $type),*) $(-> $out)? {
+            #[cfg(target_arch = "x86_64")]
+            if is_x86_feature_detected!("avx2") {
+                #[target_feature(enable = "avx2")]
+                fn wide($($arg: $type),*) $(-> $out)? $body
+                // SAFETY: the processor has AVX2.
+                return unsafe { wide($($arg),*) };
+            }
+            $body
+        }
+    };
+}
+pub(crate) use vectorised;
+
+/// Folds `values` into lanes, and then the lanes pairwise.
+#[inline(always)]
+pub(crate) fn reduce(
+    values: &[f32],
+    start: f32,
+    map: impl Fn(f32) -> f32,
+    join: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    let mut lanes = [start; LANES];
+    let (whole, rest) = values.as_chunks::<LANES>();
+    for chunk in whole {
+        for lane in 0..LANES {
+            lanes[lane] = join(lanes[lane], map(chunk[lane]));
+        }
+    }
+    // Keeps the compiler from narrowing the loop above to suit the code below.
+    let mut lanes = std::hint::black_box(lanes);
+    for width in [8, 4, 2, 1] {
+        for lane in 0..width {
+            lanes[lane] = join(lanes[lane], lanes[lane + width]);
+        }
+    }
+    rest.iter().fold(lanes[0], |total, &value| join(total, map(value)))
+}
+
+/// The largest magnitude, or NaN if there is one.
+#[inline(always)]
+pub(crate) fn magnitude(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())))
+}
+
+/// Within 3e-7 of `e^x`, relatively, and exactly 0 below -87.
+#[inline(always)]
+pub(crate) fn exp(x: f32) -> f32 {
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = -2.121_944_4e-4;
+    let bounded = if x > 87.0 { 87.0 } else { x };
+    let shifted = bounded * std::f32::consts::LOG2_E + ROUNDER;
+    let twos = shifted - ROUNDER;
+    let rest = bounded - twos * LN_2_HIGH - twos * LN_2_LOW;
+    let mut series = 1.0 / 720.0;
+    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = series * rest + coefficient;
+    }
+    let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    if x < -87.0 { 0.0 } else { series * power }
+}
+
+vectorised! {
+    /// Ignores NaN.
+    pub(crate) fn largest(values: &[f32]) -> f32 {
+        reduce(values, f32::NEG_INFINITY, |value| value, |a, b| if b > a { b } else { a })
+    }
+}
+
+vectorised! {
+    /// Replaces each value by `e^((value - shift) * scale)`, and returns their sum.
+    pub(crate) fn exponentiate(values: &mut [f32], shift: f32, scale: f32) -> f32 {
+        for value in values.iter_mut() {
+            *value = exp((*value - shift) * scale);
+        }
+        reduce(values, 0.0, |value| value, |a, b| a + b)
+    }
+}
+
+vectorised! {
+    pub(crate) fn rms_norm(values: &mut [f32], gains: &[f32], epsilon: f32) {
+        let squares = reduce(values, 0.0, |value| value * value, |a, b| a + b);
+        let scale = 1.0 / (squares / values.len() as f32 + epsilon).sqrt();
+        for (value, gain) in values.iter_mut().zip(gains) {
+            *value = *value * scale * gain;
+        }
+    }
+}
+
+vectorised! {
+    /// Rounds to 16 bits, and returns the value of one step.
+    pub(crate) fn quantise(values: &[f32], steps: &mut [i16]) -> f32 {
+        let step = magnitude(values) / f32::from(i16::MAX);
+        let inverse = if step.is_normal() { 1.0 / step } else { 0.0 };
+        for (steps, value) in steps.iter_mut().zip(values) {
+            *steps = (value * inverse + ROUNDER).to_bits() as i16;
+        }
+        step
+    }
+}
+
+vectorised! {
+    /// `gates` becomes `silu(gates) * ups`.
+    pub(crate) fn swiglu(gates: &mut [f32], ups: &[f32]) {
+        for (gate, up) in gates.iter_mut().zip(ups) {
+            *gate = *gate / (1.0 + exp(-*gate)) * up;
+        }
+    }
+}
+
+vectorised! {
+    /// Turns dimension `i` of a head against dimension `i + half`. `turns` is cosines, then sines.
+    pub(crate) fn rotate(head: &mut [f32], turns: &[f32]) {
+        let (low, high) = head.split_at_mut(head.len() / 2);
+        let (cosines, sines) = turns.split_at(low.len());
+        for (((low, high), cos), sin) in low.iter_mut().zip(high).zip(cosines).zip(sines) {
+            (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
+        }
+    }
+}
+
+vectorised! {
+    pub(crate) fn add_scaled(sums: &mut [f32], values: &[f32], scale: f32) {
+        for (sum, value) in sums.iter_mut().zip(values) {
+            *sum += value * scale;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_is_accurate_and_exact_at_its_ends() {
+        for x in (-8600..8600).map(|step| step as f32 / 100.0) {
+            assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7, "{x}");
+        }
+        assert_eq!((exp(0.0), exp(f32::NEG_INFINITY)), (1.0, 0.0));
+        assert!(exp(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn quantising_uses_the_whole_range_and_hides_no_nan() {
+        let mut steps = [0; 3];
+        assert_eq!(quantise(&[-32767.0, 0.6, 32767.0], &mut steps), 1.0);
+        assert_eq!(steps, [-32767, 1, 32767]);
+        assert_eq!(quantise(&[0.0; 3], &mut steps), 0.0);
+        assert_eq!(steps, [0; 3]);
+        assert!(quantise(&[1.0, f32::NAN, 2.0], &mut steps).is_nan());
+    }
+}
