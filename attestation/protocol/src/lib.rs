@@ -6,6 +6,7 @@ mod binding;
 mod claims;
 mod identity;
 mod keys;
+mod messages;
 mod proof;
 mod token;
 
@@ -17,10 +18,13 @@ pub use claims::{
 };
 pub use identity::{PublicKey, TenantId};
 pub use keys::{KvKey, TenantKeys, random};
+pub use messages::{AttestRequest, BlockCounts, KeyLease, KeyStatus, MAX_LEASE_SECONDS};
 pub use proof::{PROOF_HEADER, Proof, Purpose};
 pub use token::{Grant, MAX_USER_BYTES, Token, TokenError};
 
 /// The route that answers a nonce with evidence.
 pub const ATTEST_PATH: &str = "/.well-known/anchorite/attest";
+/// The request header that asks for one streamed frame every so many milliseconds.
+pub const CLOCK_HEADER: &str = "anchorite-clock-ms";
 /// The route that sets, shows and drops the tenant's KV key.
 pub const KEY_PATH: &str = "/v1/tenant/key";

@@ -1,1 +1,143 @@
+//! One tenant's endpoint: its TLS, HTTP, authentication, text and KV key. No other tenant's byte
+//! ever enters this process.
 
+mod attest;
+mod auth;
+mod blocks;
+mod connection;
+mod engine;
+mod generate;
+mod http;
+mod lease;
+mod quota;
+mod routes;
+pub mod seal;
+mod shaping;
+mod text;
+mod tls;
+
+use std::{io, os::fd::OwnedFd, rc::Rc, time::Duration};
+
+use anchorite_protocol::{Hex, sha256};
+use anchorite_sandbox::Control;
+use anchorite_wire::{
+    control::{CellStart, FromCell, ToCell, Urgency},
+    link::{self, Inbox, Link, Outbox},
+    socket::{self, Packet},
+};
+use tokio::{sync::Notify, task, time};
+
+use crate::{
+    attest::Attestations, auth::Clock, blocks::Blocks, connection::Connections, engine::Engine,
+    lease::Lease, quota::Gate, text::Text,
+};
+
+/// How long running requests have to finish when the cell is told to end.
+const DRAIN_WAIT: Duration = Duration::from_secs(6);
+
+/// What all the cell's tasks share.
+struct Cell {
+    start: CellStart,
+    /// Names this boot in tokens.
+    boot_ca: Hex<32>,
+    supervisor: Outbox<FromCell>,
+    clock: Clock,
+    connections: Connections,
+    attestations: Attestations,
+    gate: Gate,
+    text: Text,
+    lease: Lease,
+    blocks: Blocks,
+    engine: Engine,
+    /// Notified when plaintext or a key may be left on this thread's stack.
+    stack_used: Notify,
+}
+
+impl Cell {
+    /// How long plaintext is kept for a next request. The rest of the wipe delay is for wiping.
+    fn linger(&self) -> Duration {
+        self.start.tenant.terms.wipe_delay() * 3 / 5
+    }
+}
+
+pub fn run(control: Control) -> io::Result<()> {
+    let control = control.into_socket();
+    let Packet { message: start, descriptors, .. } = socket::receive::<CellStart>(&control)?;
+    let [text, vault] = socket::exactly(descriptors)?;
+    let (tls, boot_ca) = tls::server_config(&control)?;
+    link::run(async {
+        let (orders, supervisor) = Link::new(control)?.split(64);
+        let (engine, commands) = Engine::new();
+        let cell = Rc::new(Cell {
+            boot_ca: sha256(&boot_ca),
+            supervisor,
+            clock: Clock::new(start.clock_floor),
+            connections: Connections::new(tls),
+            attestations: Attestations::new(&start.tenant.quota),
+            gate: Gate::new(start.tenant.quota),
+            text: Text::new(text, &start.model_name)?,
+            lease: Lease::new()?,
+            blocks: Blocks::new(vault)?,
+            engine,
+            stack_used: Notify::new(),
+            start,
+        });
+        task::spawn_local(engine::drive(cell.clone(), commands));
+        task::spawn_local(lease::expire(cell.clone()));
+        task::spawn_local(scrub(cell.clone()));
+        let outcome = obey(&cell, orders).await;
+        cell.lease.forget();
+        outcome
+    })
+}
+
+/// A task of its own, so that it starts at the depth where the other tasks left their locals.
+async fn scrub(cell: Rc<Cell>) {
+    loop {
+        cell.stack_used.notified().await;
+        anchorite_sys::scrub_stack();
+    }
+}
+
+async fn obey(cell: &Rc<Cell>, mut orders: Inbox<ToCell>) -> io::Result<()> {
+    let idle_time = cell.start.timers.cell_idle;
+    let (mut idle_checks, mut connections) = (time::interval(idle_time / 4), 0);
+    let mut draining = task::JoinSet::new();
+    loop {
+        let Packet { message, payload, mut descriptors } = tokio::select! {
+            packet = orders.receive() => packet?,
+            Some(_) = draining.join_next() => return Ok(()),
+            _ = idle_checks.tick() => {
+                // A cell that ended in debt would come back with a full allowance.
+                if cell.connections.idle_for(idle_time) && cell.gate.is_rested() {
+                    cell.supervisor.send(FromCell::Idle { connections }).await?;
+                }
+                continue;
+            }
+        };
+        let descriptor: Option<OwnedFd> = descriptors.pop();
+        match message {
+            ToCell::Connection => {
+                connections += 1;
+                descriptor.into_iter().for_each(|socket| connection::accept(cell, socket));
+            }
+            ToCell::Attested { signed, outcome } => {
+                cell.attestations.deliver(signed, outcome, payload)
+            }
+            ToCell::Engine => cell.engine.granted(descriptor),
+            ToCell::Yield(urgency) => cell.engine.give_back(urgency),
+            ToCell::Ping => cell.supervisor.send(FromCell::Pong).await?,
+            ToCell::Drain => drop(draining.spawn_local(drain(cell.clone()))),
+        }
+    }
+}
+
+async fn drain(cell: Rc<Cell>) {
+    cell.connections.drain(DRAIN_WAIT).await;
+    cell.engine.give_back(Urgency::Now);
+    let _ = time::timeout(DRAIN_WAIT / 2, async {
+        cell.engine.gone().await;
+        cell.blocks.flush().await;
+    })
+    .await;
+}

@@ -1,1 +1,65 @@
+//! The one program that every process of the appliance runs. Its first argument is the role.
 
+mod engine;
+mod loader;
+
+use std::{ffi::CString, io, process::ExitCode};
+
+use anchorite_platform::{Attester, Simulator};
+use anchorite_supervisor::Inputs;
+use anchorite_sys::WipingAllocator;
+use anchorite_wire::{control::Role, host::Launch, socket};
+
+#[global_allocator]
+static ALLOCATOR: WipingAllocator = WipingAllocator;
+
+/// Runs the role that the command line names, or returns `None` if it names none.
+pub fn run_role() -> Option<ExitCode> {
+    let name = std::env::args_os().nth(1)?.into_string().ok()?;
+    let role = Role::ALL.into_iter().find(|role| role.name() == name);
+    if role.is_none() && name != "supervisor" {
+        return None;
+    }
+    // Started through `/proc/self/exe`, the process would be listed as `exe`.
+    let _ = CString::new(format!("anchorite-{name}")).map(|name| rustix::thread::set_name(&name));
+    let outcome = if rustix::net::sockopt::socket_type(io::stdin()).is_err() {
+        Err(io::Error::other(format!("the {name} is started by `anchorite serve`, not by hand")))
+    } else {
+        role.map_or_else(supervise, run_confined)
+    };
+    Some(outcome.map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    ))
+}
+
+fn run_confined(role: Role) -> io::Result<()> {
+    if matches!(role, Role::Cell | Role::Engine) {
+        anchorite_sys::wipe_freed_memory();
+    }
+    let control = anchorite_sandbox::enter(role)?;
+    match role {
+        Role::Vault => anchorite_vault::run(control),
+        Role::Loader => loader::run(control),
+        Role::Router => anchorite_router::run(control),
+        Role::Cell => anchorite_cell::run(control),
+        Role::Engine => engine::run(control),
+    }
+}
+
+/// Outside a VM, the launcher passes the supervisor's inputs on standard input.
+fn supervise() -> io::Result<()> {
+    let launch = socket::receive::<Launch>(io::stdin())?;
+    let [listener, model_archive, host_channel] = socket::exactly(launch.descriptors)?;
+    let attester = match launch.message.simulator {
+        Some(file) => {
+            Attester::simulated(Simulator::from_file(file.as_bytes()).map_err(io::Error::other)?)
+        }
+        None => Attester::hardware().map_err(io::Error::other)?,
+    };
+    let cgroup = launch.message.cgroup.map(Into::into);
+    anchorite_supervisor::run(Inputs { attester, cgroup, listener, model_archive, host_channel })
+}

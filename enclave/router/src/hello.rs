@@ -39,8 +39,13 @@ mod tests {
 
     fn hello(name: &str, record_bytes: Option<usize>) -> Vec<u8> {
         let roots = RootCertStore::empty();
-        let mut config =
-            ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        let mut config = ClientConfig::builder_with_provider(
+            rustls::crypto::aws_lc_rs::default_provider().into(),
+        )
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth();
         config.max_fragment_size = record_bytes;
         let name = name.to_owned().try_into().unwrap();
         let (mut client, mut bytes) = (ClientConnection::new(config.into(), name).unwrap(), vec![]);

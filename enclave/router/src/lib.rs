@@ -8,7 +8,7 @@ use anchorite_protocol::TenantId;
 use anchorite_sandbox::Control;
 use anchorite_wire::{
     control::{Listen, Routed},
-    link::{self, Outbox},
+    link::{self, Link, Outbox},
     socket::{self, Packet},
 };
 pub use hello::{Hello, MAX_HELLO_BYTES, read_hello};
@@ -30,7 +30,7 @@ pub fn run(control: Control) -> io::Result<()> {
     let listener = net::TcpListener::from(listener);
     listener.set_nonblocking(true)?;
     link::run(async {
-        let (_, supervisor) = link::open::<Listen, Routed>(control, 64)?;
+        let (_, supervisor) = Link::new(control)?.split::<Listen, Routed>(64);
         accept_all(TcpListener::from_std(listener)?, supervisor).await
     })
 }

@@ -1,1 +1,192 @@
+//! Starts and confines every other process, attests for cells, and shares out the cores.
+//! It never sees a tenant's plaintext or keys, a network byte or the inside of a model file.
 
+mod attest;
+mod backoff;
+mod boot_ca;
+mod cell;
+mod cgroup;
+mod child;
+mod cores;
+mod engine;
+mod model;
+mod roster;
+mod router;
+mod shares;
+mod tenants;
+
+use std::{io, os::fd::OwnedFd, path::PathBuf, rc::Rc, time::Duration};
+
+use anchorite_platform::Attester;
+use anchorite_protocol::TenantId;
+use anchorite_wire::{
+    control::{Role, VaultOrder},
+    host::{Fault, HOST_VERSION, Order, Report, Setup},
+    link::{self, Inbox, Outbox},
+    socket::Packet,
+};
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
+use tokio::{sync::mpsc, task, time};
+
+use crate::{
+    attest::Attestor, boot_ca::BootCa, child::Spawner, cores::Cores, engine::Leases, model::Model,
+    tenants::Tenants,
+};
+
+/// How long the vault has to hand its last blocks to the host.
+const FLUSH_WAIT: Duration = Duration::from_secs(10);
+
+/// What the supervisor starts from. The three descriptors are the host's, and untrusted.
+pub struct Inputs {
+    pub attester: Attester,
+    pub cgroup: Option<PathBuf>,
+    pub listener: OwnedFd,
+    pub model_archive: OwnedFd,
+    pub host_channel: OwnedFd,
+}
+
+/// What all the supervisor's tasks share.
+struct Appliance {
+    setup: Setup,
+    spawner: Spawner,
+    model: Model,
+    ca: BootCa,
+    attestor: Attestor,
+    leases: Leases,
+    cores: Cores,
+    vault: Outbox<VaultOrder>,
+}
+
+impl Appliance {
+    /// A host that does not read its reports loses them.
+    fn report(&self, report: Report) {
+        let _ = self.vault.post(VaultOrder::Report(report));
+    }
+
+    fn fault(&self, role: Role, tenant: Option<TenantId>, fault: Fault) {
+        self.report(Report::Fault { role, tenant, fault });
+    }
+}
+
+/// Serves until the host says to stop. A failed boot is reported to the host, and is no error here.
+pub fn run(inputs: Inputs) -> io::Result<()> {
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    let maximum = process::getrlimit(Resource::Nofile).maximum;
+    process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    link::run(async {
+        supervise(inputs).await.map_err(|error| io::Error::other(format!("{error:#}")))
+    })
+}
+
+async fn supervise(inputs: Inputs) -> Result<()> {
+    let (spawner, mut vault_process, link) = Spawner::start_vault(inputs.cgroup).await?;
+    link.send(Packet::with_descriptors(VaultOrder::Connect, [inputs.host_channel])).await?;
+    let (mut orders, vault) = link.split(4096);
+    match boot(&mut orders, vault.clone(), spawner, inputs.attester, inputs.model_archive).await {
+        Ok(appliance) => serve(Rc::new(appliance), orders, inputs.listener).await?,
+        Err(error) => vault.send(VaultOrder::Report(Report::Failed(format!("{error:#}")))).await?,
+    }
+    vault.send(VaultOrder::Flush).await?;
+    vault_process.end(FLUSH_WAIT).await;
+    Ok(())
+}
+
+async fn boot(
+    orders: &mut Inbox<Order>,
+    vault: Outbox<VaultOrder>,
+    spawner: Spawner,
+    attester: Attester,
+    model_archive: OwnedFd,
+) -> Result<Appliance> {
+    let Order::Setup(setup) = orders.receive().await?.message else {
+        bail!("the host sent no setup")
+    };
+    check(&setup)?;
+    if let Some(layer) =
+        setup.require_sandbox.iter().find(|layer| !spawner.layers().contains(layer))
+    {
+        bail!(
+            "this kernel does not grant the sandbox layer `{layer}`, which `require_sandbox` lists"
+        );
+    }
+    Ok(Appliance {
+        ca: BootCa::generate(setup.domain.clone()).context("cannot make the boot CA")?,
+        model: Model::load(&spawner, model_archive, setup.precision).await?,
+        attestor: Attestor::new(attester),
+        leases: Leases::new(setup.max_engines),
+        cores: Cores::new(setup.threads),
+        setup,
+        spawner,
+        vault,
+    })
+}
+
+/// The host is untrusted, so its settings are bounded here whatever it checked itself.
+fn check(setup: &Setup) -> Result<()> {
+    ensure!(
+        setup.version == HOST_VERSION,
+        "the host speaks version {}, not {HOST_VERSION}",
+        setup.version
+    );
+    ensure!((1..=512).contains(&setup.threads), "`threads` must be from 1 to 512");
+    ensure!(setup.max_engines > 0, "`max_engines` must be at least 1");
+    let name = &setup.model_name;
+    ensure!(
+        (1..=200).contains(&name.len()) && !name.contains(char::is_control),
+        "the model's name must be 1 to 200 bytes of printable text"
+    );
+    let in_host_name = |byte: u8| byte.is_ascii_alphanumeric() || b".-".contains(&byte);
+    let domain = setup.domain.as_deref().unwrap_or("localhost");
+    ensure!(
+        (1..=200).contains(&domain.len()) && domain.bytes().all(in_host_name),
+        "`domain` is not a host name"
+    );
+    let timers = setup.timers;
+    let allowed = Duration::from_millis(10)..=Duration::from_secs(86_400);
+    let all = [
+        timers.cell_idle,
+        timers.hang,
+        timers.engine_lease,
+        timers.engine_grace,
+        timers.max_backoff,
+    ];
+    ensure!(all.iter().all(|timer| allowed.contains(timer)), "each timer must be from 10ms to 24h");
+    Ok(())
+}
+
+async fn serve(
+    appliance: Rc<Appliance>,
+    mut orders: Inbox<Order>,
+    listener: OwnedFd,
+) -> Result<()> {
+    let mut tenants = Tenants::new(appliance.clone());
+    let (routed, mut connections) = mpsc::channel(64);
+    let router = task::spawn_local(router::keep_running(appliance.clone(), listener, routed));
+    let mut collateral_due = time::interval(Duration::from_secs(60));
+    let sandbox = appliance.spawner.layers().to_vec();
+    appliance.report(Report::Ready { model_digest: appliance.model.digest, sandbox });
+    let ticking = appliance.clone();
+    task::spawn_local(async move { ticking.cores.keep_time().await });
+    loop {
+        tokio::select! {
+            // Orders come first, so that an early connection meets the roster and not its absence.
+            biased;
+            order = orders.receive() => match order.context("the host channel has closed")?.message {
+                Order::Roster(roster) => appliance.report(Report::Roster { refused: tenants.replace(&roster) }),
+                Order::Collateral(collateral) => appliance.attestor.staple(&collateral),
+                Order::Stop => break,
+                Order::Setup(_) => {}
+            },
+            Some((tenant, socket)) = connections.recv() => tenants.connect(tenant, socket),
+            _ = collateral_due.tick() => {
+                if let Some(request) = appliance.attestor.wanted_collateral() {
+                    appliance.report(Report::WantCollateral(request));
+                }
+            }
+        }
+    }
+    router.abort();
+    tenants.drain().await;
+    Ok(())
+}

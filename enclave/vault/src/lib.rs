@@ -11,7 +11,7 @@ use anchorite_sandbox::Control;
 use anchorite_wire::{
     control::VaultOrder,
     host::{FromGuest, Order, ToGuest},
-    link::{self, Inbox, Outbox},
+    link::{self, Inbox, Link, Outbox},
     socket,
 };
 use tokio::task::JoinSet;
@@ -22,8 +22,8 @@ pub fn run(control: Control) -> io::Result<()> {
     let control = control.into_socket();
     let [channel] = socket::exactly(socket::receive::<VaultOrder>(&control)?.descriptors)?;
     link::run(async {
-        let (orders, supervisor) = link::open(control, 4)?;
-        let (from_host, to_host) = link::open(channel, 64)?;
+        let (orders, supervisor) = Link::new(control)?.split(4);
+        let (from_host, to_host) = Link::new(channel)?.split(64);
         let host = Rc::new(Host::new(to_host.clone()));
         tokio::select! {
             outcome = hear_host(from_host, &host, supervisor) => outcome,

@@ -13,7 +13,7 @@ use anchorite_protocol::TenantId;
 use anchorite_wire::{
     blocks::{BlockName, FromVault, Reach, ToVault},
     host::StoreAction,
-    link::{self, Outbox},
+    link::{Link, Outbox},
     socket::Packet,
 };
 use bytes::Bytes;
@@ -63,7 +63,7 @@ impl Shelf {
     /// Ends when the cell has gone and its blocks have been written.
     pub async fn serve(self: Rc<Self>, cell: OwnedFd, quota: u64) -> io::Result<()> {
         self.memory.borrow_mut().set_quota(quota);
-        let (mut inbox, outbox) = link::open::<ToVault, FromVault>(cell, 2)?;
+        let (mut inbox, outbox) = Link::new(cell)?.split::<ToVault, FromVault>(2);
         let mut writes = JoinSet::new();
         while let Ok(Packet { message, payload, .. }) = inbox.receive().await {
             let (request, outcome) = match message {

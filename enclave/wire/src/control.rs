@@ -11,6 +11,9 @@ use crate::{
     host::{Order, Report, Tenant, Timers},
 };
 
+/// Attestations a second for those who cannot sign as the tenant, on top of its quota.
+pub const UNSIGNED_ATTESTATIONS: u64 = 2;
+
 macro_rules! bounds {
     ($($message:ty: $head:expr, $payload:expr, $descriptors:expr;)+) => {$(
         impl Message for $message {
@@ -127,9 +130,9 @@ pub struct CellStart {
     pub clock_floor: u64,
 }
 
-/// A new cell's TLS key, as a DER SubjectPublicKeyInfo.
+/// A new cell's TLS key, as an uncompressed P-256 point.
 #[derive(Serialize, Deserialize)]
-pub struct CellKey(pub Vec<u8>);
+pub struct CellKey(pub Hex<65>);
 
 #[derive(Serialize, Deserialize)]
 pub struct CellCertificate {
@@ -172,12 +175,12 @@ pub enum Urgency {
 
 #[derive(Serialize, Deserialize)]
 pub enum FromCell {
-    /// `signed` picks the budget. One request of each kind may be open at a time.
+    /// One signed and one unsigned request may be open at a time.
     Attest {
         binding: Binding,
         signed: bool,
     },
-    /// Ends the cell's engine, if it has one, and joins the queue for another.
+    /// Joins the queue for an engine. `ReleaseEngine` must follow before the next.
     WantEngine,
     ReleaseEngine,
     /// The engine has had work, and has said nothing, for the hang time.

@@ -147,6 +147,15 @@ pub struct Terms {
     pub traffic_shaping: TrafficShaping,
 }
 
+impl Terms {
+    /// The shortest delay that a cell can keep, and so the shortest that is ever claimed.
+    pub const MIN_WIPE_DELAY: Duration = Duration::from_secs(1);
+
+    pub fn wipe_delay(&self) -> Duration {
+        Duration::from_millis(self.wipe_delay_ms.into()).max(Self::MIN_WIPE_DELAY)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Quota {
     /// The tenant's share of the cores, against those of other busy tenants.

@@ -7,7 +7,8 @@ use std::{
 };
 
 use tokio::{
-    io::{Interest, unix::AsyncFd},
+    io::Interest,
+    net::UnixStream,
     sync::{mpsc, oneshot},
 };
 
@@ -16,41 +17,57 @@ use crate::{
     socket::{Incoming, Outgoing, Packet},
 };
 
-/// Takes over a socket. At most `queue` packets wait to be written.
-pub fn open<In, Out>(socket: OwnedFd, queue: usize) -> io::Result<(Inbox<In>, Outbox<Out>)>
-where
-    In: Message,
-    Out: Message + Send + 'static,
-{
-    rustix::io::ioctl_fionbio(&socket, true)?;
-    let socket = Arc::new(AsyncFd::new(socket)?);
-    let (sender, packets) = mpsc::channel(queue);
-    tokio::spawn(write_all(socket.clone(), packets));
-    Ok((Inbox { socket, incoming: Incoming::default() }, Outbox(sender)))
+/// A socket on which the two ends still take turns.
+pub struct Link(Arc<UnixStream>);
+
+impl Link {
+    pub fn new(socket: OwnedFd) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        Ok(Self(Arc::new(UnixStream::from_std(socket.into())?)))
+    }
+
+    pub async fn send<M: Message>(&self, packet: impl Into<Packet<M>>) -> io::Result<()> {
+        let mut outgoing = Outgoing::new(packet.into())?;
+        self.0.async_io(Interest::WRITABLE, || outgoing.write(self.0.as_fd())).await
+    }
+
+    pub async fn receive<M: Message>(&self) -> io::Result<Packet<M>> {
+        Inbox { socket: self.0.clone(), incoming: Incoming::default() }.receive().await
+    }
+
+    /// Lets both ends speak at once. At most `queue` packets wait to be written.
+    pub fn split<In, Out>(self, queue: usize) -> (Inbox<In>, Outbox<Out>)
+    where
+        Out: Message + Send + 'static,
+    {
+        let inbox = Inbox { socket: self.0.clone(), incoming: Incoming::default() };
+        let (sender, packets) = mpsc::channel(queue);
+        tokio::spawn(write_all(self, packets));
+        (inbox, Outbox(sender))
+    }
 }
 
-async fn write_all<M: Message>(
-    socket: Arc<AsyncFd<OwnedFd>>,
-    mut packets: mpsc::Receiver<Queued<M>>,
-) -> io::Result<()> {
-    while let Some(queued) = packets.recv().await {
-        let Queued::Packet(packet) = queued else { continue };
-        let mut outgoing = Outgoing::new(packet)?;
-        socket.async_io(Interest::WRITABLE, |fd| outgoing.write(fd.as_fd())).await?;
+async fn write_all<M: Message>(link: Link, mut queue: mpsc::Receiver<Queued<M>>) -> io::Result<()> {
+    while let Some(queued) = queue.recv().await {
+        if let Queued::Packet(packet) = queued {
+            link.send::<M>(packet).await?;
+        }
     }
     // The peer sees the end of the stream once all that was queued has been written.
-    Ok(rustix::net::shutdown(&*socket, rustix::net::Shutdown::Write)?)
+    Ok(rustix::net::shutdown(&*link.0, rustix::net::Shutdown::Write)?)
 }
 
 pub struct Inbox<M> {
-    socket: Arc<AsyncFd<OwnedFd>>,
+    socket: Arc<UnixStream>,
     incoming: Incoming<M>,
 }
 
 impl<M: Message> Inbox<M> {
     /// Safe to cancel. After an error the link is of no further use.
     pub async fn receive(&mut self) -> io::Result<Packet<M>> {
-        self.socket.async_io(Interest::READABLE, |fd| self.incoming.read(fd.as_fd(), false)).await
+        self.socket
+            .async_io(Interest::READABLE, || self.incoming.read(self.socket.as_fd(), false))
+            .await
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::io::{self, Read, Write};
 
+use anchorite_protocol::{Hex, Precision, framed};
+use ring::digest;
 use serde::{Deserialize, Serialize};
 
 use crate::frame::{self, Message};
@@ -39,6 +41,32 @@ impl Entry {
             return Ok(None);
         }
         Ok(Some(frame::read_head(&mut first.chain(archive))?.0))
+    }
+}
+
+/// The model digest of the claims: SHA-256 over a label, the precision and the whole archive.
+pub struct ModelHasher(digest::Context);
+
+impl ModelHasher {
+    pub fn new(precision: Precision) -> Self {
+        let mut context = digest::Context::new(&digest::SHA256);
+        context.update(&framed("anchorite model v1", &[precision.to_string().as_bytes()]));
+        Self(context)
+    }
+
+    pub fn finish(self) -> Hex<32> {
+        Hex(self.0.finish().as_ref().try_into().expect("SHA-256 gives 32 bytes"))
+    }
+}
+
+impl Write for ModelHasher {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

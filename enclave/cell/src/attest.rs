@@ -1,0 +1,92 @@
+//! The attestation route. The cell adds its own connection's exporter, and the supervisor does the rest.
+
+use std::{
+    cell::RefCell,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use anchorite_protocol::{AttestRequest, Binding, Hex};
+use anchorite_wire::{
+    control::{AttestOutcome, FromCell, UNSIGNED_ATTESTATIONS},
+    host::Quota,
+    rate::Bucket,
+};
+use bytes::Bytes;
+use tokio::{
+    sync::{Mutex, oneshot},
+    task,
+};
+
+use crate::{
+    Cell,
+    http::{self, Failure, Request, Response},
+};
+
+struct Lane {
+    budget: RefCell<Bucket>,
+    turn: Mutex<()>,
+    waiting: RefCell<Option<oneshot::Sender<(AttestOutcome, Bytes)>>>,
+}
+
+/// One lane for strangers and one for the tenant, so that neither spends the other's budget.
+pub struct Attestations([Lane; 2]);
+
+impl Attestations {
+    pub fn new(quota: &Quota) -> Self {
+        Self([UNSIGNED_ATTESTATIONS, quota.attestations_per_second.into()].map(|rate| Lane {
+            budget: RefCell::new(Bucket::new(rate, Duration::from_secs(1), Instant::now())),
+            turn: Mutex::new(()),
+            waiting: RefCell::default(),
+        }))
+    }
+
+    fn lane(&self, signed: bool) -> &Lane {
+        &self.0[usize::from(signed)]
+    }
+
+    pub fn deliver(&self, signed: bool, outcome: AttestOutcome, attestation: Bytes) {
+        if let Some(waiting) = self.lane(signed).waiting.take() {
+            let _ = waiting.send((outcome, attestation));
+        }
+    }
+}
+
+pub async fn answer(
+    cell: &Rc<Cell>,
+    request: Request,
+    exporter: Hex<32>,
+    signed: bool,
+) -> Result<Response, Failure> {
+    let AttestRequest { nonce } =
+        http::read_json(request, r#"{"nonce": "64 hexadecimal digits"}"#).await?;
+    let over_quota = || Failure::over_quota("attestations a second", Duration::ZERO);
+    if !cell.attestations.lane(signed).budget.borrow_mut().take(Instant::now()) {
+        return Err(over_quota());
+    }
+    let (reply, answer) = oneshot::channel();
+    task::spawn_local(ask(cell.clone(), Binding { nonce, exporter }, signed, reply));
+    match answer.await {
+        Ok((AttestOutcome::Done, attestation)) => Ok(http::json(attestation)),
+        Ok((AttestOutcome::OverQuota, _)) => Err(over_quota()),
+        _ => Err(Failure::unavailable("attestation_failed", "the hardware gave no report")),
+    }
+}
+
+/// A task of its own, so that the turn is held until the supervisor answers even if the client leaves.
+async fn ask(
+    cell: Rc<Cell>,
+    binding: Binding,
+    signed: bool,
+    client: oneshot::Sender<(AttestOutcome, Bytes)>,
+) -> Option<()> {
+    let lane = cell.attestations.lane(signed);
+    let _turn = lane.turn.lock().await;
+    if client.is_closed() {
+        return None;
+    }
+    let (reply, answer) = oneshot::channel();
+    lane.waiting.replace(Some(reply));
+    cell.supervisor.send(FromCell::Attest { binding, signed }).await.ok()?;
+    client.send(answer.await.ok()?).ok()
+}

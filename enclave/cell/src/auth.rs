@@ -1,0 +1,61 @@
+//! Checks what the tenant has signed. The operator's config holds nothing that passes here.
+
+use std::{
+    cell::Cell as Value,
+    time::{Instant, SystemTime, UNIX_EPOCH},
+};
+
+use anchorite_protocol::{Grant, Hex, PROOF_HEADER, Proof, Purpose};
+use anchorite_wire::control::FromCell;
+use hyper::{HeaderMap, header::AUTHORIZATION};
+
+use crate::{Cell, http::Failure};
+
+/// The host sets the guest's clock, so this one never falls below a time that the tenant signed.
+pub struct Clock {
+    floor: Value<(u64, Instant)>,
+}
+
+impl Clock {
+    pub fn new(floor: u64) -> Self {
+        Self { floor: Value::new((floor, Instant::now())) }
+    }
+
+    /// Unix seconds.
+    pub fn now(&self) -> u64 {
+        let system = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        let (signed, seen) = self.floor.get();
+        system.max(signed.saturating_add(seen.elapsed().as_secs()))
+    }
+}
+
+fn witness(cell: &Cell, signed: u64) {
+    if signed > cell.clock.floor.get().0 {
+        cell.clock.floor.set((signed, Instant::now()));
+        let _ = cell.supervisor.post(FromCell::Clock(signed));
+    }
+}
+
+/// Whether the tenant's identity signed this connection, for this purpose.
+pub fn proof(cell: &Cell, headers: &HeaderMap, purpose: Purpose, exporter: &Hex<32>) -> bool {
+    let proof =
+        headers.get(PROOF_HEADER).and_then(|value| value.to_str().ok()?.parse::<Proof>().ok());
+    let signed =
+        proof.and_then(|proof| proof.verify(&cell.start.tenant.public_key, purpose, exporter));
+    signed.inspect(|time| witness(cell, *time)).is_some()
+}
+
+pub fn token(cell: &Cell, headers: &HeaderMap) -> Result<Grant, Failure> {
+    let refusal = |message: String| Failure::new(401, "invalid_api_key", message);
+    let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let Some((_, token)) = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+    else {
+        return Err(refusal("no API key was given; send `Authorization: Bearer TOKEN`".into()));
+    };
+    let tenant = &cell.start.tenant;
+    let checked = Grant::open(token.trim(), &tenant.public_key).and_then(|grant| {
+        witness(cell, grant.issued);
+        grant.check(cell.clock.now(), tenant.terms.isolation, &cell.boot_ca).map(|()| grant)
+    });
+    checked.map_err(|error| refusal(error.to_string()))
+}

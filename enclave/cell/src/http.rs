@@ -1,0 +1,129 @@
+//! Bounded request bodies, and replies.
+
+use std::{
+    convert::Infallible,
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use anchorite_api::ApiError;
+use bytes::Bytes;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::{
+    StatusCode,
+    body::{Body as _, Frame, Incoming},
+    header::{self, HeaderValue},
+};
+use serde::de::DeserializeOwned;
+use tokio::{sync::mpsc, time};
+
+pub type Request = hyper::Request<Incoming>;
+pub type Response = hyper::Response<Body>;
+
+const BODY_WAIT: Duration = Duration::from_secs(60);
+/// A client that takes nothing of its reply for this long has left.
+const WRITE_WAIT: Duration = Duration::from_secs(15);
+
+pub struct Body(mpsc::Receiver<Bytes>);
+
+impl hyper::body::Body for Body {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        self.0.poll_recv(context).map(|piece| piece.map(|piece| Ok(Frame::data(piece))))
+    }
+}
+
+/// Feeds a reply's body.
+pub struct Writer(mpsc::Sender<Bytes>);
+
+impl Writer {
+    /// `None` if the client has left.
+    pub async fn write(&self, piece: Bytes) -> Option<()> {
+        self.0.send_timeout(piece, WRITE_WAIT).await.ok()
+    }
+
+    pub async fn abandoned(&self) {
+        self.0.closed().await;
+    }
+}
+
+pub fn open(content_type: &'static str, length: Option<usize>) -> (Writer, Response) {
+    let (writer, pieces) = mpsc::channel(1);
+    let mut response = Response::new(Body(pieces));
+    let headers = response.headers_mut();
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.extend(length.map(|length| (header::CONTENT_LENGTH, length.into())));
+    (Writer(writer), response)
+}
+
+pub fn json(body: impl Into<Bytes>) -> Response {
+    let body = body.into();
+    let (writer, response) = open("application/json", Some(body.len()));
+    let _ = writer.0.try_send(body);
+    response
+}
+
+/// A refusal, in OpenAI's shape.
+pub struct Failure {
+    pub error: ApiError,
+    retry_after: Option<Duration>,
+}
+
+impl From<ApiError> for Failure {
+    fn from(error: ApiError) -> Self {
+        Self { error, retry_after: None }
+    }
+}
+
+impl Failure {
+    pub fn new(status: u16, code: &'static str, message: impl Into<String>) -> Self {
+        ApiError::new(status, code, message).into()
+    }
+
+    pub fn over_quota(quota: &str, wait: Duration) -> Self {
+        let message = format!("the tenant is over its quota of {quota}; try again shortly");
+        Self { error: ApiError::new(429, "rate_limit_exceeded", message), retry_after: Some(wait) }
+    }
+
+    pub fn unavailable(code: &'static str, message: &str) -> Self {
+        Self { error: ApiError::new(503, code, message), retry_after: Some(Duration::ZERO) }
+    }
+
+    pub fn into_response(self) -> Response {
+        let mut response = json(self.error.to_json());
+        *response.status_mut() =
+            StatusCode::from_u16(self.error.status()).unwrap_or(StatusCode::BAD_REQUEST);
+        let seconds = self.retry_after.map(|wait| wait.as_secs() + 1);
+        response.headers_mut().extend(seconds.map(|seconds| (header::RETRY_AFTER, seconds.into())));
+        response
+    }
+}
+
+pub async fn read_body(request: Request, limit: usize) -> Result<Bytes, Failure> {
+    let too_large =
+        || Failure::new(413, "request_too_large", format!("the body is larger than {limit} bytes"));
+    if request.body().size_hint().lower() > limit as u64 {
+        return Err(too_large());
+    }
+    match time::timeout(BODY_WAIT, Limited::new(request.into_body(), limit).collect()).await {
+        Ok(Ok(body)) => Ok(body.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
+        Ok(Err(_)) => Err(Failure::new(400, "incomplete_body", "the body ended early")),
+        Err(_) => {
+            Err(Failure::new(408, "request_timeout", "the body did not arrive within a minute"))
+        }
+    }
+}
+
+/// Reads one of Anchorite's own small messages. `shape` is shown if it does not parse.
+pub async fn read_json<T: DeserializeOwned>(request: Request, shape: &str) -> Result<T, Failure> {
+    serde_json::from_slice(&read_body(request, 1024).await?)
+        .map_err(|_| Failure::new(400, "invalid_body", format!("the body must be {shape}")))
+}

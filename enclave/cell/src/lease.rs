@@ -1,0 +1,117 @@
+//! The KV key: lent by the tenant for a time, and otherwise a random one that dies with the cell.
+
+use std::{cell::RefCell, io, rc::Rc, time::Duration};
+
+use anchorite_protocol::{KeyLease, KeyStatus, MAX_LEASE_SECONDS, random};
+use anchorite_sys::LockedKey;
+use anchorite_wire::{blocks::Reach, control::Urgency};
+use hyper::Method;
+use tokio::{
+    sync::Notify,
+    time::{self, Instant},
+};
+
+use crate::{
+    Cell,
+    http::{self, Failure, Request, Response},
+    seal::{Origin, Sealer},
+};
+
+struct Held {
+    key: LockedKey,
+    /// `None` for the cell's own key.
+    expires: Option<Instant>,
+    reach: Reach,
+}
+
+pub struct Lease {
+    held: RefCell<Held>,
+    changed: Notify,
+}
+
+impl Lease {
+    pub fn new() -> io::Result<Self> {
+        let held = Held { key: LockedKey::new()?, expires: None, reach: Reach::Cell };
+        let lease = Self { held: RefCell::new(held), changed: Notify::new() };
+        lease.forget();
+        Ok(lease)
+    }
+
+    pub fn forget(&self) {
+        self.hold(&random(), None, Reach::Cell);
+    }
+
+    pub fn reach(&self) -> Reach {
+        self.held.borrow().reach
+    }
+
+    fn hold(&self, key: &[u8; 32], expires: Option<Instant>, reach: Reach) {
+        let held = &mut *self.held.borrow_mut();
+        held.key.replace(key);
+        (held.expires, held.reach) = (expires, reach);
+        self.changed.notify_one();
+    }
+}
+
+/// The only way to the key. It is borrowed, so nothing made from it outlives the lease.
+pub fn with_sealer<T>(cell: &Cell, work: impl FnOnce(&Sealer) -> T) -> T {
+    let origin = Origin {
+        tenant: cell.start.tenant.public_key.tenant_id(),
+        model_digest: cell.start.model_digest,
+        kv_layout: cell.text.kv_layout(),
+    };
+    work(&Sealer::new(cell.lease.held.borrow().key.expose(), &origin))
+}
+
+/// Leases run on the monotonic clock, which the host cannot set.
+pub async fn expire(cell: Rc<Cell>) {
+    loop {
+        let expires = cell.lease.held.borrow().expires;
+        tokio::select! {
+            biased;
+            () = cell.lease.changed.notified() => cell.stack_used.notify_one(),
+            () = time::sleep_until(expires.unwrap_or_else(Instant::now)), if expires.is_some() => cell.lease.forget(),
+        }
+    }
+}
+
+pub async fn answer(cell: &Cell, request: Request) -> Result<Response, Failure> {
+    match *request.method() {
+        Method::GET => {}
+        Method::PUT => {
+            let shape =
+                r#"{"key": "64 hexadecimal digits", "ttl_seconds": N, "host_storage": BOOL}"#;
+            let lease: KeyLease = http::read_json(request, shape).await?;
+            if !(1..=MAX_LEASE_SECONDS).contains(&lease.ttl_seconds) {
+                let message = format!("`ttl_seconds` must be from 1 to {MAX_LEASE_SECONDS}");
+                return Err(Failure::new(400, "invalid_body", message));
+            }
+            let expires = Instant::now() + Duration::from_secs(lease.ttl_seconds.into());
+            let reach = if lease.host_storage { Reach::Host } else { Reach::Guest };
+            cell.lease.hold(&lease.key.0, Some(expires), reach);
+        }
+        Method::DELETE => {
+            cell.lease.forget();
+            cell.engine.give_back(Urgency::Now);
+            if !cell.blocks.delete_all().await {
+                let message = "the key is wiped, but the host did not confirm that it deleted the sealed blocks";
+                return Err(Failure::new(502, "store_failed", message));
+            }
+        }
+        _ => {
+            return Err(Failure::new(
+                405,
+                "method_not_allowed",
+                "this route takes GET, PUT and DELETE",
+            ));
+        }
+    }
+    let held = cell.lease.held.borrow();
+    let status = KeyStatus {
+        leased: held.expires.is_some(),
+        expires_in_seconds: held.expires.map(|expires| (expires - Instant::now()).as_secs()),
+        host_storage: held.reach == Reach::Host,
+        blocks: cell.blocks.counts(),
+    };
+    Ok(http::json(serde_json::to_vec(&status).unwrap_or_default()))
+}

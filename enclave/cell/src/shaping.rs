@@ -1,0 +1,78 @@
+//! Hides the length of each token, and on request its timing, from someone who watches the wire.
+//! Padding is a comment in an event stream and trailing space in JSON, so clients ignore it.
+
+use std::time::Duration;
+
+use anchorite_protocol::{CLOCK_HEADER, TrafficShaping};
+use bytes::Bytes;
+use hyper::HeaderMap;
+
+use crate::http::Failure;
+
+/// Room for a chunk's JSON around the longest token of common vocabularies.
+const FRAME_BYTES: usize = 512;
+const SMALLEST_BODY: usize = 1024;
+
+#[derive(Clone, Copy)]
+pub struct Shape(pub TrafficShaping);
+
+impl Shape {
+    /// The frames for one event, or for a token that gave none.
+    pub fn frames(self, data: Option<&str>) -> Vec<Bytes> {
+        let mut text = data.map(|data| format!("data: {data}\n\n")).unwrap_or_default();
+        if self.0 == TrafficShaping::None {
+            return data.map(|_| text.into()).into_iter().collect();
+        }
+        let unpadded = text.len() + ":\n\n".len();
+        text += &format!(":{}\n\n", " ".repeat(unpadded.next_multiple_of(FRAME_BYTES) - unpadded));
+        let whole = Bytes::from(text);
+        whole.chunks(FRAME_BYTES).map(|frame| whole.slice_ref(frame)).collect()
+    }
+
+    /// A reply that is not streamed grows to a power of two.
+    pub fn body(self, json: String) -> Bytes {
+        let mut body = json.into_bytes();
+        if self.0 != TrafficShaping::None {
+            body.resize(body.len().max(SMALLEST_BODY).next_power_of_two(), b' ');
+        }
+        body.into()
+    }
+}
+
+/// Sent on a tick that finds nothing to send. That is never in the middle of an event.
+pub fn filler() -> Bytes {
+    Shape(TrafficShaping::FixedSize).frames(None).concat().into()
+}
+
+pub fn requested_clock(headers: &HeaderMap) -> Result<Option<Duration>, Failure> {
+    let Some(value) = headers.get(CLOCK_HEADER) else { return Ok(None) };
+    match value.to_str().ok().and_then(|text| text.parse().ok()) {
+        Some(milliseconds @ 5..=1000) => Ok(Some(Duration::from_millis(milliseconds))),
+        _ => Err(Failure::new(
+            400,
+            "invalid_header",
+            format!("`{CLOCK_HEADER}` must be from 5 to 1000"),
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frames_have_one_size_and_keep_their_event_and_without_shaping_they_do_not() {
+        for length in 0..1200 {
+            let data = "é".repeat(length / 2) + &"x".repeat(length % 2);
+            let frames = Shape(TrafficShaping::FixedSize).frames(Some(&data));
+            assert!(frames.iter().all(|frame| frame.len() == FRAME_BYTES));
+            let text = String::from_utf8(frames.concat()).unwrap();
+            assert_eq!(
+                text.strip_suffix("\n\n").unwrap().trim_end_matches(' '),
+                format!("data: {data}\n\n:")
+            );
+            assert_eq!(Shape(TrafficShaping::None).frames(Some(&data)).concat().len(), length + 8);
+        }
+        assert_eq!(filler().len(), FRAME_BYTES);
+    }
+}

@@ -1,0 +1,42 @@
+//! The loader's process: parses the host's model files, with nothing else in reach.
+
+use std::{
+    error::Error,
+    fs::File,
+    io::{self, BufReader},
+    os::fd::OwnedFd,
+};
+
+use anchorite_sandbox::Control;
+use anchorite_sys::WritableMap;
+use anchorite_wire::{
+    control::{Load, Loaded},
+    frame,
+    socket::{self, Packet},
+};
+
+pub fn run(control: Control) -> io::Result<()> {
+    let control = control.into_socket();
+    let Packet { message, descriptors, .. } = socket::receive(&control)?;
+    let [archive] = socket::exactly(descriptors)?;
+    let answer = match load(archive.into(), message) {
+        Ok(memfds) => Packet::with_descriptors(Loaded(Ok(())), memfds),
+        Err(cause) => {
+            let one_line =
+                cause.to_string().replace(char::is_control, " ").chars().take(240).collect();
+            Loaded(Err(one_line)).into()
+        }
+    };
+    socket::send::<Loaded>(&control, answer)
+}
+
+fn load(archive: File, Load(precision): Load) -> Result<[OwnedFd; 2], Box<dyn Error>> {
+    let allocate = |bytes| WritableMap::new("weights", bytes);
+    let (weights, text) =
+        anchorite_loader::load(&mut BufReader::new(archive), precision, allocate)?;
+    // A broken tokenizer or template should stop the boot, and not each cell.
+    anchorite_api::Model::load("model", &text)?;
+    let mut text_file = File::from(anchorite_sys::create_memfd("model text")?);
+    frame::write(&mut text_file, &text, &[])?;
+    Ok([weights.finish(), text_file.into()])
+}

@@ -1,0 +1,69 @@
+//! Writes the claims, and has the hardware sign them. No other process can do either.
+
+use std::sync::Arc;
+
+use anchorite_platform::Attester;
+use anchorite_protocol::{
+    Binding, CLAIMS_VERSION, Claims, Device, Hex, ModelClaim, WeightPlacement,
+};
+use anchorite_verify::Attestation;
+use anchorite_wire::host::Tenant;
+use anyhow::Result;
+use tokio::{sync::Mutex, task};
+
+use crate::Appliance;
+
+pub struct Attestor {
+    attester: Arc<Attester>,
+    /// The hardware makes one report at a time. Cells take their turns in order.
+    turn: Mutex<()>,
+}
+
+impl Attestor {
+    pub fn new(attester: Attester) -> Self {
+        Self { attester: Arc::new(attester), turn: Mutex::new(()) }
+    }
+
+    /// The reply to a client, as JSON.
+    pub async fn attest(&self, binding: Binding, claims: &Claims) -> Result<Vec<u8>> {
+        let claims = serde_json::to_string(claims)?;
+        let (attester, report_data) = (self.attester.clone(), binding.report_data(&claims));
+        let _turn = self.turn.lock().await;
+        let evidence = task::spawn_blocking(move || attester.evidence(&report_data)).await??;
+        Ok(serde_json::to_vec(&Attestation::new(binding, claims, evidence))?)
+    }
+
+    pub fn wanted_collateral(&self) -> Option<Vec<u8>> {
+        postcard::to_stdvec(&self.attester.wanted()?).ok()
+    }
+
+    /// Clients verify what is stapled, so bad collateral can only deny service.
+    pub fn staple(&self, collateral: &[u8]) {
+        if let Ok(collateral) = postcard::from_bytes(collateral) {
+            self.attester.staple(collateral);
+        }
+    }
+}
+
+pub fn claims(appliance: &Appliance, tenant: &Tenant, cell_key: Hex<32>) -> Claims {
+    Claims {
+        version: CLAIMS_VERSION,
+        tenant: tenant.public_key.tenant_id(),
+        cell_key,
+        boot_ca: appliance.ca.fingerprint(),
+        release: env!("CARGO_PKG_VERSION").into(),
+        platform: appliance.attestor.attester.platform(),
+        model: ModelClaim {
+            name: appliance.setup.model_name.clone(),
+            precision: appliance.setup.precision,
+            digest: appliance.model.digest,
+        },
+        isolation: tenant.terms.isolation,
+        sandbox: appliance.spawner.layers().to_vec(),
+        wipe_delay_ms: tenant.terms.wipe_delay().as_millis() as u32,
+        traffic_shaping: tenant.terms.traffic_shaping,
+        device: Device::Cpu,
+        weight_placement: WeightPlacement::Sealed,
+        gpu: None,
+    }
+}

@@ -1,0 +1,222 @@
+//! Runs one tenant's cell, on the assumption that it has been taken over.
+
+use std::{os::fd::OwnedFd, rc::Rc, time::Duration};
+
+use anchorite_protocol::{Binding, Claims};
+use anchorite_wire::{
+    control::{
+        AttestOutcome, CellKey, CellStart, FromCell, Role, ToCell, UNSIGNED_ATTESTATIONS,
+        VaultOrder,
+    },
+    host::{Fault, Tenant},
+    link::{Inbox, Link, Outbox},
+    rate::Bucket,
+    socket::{self, Packet},
+};
+use anyhow::Result;
+use tokio::{
+    sync::mpsc,
+    task::JoinSet,
+    time::{self, Instant},
+};
+
+use crate::{
+    Appliance, attest,
+    backoff::Backoff,
+    boot_ca::CellPoint,
+    child::{Child, Post, fault_of},
+    engine::{self, Request},
+    roster::Record,
+};
+
+const CELL_MEMORY: u64 = 2 << 30;
+const DRAIN_WAIT: Duration = Duration::from_secs(10);
+const SECOND: Duration = Duration::from_secs(1);
+
+/// Starts a cell for each connection that finds none, until the tenant leaves the roster.
+pub async fn on_demand(
+    appliance: Rc<Appliance>,
+    record: Rc<Record>,
+    mut connections: mpsc::Receiver<OwnedFd>,
+) {
+    let mut backoff = Backoff::new(appliance.setup.timers.max_backoff);
+    while let Some(first) = connections.recv().await
+        && !connections.is_closed()
+    {
+        if let Err(fault) = run(&appliance, &record, first, &mut connections).await {
+            appliance.fault(Role::Cell, Some(record.tenant.get().public_key.tenant_id()), fault);
+            backoff.failed(Instant::now());
+            backoff.wait().await;
+        }
+    }
+}
+
+async fn run(
+    appliance: &Rc<Appliance>,
+    record: &Record,
+    first: OwnedFd,
+    connections: &mut mpsc::Receiver<OwnedFd>,
+) -> Result<(), Fault> {
+    let tenant = record.tenant.get();
+    let started =
+        time::timeout(DRAIN_WAIT, start(appliance, tenant, record.clock_floor.get())).await;
+    let (mut process, link, claims) = started.or(Err(Fault::Hung))?.or(Err(Fault::Crashed))?;
+    let (inbox, outbox) = link.split(256);
+    let (engine, requests) = mpsc::channel(8);
+    let now = Instant::now().into_std();
+    // The cell keeps to the tenant's quota. Twice that leaves room for timing, and bounds a rogue.
+    let attestations =
+        2 * (u64::from(tenant.quota.attestations_per_second) + UNSIGNED_ATTESTATIONS);
+    let mut cell = Cell {
+        appliance,
+        record,
+        claims: Rc::new(claims),
+        outbox: outbox.clone(),
+        engine,
+        attestations: Bucket::new(attestations, SECOND, now),
+        attesting: JoinSet::new(),
+        messages: Bucket::new(500, SECOND, now),
+        connections: 0,
+        draining_until: None,
+    };
+    cell.hand_over(first);
+    tokio::select! {
+        outcome = cell.watch(inbox, connections) => outcome?,
+        () = engine::serve(appliance, tenant, outbox, requests) => return Err(Fault::Strayed),
+    }
+    process.end(SECOND).await;
+    Ok(())
+}
+
+async fn start(
+    appliance: &Appliance,
+    tenant: Tenant,
+    clock_floor: u64,
+) -> Result<(Child, Link, Claims)> {
+    let id = tenant.public_key.tenant_id();
+    let post = Post {
+        role: Role::Cell,
+        tenant: Some(id),
+        memory_bytes: Some(CELL_MEMORY),
+        weight: tenant.quota.weight,
+    };
+    let (process, link) = appliance.spawner.start(post).await?;
+
+    let (cell_end, vault_end) = socket::wide_pair()?;
+    let attach = VaultOrder::Attach { tenant: id, sealed_bytes: tenant.quota.sealed_bytes };
+    // Without the vault the cell still answers, and only loses caching.
+    let _ = appliance.vault.post(Packet::with_descriptors(attach, [vault_end]));
+    let start = CellStart {
+        tenant,
+        model_name: appliance.setup.model_name.clone(),
+        model_digest: appliance.model.digest,
+        timers: appliance.setup.timers,
+        clock_floor,
+    };
+    link.send(Packet::with_descriptors(start, [appliance.model.text.try_clone()?, cell_end]))
+        .await?;
+
+    let key = CellPoint(link.receive::<CellKey>().await?.message.0);
+    link.send(appliance.ca.certify(id, &key)?).await?;
+    Ok((process, link, attest::claims(appliance, &tenant, key.fingerprint())))
+}
+
+struct Cell<'a> {
+    appliance: &'a Rc<Appliance>,
+    record: &'a Record,
+    claims: Rc<Claims>,
+    outbox: Outbox<ToCell>,
+    engine: mpsc::Sender<Request>,
+    attestations: Bucket,
+    attesting: JoinSet<()>,
+    messages: Bucket,
+    connections: u64,
+    draining_until: Option<Instant>,
+}
+
+impl Cell<'_> {
+    async fn watch(
+        &mut self,
+        mut inbox: Inbox<FromCell>,
+        clients: &mut mpsc::Receiver<OwnedFd>,
+    ) -> Result<(), Fault> {
+        let hang = self.appliance.setup.timers.hang;
+        let (mut pings, mut heard) = (time::interval(hang / 4), Instant::now());
+        loop {
+            tokio::select! {
+                biased;
+                () = time::sleep_until(self.draining_until.unwrap_or(heard + hang)) => return Err(Fault::Hung),
+                packet = inbox.receive() => match packet.map_err(|error| fault_of(&error)) {
+                    Ok(packet) => {
+                        heard = Instant::now();
+                        self.obey(packet.message)?;
+                        let pause = self.messages.wait(heard.into_std());
+                        if !pause.is_zero() {
+                            time::sleep(pause).await;
+                        }
+                    }
+                    Err(Fault::Crashed) if self.draining_until.is_some() => return Ok(()),
+                    Err(fault) => return Err(fault),
+                },
+                _ = pings.tick() => drop(self.outbox.post(ToCell::Ping)),
+                client = clients.recv(), if self.draining_until.is_none() => match client {
+                    Some(client) => self.hand_over(client),
+                    None => self.drain(),
+                },
+            }
+        }
+    }
+
+    /// All that a cell can ask for.
+    fn obey(&mut self, message: FromCell) -> Result<(), Fault> {
+        // Starting a process costs the supervisor far more than any other message does.
+        let cost = if matches!(message, FromCell::WantEngine) { 25 } else { 1 };
+        self.messages.charge(cost, Instant::now().into_std());
+        let tell_engine = |request| self.engine.try_send(request).or(Err(Fault::Strayed));
+        match message {
+            FromCell::Attest { binding, signed } => self.attest(binding, signed)?,
+            FromCell::WantEngine => tell_engine(Request::Want)?,
+            FromCell::ReleaseEngine => tell_engine(Request::Release)?,
+            FromCell::EngineSilent => tell_engine(Request::Silent)?,
+            FromCell::Clock(time) => self.record.clock_floor.update(|floor| floor.max(time)),
+            FromCell::Idle { connections } if connections == self.connections => self.drain(),
+            FromCell::Idle { .. } | FromCell::Pong => {}
+        }
+        Ok(())
+    }
+
+    fn attest(&mut self, binding: Binding, signed: bool) -> Result<(), Fault> {
+        while self.attesting.try_join_next().is_some() {}
+        if self.attesting.len() >= 2 {
+            return Err(Fault::Strayed);
+        }
+        let allowed = self.attestations.take(Instant::now().into_std());
+        let (appliance, claims, cell) =
+            (self.appliance.clone(), self.claims.clone(), self.outbox.clone());
+        self.attesting.spawn_local(async move {
+            let answer = if allowed {
+                appliance
+                    .attestor
+                    .attest(binding, &claims)
+                    .await
+                    .or(Err(AttestOutcome::HardwareFailed))
+            } else {
+                Err(AttestOutcome::OverQuota)
+            };
+            let outcome = answer.as_ref().err().copied().unwrap_or(AttestOutcome::Done);
+            let message = ToCell::Attested { signed, outcome };
+            let _ = cell.send(Packet::with_payload(message, answer.unwrap_or_default())).await;
+        });
+        Ok(())
+    }
+
+    fn hand_over(&mut self, client: OwnedFd) {
+        let sent = self.outbox.post(Packet::with_descriptors(ToCell::Connection, [client]));
+        self.connections += u64::from(sent.is_ok());
+    }
+
+    fn drain(&mut self) {
+        self.draining_until.get_or_insert(Instant::now() + DRAIN_WAIT);
+        let _ = self.outbox.post(ToCell::Drain);
+    }
+}

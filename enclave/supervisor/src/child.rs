@@ -1,0 +1,110 @@
+//! Starts each child as a fresh program, and hands it over only once it is confined.
+
+use std::{io, path::PathBuf, process::Stdio, time::Duration};
+
+use anchorite_protocol::{SandboxLayer, TenantId};
+use anchorite_wire::{
+    control::{Confine, Confined, Role},
+    host::Fault,
+    link::Link,
+    socket,
+};
+use anyhow::{Context, Result, anyhow, ensure};
+use tokio::{process::Command, time};
+
+use crate::cgroup::{Cgroup, CgroupRoot};
+
+const CONFINE_WAIT: Duration = Duration::from_secs(30);
+
+/// Killed when dropped.
+pub struct Child {
+    pub pid: u32,
+    process: tokio::process::Child,
+    _cgroup: Option<Cgroup>,
+}
+
+impl Child {
+    /// Gives the child this long to exit, then kills it. True if it exited cleanly.
+    pub async fn end(&mut self, wait: Duration) -> bool {
+        let exit = time::timeout(wait, self.process.wait()).await;
+        let _ = self.process.kill().await;
+        matches!(exit, Ok(Ok(status)) if status.success())
+    }
+}
+
+/// What a failed read from a child says about it.
+pub fn fault_of(error: &io::Error) -> Fault {
+    if error.kind() == io::ErrorKind::InvalidData { Fault::Strayed } else { Fault::Crashed }
+}
+
+/// What a child is started as.
+pub struct Post {
+    pub role: Role,
+    pub tenant: Option<TenantId>,
+    pub memory_bytes: Option<u64>,
+    pub weight: u8,
+}
+
+impl From<Role> for Post {
+    fn from(role: Role) -> Self {
+        Self { role, tenant: None, memory_bytes: None, weight: 1 }
+    }
+}
+
+pub struct Spawner {
+    layers: Vec<SandboxLayer>,
+    cgroups: Option<CgroupRoot>,
+}
+
+impl Spawner {
+    /// The first child finds out which layers this kernel grants. Every later one must get them all.
+    pub async fn start_vault(cgroup: Option<PathBuf>) -> Result<(Self, Child, Link)> {
+        let cgroups = cgroup.map(CgroupRoot::open).transpose()?;
+        let mut spawner = Self { layers: Vec::new(), cgroups };
+        let (vault, link, mut layers) = spawner.launch(Role::Vault.into(), None).await?;
+        layers.extend(spawner.cgroups.as_ref().map(|_| SandboxLayer::Cgroup));
+        spawner.layers = layers;
+        Ok((spawner, vault, link))
+    }
+
+    pub fn layers(&self) -> &[SandboxLayer] {
+        &self.layers
+    }
+
+    pub async fn start(&self, post: Post) -> Result<(Child, Link)> {
+        let mut wanted = self.layers.clone();
+        wanted.retain(|layer| *layer != SandboxLayer::Cgroup);
+        let (child, link, layers) = self.launch(post, Some(wanted.clone())).await?;
+        ensure!(layers == wanted, "a process did not enter every sandbox layer");
+        Ok((child, link))
+    }
+
+    async fn launch(
+        &self,
+        post: Post,
+        layers: Option<Vec<SandboxLayer>>,
+    ) -> Result<(Child, Link, Vec<SandboxLayer>)> {
+        let (near, far) = socket::pair()?;
+        // A child's output could hold a tenant's text, so it goes nowhere.
+        let process = Command::new("/proc/self/exe")
+            .arg0("anchorite")
+            .arg(post.role.name())
+            .args(post.tenant.map(|tenant| tenant.to_string()))
+            .env_clear()
+            .stdin(far)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .kill_on_drop(true)
+            .spawn()
+            .with_context(|| format!("cannot start the {}", post.role))?;
+        let pid = process.id().context("a new process has an id")?;
+        let _cgroup = self.cgroups.as_ref().map(|root| root.place(pid, &post)).transpose()?;
+        let (child, link) = (Child { pid, process, _cgroup }, Link::new(near)?);
+
+        link.send(Confine { layers, memory_bytes: post.memory_bytes }).await?;
+        let Confined(outcome) = time::timeout(CONFINE_WAIT, link.receive()).await??.message;
+        let layers =
+            outcome.map_err(|cause| anyhow!("cannot confine the {}: {cause}", post.role))?;
+        Ok((child, link, layers))
+    }
+}

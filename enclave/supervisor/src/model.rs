@@ -1,0 +1,58 @@
+//! Hashes the model on its way to the loader, and seals what the loader makes of it.
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    os::fd::OwnedFd,
+    time::Duration,
+};
+
+use anchorite_protocol::{Hex, Precision};
+use anchorite_wire::{
+    control::{Load, Loaded, Role},
+    model::ModelHasher,
+    socket::{self, Packet},
+};
+use anyhow::{Context, Result, anyhow};
+
+use crate::child::Spawner;
+
+pub struct Model {
+    pub digest: Hex<32>,
+    /// Sealed memfds: the one for engines, and the one for cells.
+    pub weights: OwnedFd,
+    pub text: OwnedFd,
+}
+
+impl Model {
+    pub async fn load(spawner: &Spawner, archive: OwnedFd, precision: Precision) -> Result<Self> {
+        let (mut loader, link) = spawner.start(Role::Loader.into()).await?;
+        let (near, far) = socket::wide_pair()?;
+        link.send(Packet::with_descriptors(Load(precision), [far])).await?;
+        let pump =
+            tokio::task::spawn_blocking(move || pump(archive.into(), near.into(), precision));
+
+        let answer = link
+            .receive::<Loaded>()
+            .await
+            .context("the model loader ended; is there enough memory?")?;
+        answer.message.0.map_err(|cause| anyhow!("cannot load the model: {cause}"))?;
+        let [weights, text] = socket::exactly(answer.descriptors)?;
+        loader.end(Duration::ZERO).await;
+        anchorite_sys::seal(&weights)
+            .and(anchorite_sys::seal(&text))
+            .context("cannot seal the model")?;
+        Ok(Self { digest: pump.await?.context("cannot read the model")?, weights, text })
+    }
+}
+
+/// Each byte is read from the host once, so what is hashed is what is used.
+fn pump(mut archive: File, mut loader: File, precision: Precision) -> io::Result<Hex<32>> {
+    let (mut hasher, mut buffer) = (ModelHasher::new(precision), vec![0; 256 << 10]);
+    loop {
+        match archive.read(&mut buffer)? {
+            0 => return Ok(hasher.finish()),
+            read => hasher.write_all(&buffer[..read]).and(loader.write_all(&buffer[..read]))?,
+        }
+    }
+}

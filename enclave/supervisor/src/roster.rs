@@ -1,0 +1,50 @@
+//! Remembers every tenant of this boot, so that claims once made stay true until it ends.
+
+use std::{cell::Cell, collections::HashMap, rc::Rc};
+
+use anchorite_protocol::{Isolation, TenantId};
+use anchorite_wire::host::{RosterRefusal, Tenant};
+
+/// Bounds the memory that a host can fill by changing the roster.
+const MAX_EVER_ADMITTED: usize = 1 << 16;
+
+/// What outlives a tenant's cells, and its removal from the roster.
+pub struct Record {
+    pub tenant: Cell<Tenant>,
+    /// The latest time that the tenant has signed.
+    pub clock_floor: Cell<u64>,
+}
+
+#[derive(Default)]
+pub struct Roster {
+    admitted: HashMap<TenantId, Rc<Record>>,
+    dedicated: bool,
+}
+
+impl Roster {
+    pub fn admit(&mut self, tenant: &Tenant) -> Result<Rc<Record>, RosterRefusal> {
+        let id = tenant.public_key.tenant_id();
+        if let Some(record) = self.admitted.get(&id) {
+            if record.tenant.get().terms != tenant.terms {
+                return Err(RosterRefusal::TermsChanged);
+            }
+            record.tenant.set(*tenant);
+            return Ok(record.clone());
+        }
+        match tenant.terms.isolation {
+            Isolation::Mig | Isolation::Pooled => return Err(RosterRefusal::LevelNotOffered),
+            _ if self.dedicated => return Err(RosterRefusal::NotAlone),
+            _ if self.admitted.len() >= MAX_EVER_ADMITTED => {
+                return Err(RosterRefusal::TooManyTenants);
+            }
+            Isolation::Dedicated if !self.admitted.is_empty() => {
+                return Err(RosterRefusal::NotAlone);
+            }
+            Isolation::Dedicated => self.dedicated = true,
+            Isolation::Process => {}
+        }
+        let record = Rc::new(Record { tenant: Cell::new(*tenant), clock_floor: Cell::new(0) });
+        self.admitted.insert(id, record.clone());
+        Ok(record)
+    }
+}

@@ -1,0 +1,70 @@
+//! The tenants now on the roster, and the way from a connection to its tenant's cell.
+
+use std::{collections::HashMap, os::fd::OwnedFd, rc::Rc};
+
+use anchorite_protocol::TenantId;
+use anchorite_wire::{
+    control::VaultOrder,
+    host::{MAX_TENANTS, RosterRefusal, Tenant},
+    socket,
+};
+use tokio::{sync::mpsc, task::JoinSet};
+
+use crate::{Appliance, cell, roster::Roster};
+
+/// Connections that may wait for one tenant's cell.
+const BACKLOG: usize = 128;
+
+pub struct Tenants {
+    appliance: Rc<Appliance>,
+    roster: Roster,
+    /// Dropping a sender drains that tenant's cell.
+    doors: HashMap<TenantId, mpsc::Sender<OwnedFd>>,
+    tasks: JoinSet<()>,
+}
+
+impl Tenants {
+    pub fn new(appliance: Rc<Appliance>) -> Self {
+        Self { appliance, roster: Roster::default(), doors: HashMap::new(), tasks: JoinSet::new() }
+    }
+
+    /// Tenants who stay are not disturbed. One whose new terms are refused keeps its old ones.
+    pub fn replace(&mut self, roster: &[Tenant]) -> Vec<(TenantId, RosterRefusal)> {
+        let (mut before, mut refused) = (std::mem::take(&mut self.doors), Vec::new());
+        while self.tasks.try_join_next().is_some() {}
+        for tenant in roster.iter().take(MAX_TENANTS) {
+            let id = tenant.public_key.tenant_id();
+            self.doors.extend(before.remove_entry(&id));
+            match self.roster.admit(tenant) {
+                Err(refusal) => refused.push((id, refusal)),
+                Ok(record) => {
+                    self.doors.entry(id).or_insert_with(|| {
+                        let (door, connections) = mpsc::channel(BACKLOG);
+                        self.tasks.spawn_local(cell::on_demand(
+                            self.appliance.clone(),
+                            record,
+                            connections,
+                        ));
+                        door
+                    });
+                }
+            }
+        }
+        for id in before.into_keys() {
+            let _ = self.appliance.vault.post(VaultOrder::Evict(id));
+        }
+        refused
+    }
+
+    pub fn connect(&self, tenant: TenantId, client: OwnedFd) {
+        match self.doors.get(&tenant) {
+            Some(door) => drop(door.try_send(client)),
+            None => socket::refuse_name(client),
+        }
+    }
+
+    pub async fn drain(self) {
+        drop(self.doors);
+        self.tasks.join_all().await;
+    }
+}
