@@ -98,7 +98,7 @@ impl Exchange {
         let usage = Usage::default();
         let mut exchange = Self { envelope, options, jobs: Vec::new(), runs: Vec::new(), usage };
         match route {
-            Route::Chat => exchange.add_chat(&Chat::read(&body, model, &mut budget)?, model)?,
+            Route::Chat => exchange.add_chat(&Chat::read(&body, &mut budget)?, model)?,
             Route::Completions => exchange.add_raw(&request::raw_prompts(&body, model)?, model)?,
         }
         Ok(exchange)
@@ -264,7 +264,11 @@ impl Run {
         // Nothing comes before the first token, so it has no score.
         if let Some(token) = self.unscored.pop() {
             let scored = Scored { token, logprob: None, alternatives: Vec::new() };
-            self.choice.score_prompt(scored, &model.visible_bytes(token));
+            // The tokenizer may have added it, and then it is not in the text.
+            let bytes = model.tokenizer.bytes(token);
+            let is_hidden = model.tokenizer.is_special(token)
+                && self.echo.as_ref().is_some_and(|text| !text.as_bytes().starts_with(&bytes));
+            self.choice.score_prompt(scored, if is_hidden { &[] } else { &bytes });
         }
         self.echo_once_scored();
     }

@@ -22,8 +22,8 @@ pub fn variables(chat: &Chat, template: &Template, tokenizer: &Tokenizer) -> Map
     variables.insert("tools".into(), (!tools.is_empty()).then_some(tools).into());
     variables.insert("documents".into(), Value::Null);
     variables.insert("add_generation_prompt".into(), true.into());
-    if let Some(enable) = chat.enable_thinking {
-        variables.insert("enable_thinking".into(), enable.into());
+    if let Some(switch) = &chat.think_switch {
+        variables.insert("enable_thinking".into(), switch.on.into());
     }
     variables
 }
@@ -43,9 +43,9 @@ impl<'a> Writer<'a> {
             Role::Assistant => "assistant",
             Role::Tool => "tool",
         };
-        let (reasoning, content) = self.split_thinking(message);
-        let mut written = json!({"role": role, "content": self.tokenizer.guard(content)});
-        for (key, text) in [("name", message.name), ("reasoning_content", reasoning)] {
+
+        let mut written = json!({"role": role, "content": self.content(message)});
+        for (key, text) in [("name", message.name), ("reasoning_content", message.reasoning)] {
             if let Some(text) = text {
                 written[key] = self.tokenizer.guard(text).into();
             }
@@ -64,17 +64,18 @@ impl<'a> Writer<'a> {
         written
     }
 
-    /// Templates take inline thinking out of old answers, but cannot see it once it is guarded.
-    fn split_thinking<'m>(&self, message: &'m Message) -> (Option<&'m str>, &'m str) {
+    /// Some templates cut inline thinking out of old answers, and must see its two tags to do so.
+    fn content(&self, message: &Message) -> String {
+        let guard = |text| self.tokenizer.guard(text);
         if message.role == Role::Assistant
             && message.reasoning.is_none()
-            && self.tokenizer.id(THINK_CLOSE).is_some()
+            && self.template.cuts_thinking
             && let Some((thinking, answer)) = message.content.split_once(THINK_CLOSE)
         {
             let thinking = thinking.rsplit(THINK_OPEN).next().unwrap_or(thinking);
-            return (Some(thinking.trim_matches('\n')), answer.trim_start_matches('\n'));
+            return format!("{THINK_OPEN}{}{THINK_CLOSE}{}", guard(thinking), guard(answer));
         }
-        (message.reasoning, &message.content)
+        guard(&message.content)
     }
 
     fn call_id(&mut self, id: &'a str) -> String {

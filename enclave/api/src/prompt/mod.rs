@@ -30,6 +30,15 @@ impl Prompt {
             Some(tokens) if !text.trim_end().ends_with(THINK_CLOSE) => Thinking::May(tokens),
             _ => Thinking::No,
         };
+        if let Some(switch) = &chat.think_switch
+            && !template.switches_thinking
+            && switch.on != matches!(thinking, Thinking::Now(_))
+        {
+            return Err(ApiError::unsupported(
+                &switch.field,
+                "cannot switch this model's thinking",
+            ));
+        }
         // The template writes beginning-of-sequence itself.
         let tokens = encode(&text, false, model, "messages")?;
         Ok(Self { tokens: fit(tokens, model, "messages")?, thinking })

@@ -19,6 +19,7 @@ pub struct Template {
     environment: Environment<'static>,
     pub has_developer_role: bool,
     pub switches_thinking: bool,
+    pub cuts_thinking: bool,
     /// Whether the template itself presents tools, calls and results.
     pub has_tools: bool,
     pub tool_syntax: &'static ToolSyntax,
@@ -57,6 +58,7 @@ impl Template {
             environment,
             has_developer_role: source.contains("'developer'") || source.contains("\"developer\""),
             switches_thinking: source.contains("enable_thinking"),
+            cuts_thinking: source.contains("split('</think>')"),
             has_tools: tool_syntax.is_some(),
             tool_syntax: tool_syntax.unwrap_or(&TAGGED),
         }))

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
+use crate::ApiError;
 use crate::json::{Budget, Field};
 use crate::limits::*;
-use crate::{ApiError, Model};
 
 pub struct Chat<'a> {
     pub messages: Vec<Message<'a>>,
@@ -14,7 +14,13 @@ pub struct Chat<'a> {
     pub parallel_calls: bool,
     /// The schema that the answer must meet.
     pub format: Option<Value>,
-    pub enable_thinking: Option<bool>,
+    pub think_switch: Option<ThinkSwitch>,
+}
+
+/// A wish for thinking or against it, and the field that made it.
+pub struct ThinkSwitch {
+    pub on: bool,
+    pub field: String,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,7 +66,7 @@ pub enum ToolChoice {
 }
 
 impl<'a> Chat<'a> {
-    pub fn read(body: &Field<'a>, model: &Model, budget: &mut Budget) -> Result<Self, ApiError> {
+    pub fn read(body: &Field<'a>, budget: &mut Budget) -> Result<Self, ApiError> {
         let field = body.get("messages");
         let messages = field.items(MAX_MESSAGES)?.map(|message| Message::read(&message, budget));
         let messages: Vec<_> = messages.collect::<Result<_, _>>()?;
@@ -83,7 +89,7 @@ impl<'a> Chat<'a> {
             tool_choice,
             parallel_calls: body.get("parallel_tool_calls").boolean()? != Some(false),
             format,
-            enable_thinking: enable_thinking(body, model)?,
+            think_switch: think_switch(body)?,
         })
     }
 }
@@ -255,21 +261,17 @@ fn format(field: &Field) -> Result<Option<Value>, ApiError> {
     Ok(Some(schema.value.cloned().unwrap_or_else(|| json!({"type": "object"}))))
 }
 
-fn enable_thinking(body: &Field, model: &Model) -> Result<Option<bool>, ApiError> {
+fn think_switch(body: &Field) -> Result<Option<ThinkSwitch>, ApiError> {
     let arguments = body.get("chat_template_kwargs");
     if arguments.object()?.is_some_and(|map| map.keys().any(|key| key != "enable_thinking")) {
         return Err(arguments.unsupported("may hold only `enable_thinking`"));
     }
     let (switch, effort) = (arguments.get("enable_thinking"), body.get("reasoning_effort"));
-    let (field, wanted) = match effort.string()? {
-        None => switch.boolean().map(|wanted| (switch, wanted))?,
-        Some("none") => (effort, Some(false)),
-        Some("medium") => (effort, Some(true)),
+    let (on, field) = match effort.string()? {
+        None => (switch.boolean()?, switch.path),
+        Some("none") => (Some(false), effort.path),
+        Some("medium") => (Some(true), effort.path),
         Some(_) => return Err(effort.unsupported("must be none or medium: thinking is on or off")),
     };
-    let switches = model.template.as_ref().is_some_and(|template| template.switches_thinking);
-    if !switches && wanted.is_some_and(|wanted| wanted != model.think_tokens.is_some()) {
-        return Err(field.unsupported("cannot switch this model's thinking"));
-    }
-    Ok(wanted)
+    Ok(on.map(|on| ThinkSwitch { on, field }))
 }
