@@ -90,3 +90,78 @@ impl Isa {
         portable::accumulate(strips, rows, input, out);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{panel, vector};
+
+    fn random(rng: &mut fastrand::Rng, len: usize) -> Vec<f32> {
+        (0..len).map(|_| 2.0 * rng.f32() - 1.0).collect()
+    }
+
+    #[track_caller]
+    fn assert_close(ours: &[f32], theirs: &[f32]) {
+        assert!(ours.iter().zip(theirs).all(|(a, b)| (a - b).abs() < 1e-4), "{ours:?} {theirs:?}");
+    }
+
+    #[test]
+    fn panel_products_match_the_portable_path_and_the_definition() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for (format, rounding) in [(Format::Bf16, 0.002), (Format::Q8, 0.004), (Format::Q4, 0.07)] {
+            for rows in 1..=20 {
+                let columns = 32 * rng.usize(1..6);
+                let (mut matrix, mut floats) =
+                    (random(&mut rng, PANEL * columns), random(&mut rng, rows * columns));
+                // The largest sum that a group can reach.
+                matrix[..32].fill(1.0);
+                floats[..32].fill(1.0);
+                let mut packed = vec![0; panel::bytes(format, columns)];
+                for (row, values) in matrix.chunks(columns).enumerate() {
+                    panel::pack_row(format, &mut packed, row, values);
+                }
+                let mut levels = vec![0; rows * columns];
+                let pairs = floats.chunks(columns).zip(levels.chunks_mut(columns));
+                let steps: Vec<_> =
+                    pairs.map(|(floats, levels)| vector::quantise(floats, levels)).collect();
+                let input = Input { columns, floats: &floats, levels: &levels, steps: &steps };
+                let [fast, portable] = [Isa::detect(), Isa::PORTABLE].map(|isa| {
+                    let mut out = vec![[f32::NAN; PANEL]; rows];
+                    isa.multiply(format, &packed, input, &mut out);
+                    out.concat()
+                });
+                assert_close(&fast, &portable);
+                for (index, got) in fast.iter().enumerate() {
+                    let weights = &matrix[index % PANEL * columns..][..columns];
+                    let exact: f32 = weights
+                        .iter()
+                        .zip(&floats[index / PANEL * columns..])
+                        .map(|(a, b)| a * b)
+                        .sum();
+                    assert!((got - exact).abs() < 2.0 * rounding * (columns as f32).sqrt());
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn kv_products_match_the_portable_path() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for rows in 1..=TILE {
+            let halves: Vec<_> =
+                random(&mut rng, 37 * PANEL).into_iter().map(f16::from_f32).collect();
+            let strips =
+                halves.as_chunks().0.chunks(16).map(|columns| Strip { columns, upcoming: columns });
+            let (strips, input) = (strips.collect::<Vec<_>>(), random(&mut rng, rows * 40));
+            let before = random(&mut rng, rows * 24);
+            let [fast, portable] = [Isa::detect(), Isa::PORTABLE].map(|isa| {
+                let mut out = before.clone();
+                let input = Strided { values: &input[..], stride: 40 };
+                isa.accumulate(&strips, rows, input, Strided { values: &mut out[..], stride: 24 });
+                out
+            });
+            assert_close(&fast, &portable);
+            assert!(fast[..PANEL] != before[..PANEL] && fast[PANEL..24] == before[PANEL..24]);
+        }
+    }
+}

@@ -10,14 +10,15 @@ use anchorite_loader::testing;
 use anchorite_protocol::Precision;
 use anchorite_wire::engine::*;
 use anchorite_wire::frame;
+use memmap2::MmapMut;
 
 pub const ROOMY: Settings = Settings { kv_bytes: 1 << 30, threads: 2, export_blocks: false };
 
-pub fn load(mut archive: impl Read, precision: Precision) -> Vec<u8> {
-    anchorite_loader::load(&mut archive, precision, |bytes| Ok(vec![0; bytes])).unwrap().0
+pub fn load(mut archive: impl Read, precision: Precision) -> MmapMut {
+    anchorite_loader::load(&mut archive, precision, MmapMut::map_anon).unwrap().0
 }
 
-pub fn tiny(precision: Precision) -> Vec<u8> {
+pub fn tiny(precision: Precision) -> MmapMut {
     load(
         &testing::archive(&testing::random_model(&testing::tiny_config(), 1, "BF16", 1))[..],
         precision,
