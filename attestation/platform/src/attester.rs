@@ -2,19 +2,23 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anchorite_protocol::Platform;
+use anchorite_protocol::{GpuClaim, Platform};
 use anchorite_verify::{
     Collateral, CollateralRequest, CpuEvidence, Evidence, MAX_COLLATERAL_BYTES, snp::Report,
+    tdx::Quote,
 };
 
 use crate::{
-    Error, Simulator,
+    Error, GpuDriver, Simulator,
+    gpu::Gpu,
+    simulator::GpuPlan,
     tsm::{Kernel, Linux, Tsm, certificate_in_table},
 };
 
 /// Signs report data with the platform's key, and attaches what a client needs to check that.
 pub struct Attester {
     cpu: Cpu,
+    gpu: Option<Gpu>,
     state: Mutex<State>,
 }
 
@@ -32,7 +36,17 @@ struct State {
 impl Attester {
     pub fn simulated(simulator: Simulator) -> Self {
         let state = State { stapled: simulator.collateral().clone(), ..State::default() };
-        Self { cpu: Cpu::Simulated(Box::new(simulator)), state: Mutex::new(state) }
+        Self { cpu: Cpu::Simulated(Box::new(simulator)), gpu: None, state: Mutex::new(state) }
+    }
+
+    /// A simulated machine with a simulated GPU. It says nothing about any real GPU.
+    pub fn simulated_with_gpu(simulator: Simulator) -> Result<Self, Error> {
+        let gpu = simulator.authority().gpu(&GpuPlan::default());
+        let collateral = gpu.collateral.clone();
+        let attester = Self::simulated(simulator).with_gpu(gpu)?;
+        attester.state().stapled.nvidia = Some(collateral);
+        attester.state().wanted.nvidia = None;
+        Ok(attester)
     }
 
     /// Fails, and never falls back, outside a confidential VM.
@@ -43,10 +57,27 @@ impl Attester {
     /// [`Self::hardware`], through the given kernel interface.
     pub fn on_kernel(kernel: impl Kernel + 'static) -> Result<Self, Error> {
         let cpu = Cpu::Hardware(Tsm::open(Box::new(kernel))?);
-        let attester = Self { cpu, state: Mutex::default() };
+        let attester = Self { cpu, gpu: None, state: Mutex::default() };
         // A first report shows that the device works, and which collateral it needs.
         attester.evidence(&[0; 64])?;
         Ok(attester)
+    }
+
+    /// Checks the GPU, sets it ready, and adds its report to all later evidence.
+    pub fn with_gpu(mut self, driver: impl GpuDriver + 'static) -> Result<Self, Error> {
+        let simulated_root = match &self.cpu {
+            Cpu::Simulated(simulator) => Some(simulator.root()),
+            Cpu::Hardware(_) => None,
+        };
+        let gpu = Gpu::admit(Box::new(driver), simulated_root)?;
+        self.state().wanted.nvidia = Some(gpu.wanted.clone());
+        self.gpu = Some(gpu);
+        Ok(self)
+    }
+
+    /// What every tenant's claims must say about the GPU. It stays the same for the boot.
+    pub fn gpu_claim(&self) -> Option<GpuClaim> {
+        self.gpu.as_ref().map(|gpu| gpu.claim.clone())
     }
 
     pub fn platform(&self) -> Platform {
@@ -66,15 +97,23 @@ impl Attester {
                 cpu
             }
         };
-        Ok(Evidence { cpu, gpu: None, collateral: self.state().stapled.clone() })
+        let gpu = self.gpu.as_ref().map(|gpu| gpu.evidence(report_data)).transpose()?;
+        Ok(Evidence { cpu, gpu, collateral: self.state().stapled.clone() })
     }
 
     /// A firmware update under a running guest changes the certificate that its reports need.
     fn note_wanted(&self, cpu: &CpuEvidence, table: &[u8]) -> Result<(), Error> {
-        if let CpuEvidence::Snp { report } = cpu {
-            let report = Report::parse(report)?;
-            let leaf = certificate_in_table(table, report.signer).map(Into::into);
-            self.state().wanted.amd = Some(report.wanted(leaf));
+        match cpu {
+            CpuEvidence::Snp { report } => {
+                let report = Report::parse(report)?;
+                let leaf = certificate_in_table(table, report.signer).map(Into::into);
+                self.state().wanted.amd = Some(report.wanted(leaf));
+            }
+            // A TDX machine's model cannot change, so the host's later quotes are not parsed here.
+            CpuEvidence::Tdx { .. } if self.state().wanted.intel.is_some() => {}
+            CpuEvidence::Tdx { quote, .. } => {
+                self.state().wanted.intel = Some(Quote::parse(quote)?.wanted()?);
+            }
         }
         Ok(())
     }

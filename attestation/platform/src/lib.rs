@@ -1,12 +1,16 @@
-//! Gets attestation evidence from the hardware, or from a simulator. Only the supervisor links this.
+//! Gets attestation evidence from the hardware, or from a simulator.
 //!
 //! The hardware paths are tested against stand-ins, and have not been run on hardware.
 
 mod attester;
+mod gpu;
+mod nvml;
 pub mod simulator;
 pub mod tsm;
 
 pub use attester::Attester;
+pub use gpu::{GpuDriver, GpuState};
+pub use nvml::Nvml;
 pub use simulator::{SimulatedCpu, Simulator};
 
 /// Why there is no evidence.
@@ -27,4 +31,10 @@ pub enum Error {
     Evidence(#[from] anchorite_verify::Refusal),
     #[error("the host's collateral has {0} bytes, which is too large to staple")]
     CollateralSize(usize),
+    #[error("NVML failed to {step}: {cause}")]
+    Nvml { step: &'static str, cause: nvml_wrapper::error::NvmlError },
+    #[error("the guest has {0} GPUs, and exactly one can be attested")]
+    GpuCount(u32),
+    #[error("the GPU cannot protect a tenant: {0}")]
+    GpuMode(&'static str),
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anchorite_protocol::{Hex, Platform, random};
-use anchorite_verify::{Blob, CpuEvidence, snp::Signer};
+use anchorite_verify::{Blob, CpuEvidence, snp::Signer, tdx::EventLog};
 
 use crate::Error;
 
@@ -107,7 +107,7 @@ impl Tsm {
 /// Firmware need not publish a log, and a policy trusts the registers rather than the log.
 fn event_log(kernel: &dyn Kernel) -> Result<Option<Blob>, Error> {
     match kernel.read(Path::new(EVENT_LOG), MAX_EVENT_LOG_AREA_BYTES) {
-        Ok(area) => Ok(Some(area.into())),
+        Ok(area) => Ok(Some(EventLog::replay(&area)?.records.into())),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(cause) => Err(failed("CCEL")(cause)),
     }

@@ -11,7 +11,7 @@ use crate::{
     pki::Certificate,
     policy::{Format, Revocation},
     refusal::{found, listed, printable},
-    snp,
+    snp, tdx,
 };
 
 /// One line of the checklist.
@@ -199,16 +199,23 @@ impl<'a> Judge<'a> {
         Appraisal { checks: self.checks, facts: self.facts }
     }
 
+    /// Several chains can share a root or a CA, which deserves only one line.
+    fn add(&mut self, check: Check) {
+        if !self.checks.contains(&check) {
+            self.checks.push(check);
+        }
+    }
+
     pub fn pass(&mut self, text: impl Display) {
-        self.checks.push(Check::Passed(printable(text)));
+        self.add(Check::Passed(printable(text)));
     }
 
     pub fn unchecked(&mut self, text: impl Display) {
-        self.checks.push(Check::Unchecked(printable(text)));
+        self.add(Check::Unchecked(printable(text)));
     }
 
     pub fn refuse(&mut self, refusal: Refusal) {
-        self.checks.push(Check::Refused(refusal));
+        self.add(Check::Refused(refusal));
     }
 
     pub fn record(&mut self, result: Result<impl Display, Refusal>) {
@@ -252,8 +259,9 @@ impl<'a> Judge<'a> {
             CpuEvidence::Snp { report } => {
                 (Format::Snp, snp::verify(self, report, collateral.amd.as_ref()))
             }
-            CpuEvidence::Tdx { .. } => {
-                (Format::Tdx, Err(Refusal::Version(found("an SEV-SNP report", "a TDX quote"))))
+            CpuEvidence::Tdx { quote, event_log } => {
+                let intel = collateral.intel.as_ref();
+                (Format::Tdx, tdx::verify(self, quote, event_log.as_deref(), intel))
             }
         };
         if let Err(refusal) = outcome {

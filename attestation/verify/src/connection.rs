@@ -3,14 +3,16 @@
 use std::time::{Duration, SystemTime};
 
 use anchorite_protocol::{
-    Binding, CLAIMS_VERSION, Claims, Platform, TenantId, TrafficShaping, WeightPlacement,
+    Binding, CLAIMS_VERSION, Claims, Device, GpuMode, Platform, TenantId, TrafficShaping,
+    WeightPlacement,
 };
 use anchorite_text::{Hex, Span};
 
 use crate::{
-    ATTESTATION_VERSION, Appraisal, Attestation, Policy, Refusal,
+    ATTESTATION_VERSION, Appraisal, Attestation, Evidence, Policy, Refusal,
     appraisal::{Judge, Scope},
     evidence::from_versioned_json,
+    nvidia,
     policy::{Format, ModelDigests},
     refusal::{found, listed},
 };
@@ -75,8 +77,39 @@ impl Judge<'_> {
             self.require_one_of("boot CA", Refusal::BootCa, &[expected.boot_ca], claims.boot_ca);
         }
         self.service(&claims);
+        self.accelerator(&claims, evidence, &report_data.0);
         self.platform(&mut claims);
         self.facts.claims = Some(claims);
+    }
+
+    /// The CPU's report names the GPU, and the GPU's report answers the CPU's.
+    fn accelerator(&mut self, claims: &Claims, evidence: &Evidence, report_data: &[u8; 64]) {
+        let policy = &self.policy.gpu;
+        let on_gpu = claims.device == Device::Cuda;
+        if let Some(claim) = &claims.gpu {
+            self.require_one_of("GPU mode", Refusal::GpuMode, &[GpuMode::Confidential], claim.mode);
+        }
+        let missing = |seen| Refusal::GpuMissing(found("an engine on an attested GPU", seen));
+        let Some(gpu) = &evidence.gpu else {
+            if policy.required || claims.gpu.is_some() || (on_gpu && !policy.allow_unattested) {
+                self.refuse(missing("no GPU evidence"));
+            } else if on_gpu {
+                self.unchecked("the GPU is not attested, so the host can read its memory");
+            }
+            return;
+        };
+        if policy.required && !on_gpu {
+            self.refuse(missing("an engine on the CPU"));
+        }
+        self.gpu(gpu, &evidence.collateral, Some(nvidia::nonce_for(report_data)));
+        let claimed: Vec<_> = claims.gpu.iter().map(|claim| claim.evidence).collect();
+        match gpu.identity() {
+            Ok(seen) => {
+                let holds = claimed == [seen];
+                self.require(holds, "attested GPU", Refusal::GpuBinding, listed(claimed, ""), seen);
+            }
+            Err(refusal) => self.refuse(refusal),
+        }
     }
 
     /// The root decides the platform, so a simulator cannot present itself as hardware.

@@ -125,8 +125,20 @@ fn check(judge: &mut Judge, files: &Files) -> Result<(), Refusal> {
             let evidence = Evidence { cpu, gpu, collateral };
             judge.attestation(&Attestation::new(saved.binding, saved.claims, evidence), None);
         }
-        (None, Some(cpu)) => judge.cpu(&cpu, &collateral),
-        (_, None) => return Err(Refusal::Missing(found("a CPU's report", "only a GPU's"))),
+        (Some(_), None) => return Err(Refusal::Missing(found("a CPU's report", "only a GPU's"))),
+        (None, cpu) => {
+            if let Some(cpu) = &cpu {
+                judge.cpu(cpu, &collateral);
+            }
+            if let Some(gpu) = &gpu {
+                judge.gpu(gpu, &collateral, None);
+                judge.unchecked(
+                    "the GPU's mode and its guest: only a connection's claims show them",
+                );
+            } else if judge.policy.gpu.required {
+                judge.refuse(Refusal::GpuMissing(found("GPU evidence", "none")));
+            }
+        }
     }
     Ok(())
 }

@@ -8,11 +8,13 @@ mod collateral;
 mod connection;
 mod evidence;
 mod files;
+pub mod nvidia;
 pub mod pki;
 mod policy;
 mod reader;
 mod refusal;
 pub mod snp;
+pub mod tdx;
 mod time;
 
 pub use appraisal::{Appraisal, Check, Verified};

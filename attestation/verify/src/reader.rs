@@ -26,6 +26,25 @@ impl<'a> Reader<'a> {
         self.array().map(u8::from_le_bytes)
     }
 
+    pub fn u16(&mut self) -> Result<u16, Refusal> {
+        self.array().map(u16::from_le_bytes)
+    }
+
+    pub fn u32(&mut self) -> Result<u32, Refusal> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    /// What follows a little-endian length of `width` bytes.
+    pub fn prefixed(&mut self, width: usize) -> Result<Self, Refusal> {
+        let length = self.take(width)?.iter().rev().fold(0, |sum, &b| sum << 8 | usize::from(b));
+        Ok(Self::new(self.what, self.take(length)?))
+    }
+
+    /// Drivers return evidence in buffers that they fill up with zeros.
+    pub fn end_in_zeros(&self) -> Result<(), Refusal> {
+        if is_zero(self.rest) { Ok(()) } else { Err(malformed(self.what, "data after its end")) }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.rest.is_empty()
     }

@@ -2,12 +2,15 @@
 //!
 //! Each machine is built from a plan, so a test can spoil one field and keep every signature good.
 
-pub mod der;
+mod gpu;
 mod pki;
 mod snp;
+mod tdx;
 
+pub use gpu::{GpuPlan, OcspPlan, OcspStatus, RimPlan, SimulatedGpu};
 pub use pki::{ALWAYS, CertificatePlan, CrlPlan, Extension};
 pub use snp::{AMD, SnpMachine, SnpPlan};
+pub use tdx::{TdxMachine, TdxPlan};
 
 use std::sync::Arc;
 
@@ -72,8 +75,13 @@ impl Authority {
 pub struct Simulator {
     cpu: SimulatedCpu,
     authority: Authority,
-    machine: SnpMachine,
+    machine: Machine,
     collateral: Collateral,
+}
+
+enum Machine {
+    Snp(Box<SnpMachine>),
+    Tdx(Box<TdxMachine>),
 }
 
 #[derive(Deserialize)]
@@ -92,8 +100,19 @@ impl Simulator {
     }
 
     fn under(authority: Authority, cpu: SimulatedCpu) -> Self {
-        let machine = authority.snp(&SnpPlan::new(Generation::Genoa, Signer::Vcek));
-        let collateral = Collateral { amd: Some(machine.collateral.clone()), ..Default::default() };
+        let mut collateral = Collateral::default();
+        let machine = match cpu {
+            SimulatedCpu::Snp => {
+                let machine = authority.snp(&SnpPlan::new(Generation::Genoa, Signer::Vcek));
+                collateral.amd = Some(machine.collateral.clone());
+                Machine::Snp(Box::new(machine))
+            }
+            SimulatedCpu::Tdx => {
+                let machine = authority.tdx(&TdxPlan::default());
+                collateral.intel = Some(machine.collateral.clone());
+                Machine::Tdx(Box::new(machine))
+            }
+        };
         Self { cpu, authority, machine, collateral }
     }
 
@@ -151,11 +170,21 @@ impl Simulator {
 
     /// What its reports say was booted. A simulator measures nothing, so this never changes.
     pub fn measurement(&self) -> Measurement {
-        Measurement::Snp(Hex(snp::measurement()))
+        match self.cpu {
+            SimulatedCpu::Snp => Measurement::Snp(Hex(snp::measurement())),
+            SimulatedCpu::Tdx => Measurement::Tdx(tdx::measurement()),
+        }
+    }
+
+    pub fn authority(&self) -> &Authority {
+        &self.authority
     }
 
     pub(crate) fn report(&self, report_data: &[u8; 64]) -> CpuEvidence {
-        self.machine.report(report_data)
+        match &self.machine {
+            Machine::Snp(machine) => machine.report(report_data),
+            Machine::Tdx(machine) => machine.report(report_data),
+        }
     }
 
     pub(crate) fn collateral(&self) -> &Collateral {
@@ -165,6 +194,11 @@ impl Simulator {
 
 fn put(bytes: &mut [u8], offset: usize, field: &[u8]) {
     bytes[offset..][..field.len()].copy_from_slice(field);
+}
+
+/// `bytes` after their length, as a little-endian number of `width` bytes.
+fn prefixed(width: usize, bytes: &[u8]) -> Vec<u8> {
+    [&bytes.len().to_le_bytes()[..width], bytes].concat()
 }
 
 fn sha384(bytes: &[u8]) -> [u8; 48] {

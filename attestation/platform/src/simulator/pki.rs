@@ -1,6 +1,11 @@
 //! The simulator's keys, certificates and revocation lists.
 
-use anchorite_verify::{Period, Time};
+use std::sync::Arc;
+
+use anchorite_verify::{
+    Period, Time,
+    pki::write::{bits, integer, name, octets, oid, sequence, tagged, time},
+};
 use aws_lc_rs::{
     encoding::AsDer,
     rand::SystemRandom,
@@ -8,8 +13,6 @@ use aws_lc_rs::{
     signature::{self, EcdsaKeyPair, EcdsaSigningAlgorithm, KeyPair},
 };
 use zeroize::Zeroizing;
-
-use super::der::{bits, integer, name, octets, oid, sequence, tagged, time};
 
 /// From 2020 to 2100, so that a simulator needs no clock and no refreshing.
 pub const ALWAYS: Period = Period { from: Time(1_577_836_800), until: Time(4_102_444_800) };
@@ -219,12 +222,12 @@ impl Default for CrlPlan {
 #[derive(Clone)]
 pub(super) struct Holder {
     pub name: String,
-    pub key: std::sync::Arc<Key>,
+    pub key: Arc<Key>,
     pub certificate: Vec<u8>,
 }
 
 impl Holder {
-    pub fn issue(&self, plan: &CertificatePlan, key: impl Into<std::sync::Arc<Key>>) -> Self {
+    pub fn issue(&self, plan: &CertificatePlan, key: impl Into<Arc<Key>>) -> Self {
         let key = key.into();
         Self { name: plan.name.clone(), certificate: plan.sign(&key, &self.name, &self.key), key }
     }

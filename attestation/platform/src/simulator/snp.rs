@@ -2,12 +2,12 @@
 
 use anchorite_verify::{
     AmdCollateral, CpuEvidence,
+    pki::write::{integer, tagged},
     snp::{Generation, REPORT_BYTES, SIGNED_BYTES, Signer, Tcb},
 };
 
 use super::{
     Authority, CertificatePlan, CrlPlan,
-    der::{integer, tagged},
     pki::{Algorithm, Key, chain},
     put, sha384,
 };

@@ -6,7 +6,7 @@ use anchorite_protocol::sha256;
 use anchorite_text::Hex;
 use x509_parser::prelude::{FromDer, X509Certificate, X509Name};
 
-use super::{Curve, documents, signed::Signed};
+use super::{Curve, MOST_DOCUMENTS, documents, signed::Signed};
 use crate::{
     Period, Time,
     refusal::{Refusal, found, malformed},
@@ -179,7 +179,13 @@ pub struct Chain(Vec<Certificate>);
 impl Chain {
     /// Reads PEM, or DER certificates laid end to end.
     pub fn parse(bytes: &[u8]) -> Result<Self, Refusal> {
-        let documents = documents("certificate chain", bytes)?;
+        Self::from_documents(&documents("certificate chain", bytes)?)
+    }
+
+    pub(crate) fn from_documents(documents: &[Vec<u8>]) -> Result<Self, Refusal> {
+        if !(1..=MOST_DOCUMENTS).contains(&documents.len()) {
+            return Err(malformed("certificate chain", format!("{} parts", documents.len())));
+        }
         documents.iter().map(|der| Certificate::from_der(der)).collect::<Result<_, _>>().map(Self)
     }
 

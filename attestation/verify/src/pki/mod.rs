@@ -6,7 +6,9 @@
 mod certificate;
 mod crl;
 pub(crate) mod der;
+pub mod ocsp;
 mod signed;
+pub mod write;
 
 pub use certificate::{Certificate, Chain, SIMULATED_ROOT_NAME};
 pub use crl::Crl;

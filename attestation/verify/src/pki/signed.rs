@@ -30,12 +30,19 @@ impl Curve {
     }
 }
 
+#[derive(Clone, Copy)]
+enum Scheme {
+    EcdsaSha256,
+    EcdsaSha384,
+    RsaPss,
+}
+
 #[derive(Clone)]
 pub(crate) struct Signed {
     body: Vec<u8>,
     /// The whole AlgorithmIdentifier.
     identifier: Vec<u8>,
-    algorithm: &'static dyn VerificationAlgorithm,
+    scheme: Scheme,
     signature: Vec<u8>,
 }
 
@@ -46,16 +53,16 @@ impl Signed {
         let identifier = reader.element()?.whole;
         let mut parts = Reader::new(reader.what, identifier).only(SEQUENCE)?;
         // AMD spells the PSS parameters in more than one way, and always means these.
-        let algorithm: &dyn VerificationAlgorithm = match parts.tagged(OID)?.rest {
-            ECDSA_SHA256 => &signature::ECDSA_P256_SHA256_ASN1,
-            ECDSA_SHA384 => &signature::ECDSA_P384_SHA384_ASN1,
-            RSA_PSS => &signature::RSA_PSS_2048_8192_SHA384,
+        let scheme = match parts.tagged(OID)?.rest {
+            ECDSA_SHA256 => Scheme::EcdsaSha256,
+            ECDSA_SHA384 => Scheme::EcdsaSha384,
+            RSA_PSS => Scheme::RsaPss,
             _ => return Err(malformed(reader.what, "an unknown signature algorithm")),
         };
         let [0, signature @ ..] = reader.tagged(BIT_STRING)?.rest else {
             return Err(malformed(reader.what, "a signature that is not whole bytes"));
         };
-        Ok(Self { body, identifier: identifier.into(), algorithm, signature: signature.into() })
+        Ok(Self { body, identifier: identifier.into(), scheme, signature: signature.into() })
     }
 
     /// Reads a certificate or CRL, whose signed body repeats the algorithm.
@@ -77,7 +84,14 @@ impl Signed {
     }
 
     pub fn is_signed_by(&self, key: &[u8]) -> bool {
-        let key = signature::UnparsedPublicKey::new(self.algorithm, key);
+        const P256_POINT_BYTES: usize = 65;
+        let algorithm: &dyn VerificationAlgorithm = match (self.scheme, key.len()) {
+            (Scheme::EcdsaSha256, P256_POINT_BYTES) => &signature::ECDSA_P256_SHA256_ASN1,
+            (Scheme::EcdsaSha256, _) => &signature::ECDSA_P384_SHA256_ASN1,
+            (Scheme::EcdsaSha384, _) => &signature::ECDSA_P384_SHA384_ASN1,
+            (Scheme::RsaPss, _) => &signature::RSA_PSS_2048_8192_SHA384,
+        };
+        let key = signature::UnparsedPublicKey::new(algorithm, key);
         key.verify(&self.body, &self.signature).is_ok()
     }
 }

@@ -74,8 +74,8 @@ pub(crate) enum Revocation {
     IfPresent,
 }
 
-/// Intel's verdict on a combination of firmware versions.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+/// Intel's verdict on a combination of firmware versions, from best to worst.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 pub enum TcbStatus {
     UpToDate,
     SWHardeningNeeded,

@@ -158,10 +158,16 @@ fn machine(judge: &mut Judge, report: &Report, generation: Generation) {
     }
 }
 
-/// The least firmware that a connection is held to unless its policy says otherwise. Microcode
-/// numbers differ between the models of one generation, so they are left to the policy.
+/// The least firmware that a connection is held to unless its policy says otherwise. For Milan and
+/// Genoa it is the fix for AMD-SB-3019. Microcode numbers differ between the models of one
+/// generation, so they are left to the policy.
 pub(crate) fn default_minimum(generation: Generation) -> Tcb {
-    Tcb { snp: if generation == Generation::Turin { 4 } else { 27 }, ..Tcb::default() }
+    let snp = match generation {
+        Generation::Milan => 24,
+        Generation::Genoa => 23,
+        Generation::Turin => 4,
+    };
+    Tcb { snp, ..Tcb::default() }
 }
 
 /// A guest that was launched on bad firmware stays suspect after an update, and uncommitted

@@ -1,6 +1,6 @@
-//! Writes DER. Certificate builders cannot make RSA-PSS signatures or OCSP replies.
+//! Writes DER, for OCSP requests and the simulator. Nothing that is verified is re-encoded.
 
-use anchorite_verify::Time;
+use crate::Time;
 
 pub fn tagged(tag: u8, content: &[u8]) -> Vec<u8> {
     let length = content.len().to_be_bytes();
@@ -30,6 +30,7 @@ pub fn octets(bytes: &[u8]) -> Vec<u8> {
     tagged(0x04, bytes)
 }
 
+/// Panics unless `dotted` is a valid identifier, so it is for constants only.
 pub fn oid(dotted: &str) -> Vec<u8> {
     let arcs: Vec<u32> = dotted.split('.').map(|arc| arc.parse().expect("a number")).collect();
     let mut bytes = Vec::new();

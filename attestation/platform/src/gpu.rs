@@ -1,0 +1,74 @@
+//! Admits a GPU at boot, and gets a fresh report from it for each exchange.
+
+use std::time::SystemTime;
+
+use anchorite_protocol::{GpuClaim, GpuMode, Hex, random};
+use anchorite_verify::{Blob, GpuEvidence, NvidiaRequest, nvidia::nonce_for};
+
+use crate::Error;
+
+/// The calls that attesting a GPU takes. [`crate::Nvml`] makes them on real hardware.
+pub trait GpuDriver: Send + Sync {
+    fn state(&self) -> Result<GpuState, Error>;
+    /// The attestation certificates, leaf first.
+    fn chain(&self) -> Result<Vec<u8>, Error>;
+    fn report(&self, nonce: &[u8; 32]) -> Result<Vec<u8>, Error>;
+    /// In confidential mode, the GPU refuses work until it is set ready.
+    fn set_ready(&self, ready: bool) -> Result<(), Error>;
+}
+
+/// What the driver says about confidential computing. The GPU's signed report does not say it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct GpuState {
+    pub confidential: bool,
+    pub devtools: bool,
+    pub production: bool,
+}
+
+impl GpuState {
+    fn require_safe(self) -> Result<(), Error> {
+        match self {
+            Self { confidential: false, .. } => Err(Error::GpuMode("confidential mode is off")),
+            Self { devtools: true, .. } => Err(Error::GpuMode("developer tools are on")),
+            Self { production: false, .. } => {
+                Err(Error::GpuMode("it is not in a production environment"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) struct Gpu {
+    driver: Box<dyn GpuDriver>,
+    chain: Blob,
+    pub claim: GpuClaim,
+    pub wanted: NvidiaRequest,
+}
+
+impl Gpu {
+    /// Sets the GPU ready only if its mode is safe and a genuine device answers a fresh nonce.
+    pub fn admit(
+        driver: Box<dyn GpuDriver>,
+        simulated_root: Option<Hex<32>>,
+    ) -> Result<Self, Error> {
+        driver.state()?.require_safe()?;
+        let nonce = Hex(random());
+        let evidence =
+            GpuEvidence { report: driver.report(&nonce.0)?.into(), chain: driver.chain()?.into() };
+        evidence.authenticate(nonce, simulated_root, SystemTime::now())?;
+        let claim = GpuClaim { evidence: evidence.identity()?, mode: GpuMode::Confidential };
+        let wanted = evidence.wanted()?;
+        driver.set_ready(true)?;
+        Ok(Self { driver, chain: evidence.chain, claim, wanted })
+    }
+
+    pub fn evidence(&self, report_data: &[u8; 64]) -> Result<GpuEvidence, Error> {
+        // The claims say that the mode is safe, so they are not signed again once it is not.
+        if let Err(error) = self.driver.state()?.require_safe() {
+            self.driver.set_ready(false)?;
+            return Err(error);
+        }
+        let report = self.driver.report(&nonce_for(report_data).0)?;
+        Ok(GpuEvidence { report: report.into(), chain: self.chain.clone() })
+    }
+}

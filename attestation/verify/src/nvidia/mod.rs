@@ -1,0 +1,231 @@
+//! NVIDIA H100: is the report genuine, and does the GPU run what NVIDIA published?
+
+mod c14n;
+mod report;
+mod rim;
+
+pub use report::{REQUEST, RESPONSE, Report, opaque};
+pub use rim::{Rim, uri};
+
+use std::time::SystemTime;
+
+use anchorite_protocol::{framed, sha256};
+use anchorite_text::Hex;
+
+use crate::{
+    Blob, Collateral, GpuEvidence, NvidiaCollateral, NvidiaRequest, Policy,
+    appraisal::{Judge, Scope},
+    pki::{
+        Certificate, Chain, Curve,
+        ocsp::{Reply, Status},
+    },
+    reader::hex,
+    refusal::{Refusal, found, listed, malformed},
+};
+
+/// SHA-256 of the NVIDIA Device Identity CA.
+const DEVICE_ROOT: &str = "102bf659d5419614c9d8e6aecebc80454eb26b1df6a769ac720b9a690b167b48";
+/// SHA-256 of the NVIDIA CoRIM signing Root CA.
+const RIM_ROOT: &str = "12977b5115acb0381179279fffeb5a8c4d264971ebb32298023a465fa41df5d1";
+
+/// The leaf's extension that ends in the hash of the GPU's first mutable firmware.
+pub const FWID_EXTENSION: &str = "2.23.133.5.4.1";
+/// The video decoder's firmware, which is not measured while the decoder is off.
+const NVDEC0_INDEX: u8 = 35;
+const NVDEC0_OFF: &[u8] = &[0x55];
+const MOST_OCSP_REPLIES: usize = 32;
+
+/// The nonce for the GPU's report that goes with a CPU report over `report_data`.
+pub fn nonce_for(report_data: &[u8; 64]) -> Hex<32> {
+    sha256(&framed("anchorite gpu nonce v1", &[report_data]))
+}
+
+impl GpuEvidence {
+    /// The hash in the claims. It covers what stays the same in all of one boot's reports: the
+    /// key of this device and firmware, and the versions that select the manifests.
+    pub fn identity(&self) -> Result<Hex<32>, Refusal> {
+        let (report, chain) = (Report::parse(&self.report)?, Chain::parse(&self.chain)?);
+        let (driver, vbios) = (report.driver_version()?, report.vbios_version()?);
+        let parts = [chain.leaf().der(), driver.as_bytes(), vbios.as_bytes()];
+        Ok(sha256(&framed("anchorite gpu identity v1", &parts)))
+    }
+
+    /// What to ask of NVIDIA so that this evidence can be verified.
+    pub fn wanted(&self) -> Result<NvidiaRequest, Refusal> {
+        let (driver_rim_id, vbios_rim_id) = Report::parse(&self.report)?.rim_ids()?;
+        Ok(NvidiaRequest { driver_rim_id, vbios_rim_id, chain: self.chain.clone() })
+    }
+
+    /// The checks that need no collateral: a genuine device signed this report over `nonce`.
+    pub fn authenticate(
+        &self,
+        nonce: Hex<32>,
+        simulated_root: Option<Hex<32>>,
+        now: SystemTime,
+    ) -> Result<(), Refusal> {
+        let mut policy = Policy::default();
+        policy.simulated_root = simulated_root;
+        let mut judge = Judge::new(&policy, Scope::Report, now.into());
+        device(&mut judge, self, Some(nonce))?;
+        judge.finish().refusals().first().map_or(Ok(()), |&refusal| Err(refusal.clone()))
+    }
+}
+
+impl Judge<'_> {
+    pub fn gpu(&mut self, evidence: &GpuEvidence, collateral: &Collateral, nonce: Option<Hex<32>>) {
+        let none = NvidiaCollateral::default();
+        if let Err(refusal) =
+            verify(self, evidence, collateral.nvidia.as_ref().unwrap_or(&none), nonce)
+        {
+            self.refuse(refusal);
+        }
+    }
+}
+
+fn verify(
+    judge: &mut Judge,
+    evidence: &GpuEvidence,
+    collateral: &NvidiaCollateral,
+    nonce: Option<Hex<32>>,
+) -> Result<(), Refusal> {
+    let (report, chain) = device(judge, evidence, nonce)?;
+    let mut rims = Vec::new();
+    for (what, xml, version) in [
+        ("the driver RIM", &collateral.driver_rim, report.driver_version()?),
+        ("the VBIOS RIM", &collateral.vbios_rim, report.vbios_version()?),
+    ] {
+        match manifest(judge, what, xml.as_ref(), &version) {
+            Ok(rim) => {
+                judge.record(measurements(what, &report, &rim));
+                rims.push(rim);
+            }
+            Err(refusal) => judge.refuse(refusal),
+        }
+    }
+    if let [driver, vbios] = rims.as_slice()
+        && let Some(index) = driver.active.keys().find(|index| vbios.active.contains_key(index))
+    {
+        let seen = format!("index {index} in both");
+        judge.refuse(Refusal::Rim(found("each index to be active in one RIM at most", seen)));
+    }
+    // NVIDIA's responder does not know the leaf, which the GPU makes for itself.
+    let links = chain.links().skip(1).chain(rims.iter().flat_map(|rim| rim.chain.links()));
+    revocation(judge, &links.collect::<Vec<_>>(), &collateral.ocsp)
+}
+
+fn device<'a>(
+    judge: &mut Judge,
+    evidence: &'a GpuEvidence,
+    nonce: Option<Hex<32>>,
+) -> Result<(Report<'a>, Chain), Refusal> {
+    let report = Report::parse(&evidence.report)?;
+    judge.facts.gpu_nonce = Some(report.nonce);
+    let chain = Chain::parse(&evidence.chain)?;
+    judge.root(chain.root(), &[DEVICE_ROOT])?;
+    chain.verify(5, judge.now)?;
+    chain.leaf().signed_data("the GPU report", Curve::P384, report.signed, &report.signature)?;
+    judge.pass(format_args!("GPU report signed by {}", chain.leaf().name()));
+    match nonce {
+        Some(nonce) => judge.require_one_of("GPU nonce", Refusal::GpuNonce, &[nonce], report.nonce),
+        None => judge.unchecked(format_args!("no GPU nonce was required; it is {}", report.nonce)),
+    }
+
+    let certified = chain.leaf().extension(FWID_EXTENSION).and_then(<[u8]>::last_chunk::<48>);
+    let (certified, reported) = (certified.map(|it| hex(it)), report.field(opaque::FWID).map(hex));
+    judge.require(
+        certified.is_some() && certified == reported,
+        "GPU firmware id",
+        Refusal::Fwid,
+        certified.as_deref().unwrap_or("an id in the device's certificate"),
+        reported.as_deref().unwrap_or("a report without one"),
+    );
+    Ok((report, chain))
+}
+
+fn manifest(
+    judge: &mut Judge,
+    what: &str,
+    xml: Option<&Blob>,
+    version: &str,
+) -> Result<Rim, Refusal> {
+    let expected = format!("{what} for version {version}");
+    let rim = Rim::parse(xml.ok_or_else(|| Refusal::Missing(found(&expected, "none")))?)?;
+    judge.root(rim.chain.root(), &[RIM_ROOT])?;
+    rim.chain.verify(4, judge.now)?;
+    rim.verify(what)?;
+    if !rim.version.eq_ignore_ascii_case(version) {
+        return Err(Refusal::Rim(found(expected, format!("version {}", rim.version))));
+    }
+    if rim.active.is_empty() {
+        return Err(Refusal::Rim(found(expected, "one that requires nothing")));
+    }
+    judge.pass(format_args!("{expected} is signed by {}", rim.chain.leaf().name()));
+    Ok(rim)
+}
+
+fn measurements(what: &str, report: &Report, rim: &Rim) -> Result<String, Refusal> {
+    let decoder_off = report.field(opaque::NVDEC0_STATUS) == Some(NVDEC0_OFF);
+    let required = rim.active.iter().filter(|&(&index, _)| !(decoder_off && index == NVDEC0_INDEX));
+    let block = |index: u8| report.blocks.get(&index.checked_add(1)?);
+    let (matching, differing): (Vec<_>, Vec<_>) = required.partition(|&(&index, hashes)| {
+        hashes.iter().any(|hash| block(index) == Some(&hash.as_slice()))
+    });
+    if differing.is_empty() {
+        return Ok(format!("all {} measurements of {what} match", matching.len()));
+    }
+    let indexes = listed(differing.iter().map(|(index, _)| index), ", ");
+    Err(Refusal::GpuMeasurement(found(
+        format!("the hashes in {what}"),
+        format!("others at index {indexes}"),
+    )))
+}
+
+/// Checks every reply, stale ones included, and what they say about each `(certificate, issuer)`.
+fn revocation(
+    judge: &mut Judge,
+    links: &[(&Certificate, &Certificate)],
+    replies: &[Blob],
+) -> Result<(), Refusal> {
+    if replies.len() > MOST_OCSP_REPLIES {
+        return Err(malformed("set of OCSP replies", replies.len()));
+    }
+    let mut good: Vec<&Certificate> = Vec::new();
+    for reply in replies {
+        let reply = Reply::parse(reply)?;
+        let mut relevant = false;
+        for &(certificate, issuer) in links {
+            let Some(answer) = reply.answer(certificate, issuer) else { continue };
+            let current = answer.validity.covers(judge.now);
+            reply.verify(issuer, if current { judge.now } else { answer.validity.from })?;
+            relevant = true;
+            let seen = match answer.status {
+                Status::Revoked { since } if current || since <= judge.now => {
+                    format!("revoked at {since}")
+                }
+                Status::OnHold if current => "on hold".into(),
+                Status::Unknown if current => "unknown to NVIDIA".into(),
+                _ => {
+                    good.extend(current.then_some(certificate));
+                    continue;
+                }
+            };
+            let expected = format!("OCSP to say that {} is good", certificate.name());
+            return Err(Refusal::Revoked(found(expected, seen)));
+        }
+        // A reply about some other certificate does no harm, but a damaged one might have been ours.
+        if !relevant && !links.iter().any(|(_, issuer)| reply.is_intact(issuer)) {
+            return Err(Refusal::Signature(found(
+                "signed OCSP replies",
+                "one that does not verify",
+            )));
+        }
+    }
+    for (certificate, _) in links {
+        if good.iter().any(|it| it.der() == certificate.der()) {
+            judge.pass(format_args!("OCSP says that {} is good", certificate.name()));
+        } else {
+            judge.revocation_unknown(certificate.name(), "an OCSP reply that covers this time");
+        }
+    }
+    Ok(())
+}

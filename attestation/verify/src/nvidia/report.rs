@@ -1,0 +1,120 @@
+//! The layout of an H100's evidence: an SPDM 1.1 request, then its signed response.
+
+use std::collections::BTreeMap;
+
+use anchorite_text::Hex;
+
+use crate::{
+    reader::{Reader, hex},
+    refusal::{Refusal, found, malformed},
+};
+
+const WHAT: &str = "GPU report";
+const MAX_BYTES: usize = 16 << 10;
+
+/// SPDM 1.1, GET_MEASUREMENTS, signed, all blocks.
+pub const REQUEST: [u8; 4] = [0x11, 0xe0, 0x01, 0xff];
+/// SPDM 1.1, MEASUREMENTS.
+pub const RESPONSE: [u8; 2] = [0x11, 0x60];
+
+/// The types of the opaque fields that are read.
+pub mod opaque {
+    pub const DRIVER_VERSION: u16 = 3;
+    pub const VBIOS_VERSION: u16 = 6;
+    pub const NVDEC0_STATUS: u16 = 11;
+    pub const CHIP_SKU: u16 = 15;
+    pub const PROJECT: u16 = 17;
+    pub const PROJECT_SKU: u16 = 18;
+    pub const FWID: u16 = 20;
+}
+
+/// A report that has been parsed, and not yet verified.
+pub struct Report<'a> {
+    pub nonce: Hex<32>,
+    /// Digests by block number, which starts at 1.
+    pub(crate) blocks: BTreeMap<u8, &'a [u8]>,
+    fields: BTreeMap<u16, &'a [u8]>,
+    pub(crate) signed: &'a [u8],
+    pub(crate) signature: [u8; 96],
+}
+
+impl<'a> Report<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, Refusal> {
+        if bytes.len() > MAX_BYTES {
+            return Err(malformed(WHAT, format!("one of {} bytes", bytes.len())));
+        }
+        let mut reader = Reader::new(WHAT, bytes);
+        let (request, nonce, slot) = (reader.array()?, Hex(reader.array()?), reader.u8()?);
+        let (response, _parameters) = (reader.array()?, reader.take(2)?);
+        if (request, slot, response) != (REQUEST, 0, RESPONSE) {
+            return Err(malformed(WHAT, "no SPDM 1.1 exchange of all measurements, from slot 0"));
+        }
+        let blocks = blocks(&mut reader)?;
+        let _gpu_nonce = reader.take(32)?;
+        let (mut list, mut fields) = (reader.prefixed(2)?, BTreeMap::new());
+        while !list.is_empty() {
+            let kind = list.u16()?;
+            if fields.insert(kind, list.prefixed(2)?.rest).is_some() {
+                return Err(malformed(WHAT, format!("opaque field {kind} twice")));
+            }
+        }
+        let signed = &bytes[..bytes.len() - reader.rest.len()];
+        let signature = reader.array()?;
+        reader.end_in_zeros()?;
+        Ok(Self { nonce, blocks, fields, signed, signature })
+    }
+
+    pub(crate) fn field(&self, kind: u16) -> Option<&'a [u8]> {
+        self.fields.get(&kind).copied()
+    }
+
+    fn required(&self, kind: u16) -> Result<&'a [u8], Refusal> {
+        let missing = || Refusal::Missing(found(format!("the GPU's opaque field {kind}"), "none"));
+        self.field(kind).ok_or_else(missing)
+    }
+
+    fn text(&self, kind: u16) -> Result<String, Refusal> {
+        let text = String::from_utf8_lossy(self.required(kind)?);
+        Ok(text.trim_end_matches('\0').trim().to_owned())
+    }
+
+    pub fn driver_version(&self) -> Result<String, Refusal> {
+        self.text(opaque::DRIVER_VERSION)
+    }
+
+    pub fn vbios_version(&self) -> Result<String, Refusal> {
+        let &[a, b, c, d, e, ..] = self.required(opaque::VBIOS_VERSION)? else {
+            return Err(malformed(WHAT, "a short VBIOS version"));
+        };
+        Ok([d, c, b, a, e].map(|part| hex(&[part])).join(".").to_uppercase())
+    }
+
+    /// The names of the driver's and the VBIOS's manifests at NVIDIA's service.
+    pub fn rim_ids(&self) -> Result<(String, String), Refusal> {
+        let vbios = [
+            self.text(opaque::PROJECT)?,
+            self.text(opaque::PROJECT_SKU)?,
+            self.text(opaque::CHIP_SKU)?,
+            self.vbios_version()?.replace('.', ""),
+        ];
+        Ok((
+            format!("NV_GPU_DRIVER_GH100_{}", self.driver_version()?),
+            format!("NV_GPU_VBIOS_{}", vbios.join("_").to_uppercase()),
+        ))
+    }
+}
+
+fn blocks<'a>(reader: &mut Reader<'a>) -> Result<BTreeMap<u8, &'a [u8]>, Refusal> {
+    const DMTF_FORMAT: u8 = 1;
+    let (count, mut record) = (reader.u8()?, reader.prefixed(3)?);
+    let mut blocks = BTreeMap::new();
+    for _ in 0..count {
+        let (number, format, mut block) = (record.u8()?, record.u8()?, record.prefixed(2)?);
+        let (_value_type, digest) = (block.u8()?, block.prefixed(2)?.rest);
+        block.end()?;
+        if format != DMTF_FORMAT || blocks.insert(number, digest).is_some() {
+            return Err(malformed(WHAT, format!("block {number} twice, or in an unknown format")));
+        }
+    }
+    record.end().map(|()| blocks)
+}
