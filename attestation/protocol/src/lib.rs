@@ -22,6 +22,8 @@ pub use messages::{AttestRequest, BlockCounts, KeyLease, KeyStatus, MAX_LEASE_SE
 pub use proof::{PROOF_HEADER, Proof, Purpose};
 pub use token::{Grant, MAX_USER_BYTES, Token, TokenError};
 
+/// The largest request body that a cell reads, padding included.
+pub const MAX_BODY_BYTES: usize = 4 << 20;
 /// The route that answers a nonce with evidence.
 pub const ATTEST_PATH: &str = "/.well-known/anchorite/attest";
 /// The request header that asks for one streamed frame every so many milliseconds.

@@ -40,7 +40,7 @@ impl Attestor {
     /// Clients verify what is stapled, so bad collateral can only deny service.
     pub fn staple(&self, collateral: &[u8]) {
         if let Ok(collateral) = postcard::from_bytes(collateral) {
-            self.attester.staple(collateral);
+            let _ = self.attester.staple(collateral);
         }
     }
 }

@@ -59,7 +59,7 @@ impl<M> Packet<M> {
     }
 }
 
-impl<M> From<M> for Packet<M> {
+impl<M: Message> From<M> for Packet<M> {
     fn from(message: M) -> Self {
         Self::with_payload(message, Bytes::new())
     }

@@ -1,0 +1,98 @@
+//! Where an appliance listens, written as people write URLs.
+
+use std::{fmt, io, str::FromStr};
+
+use tokio::net::TcpStream;
+
+/// A host and a port. It says nothing of trust: the evidence does that.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Endpoint {
+    host: String,
+    port: u16,
+}
+
+impl FromStr for Endpoint {
+    type Err = &'static str;
+
+    /// `https://` and a trailing `/v1` are optional.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim().to_ascii_lowercase();
+        let rest = match text.split_once("://") {
+            Some(("https", rest)) => rest,
+            Some(_) => return Err("an appliance speaks only https"),
+            None => &text,
+        };
+        let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
+        if !matches!(path.trim_end_matches('/'), "" | "v1") {
+            return Err("the URL's path must be empty or /v1");
+        }
+        let (host, port) = match authority.rsplit_once(':') {
+            Some((host, port)) if !authority.ends_with(']') => (
+                host,
+                port.parse()
+                    .ok()
+                    .filter(|&port| port > 0)
+                    .ok_or("the port must be from 1 to 65535")?,
+            ),
+            _ => (authority, 443),
+        };
+        let valid = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+            Some(address) => address.parse::<std::net::Ipv6Addr>().is_ok(),
+            None => {
+                !host.is_empty()
+                    && host.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_".contains(&b))
+            }
+        };
+        valid
+            .then(|| Self { host: host.into(), port })
+            .ok_or("expected a URL such as https://llm.example.com:8443")
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "https://{}:{}", self.host, self.port)
+    }
+}
+
+impl Endpoint {
+    pub(crate) async fn dial(&self) -> io::Result<TcpStream> {
+        // Names under `localhost` are loopback by RFC 6761, but not every resolver knows it.
+        let host = if self.host.ends_with(".localhost") { "localhost" } else { &self.host };
+        let stream = TcpStream::connect(format!("{host}:{}", self.port)).await?;
+        stream.set_nodelay(true)?;
+        Ok(stream)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_reads_the_same_however_it_is_typed() {
+        let shown = |text: &str| text.parse::<Endpoint>().map(|endpoint| endpoint.to_string());
+        for text in ["a.io", " HTTPS://A.io/ ", "a.io:443/v1", "https://a.io/v1/\r\n"] {
+            assert_eq!(shown(text).unwrap(), "https://a.io:443");
+        }
+        assert_eq!(shown("[::1]").unwrap(), "https://[::1]:443");
+        assert_eq!(shown("[::1]:9/v1").unwrap(), "https://[::1]:9");
+        for text in
+            ["", "http://a.io", "a.io/v2", "a.io:0", "a.io:99999", "me@a.io", "a.io?x", "::1"]
+        {
+            assert!(shown(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn whatever_parses_prints_as_itself() {
+        let pieces = ["https://", "a", ".", ":", "/", "v1", "[", "]", "::1", "80", "é", " "];
+        let mut rng = fastrand::Rng::with_seed(5);
+        for _ in 0..20_000 {
+            let text: String = (0..rng.usize(..7)).map(|_| rng.choice(pieces).unwrap()).collect();
+            if let Ok(endpoint) = text.parse::<Endpoint>() {
+                assert_eq!(endpoint.to_string().parse(), Ok(endpoint));
+            }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Reads a streamed reply, for programs that use no OpenAI SDK.
+
+use http_body_util::BodyExt;
+use hyper::{Response, body::Incoming};
+use serde_json::Value;
+
+use crate::Error;
+
+const MAX_LINE_BYTES: usize = 8 << 20;
+
+/// Finds the `data:` lines of an event stream, however it arrives in pieces.
+#[derive(Default)]
+pub struct EventSplitter {
+    unread: Vec<u8>,
+}
+
+impl EventSplitter {
+    pub fn push(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        self.unread.extend_from_slice(bytes);
+        if self.unread.len() > MAX_LINE_BYTES {
+            Err(Error::Malformed("an event stream"))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn next_data(&mut self) -> Option<Vec<u8>> {
+        let (mut consumed, mut data) = (0, None);
+        for line in self
+            .unread
+            .split_inclusive(|&byte| byte == b'\n')
+            .take_while(|line| line.ends_with(b"\n"))
+        {
+            consumed += line.len();
+            data = line.strip_prefix(b"data:").map(|data| data.trim_ascii().to_vec());
+            if data.is_some() {
+                break;
+            }
+        }
+        self.unread.drain(..consumed);
+        data
+    }
+}
+
+/// The chunks of a streamed reply.
+pub struct Events {
+    body: Incoming,
+    splitter: EventSplitter,
+}
+
+impl Events {
+    pub async fn new(response: Response<Incoming>) -> Result<Self, Error> {
+        Ok(Self {
+            body: Error::unless_success(response).await?.into_body(),
+            splitter: EventSplitter::default(),
+        })
+    }
+
+    /// `None` after the last chunk.
+    pub async fn next(&mut self) -> Result<Option<Value>, Error> {
+        let data = loop {
+            if let Some(data) = self.splitter.next_data() {
+                break data;
+            }
+            let frame = self.body.frame().await.ok_or(Error::Malformed("whole"))??;
+            self.splitter.push(&frame.into_data().unwrap_or_default())?;
+        };
+        if data == b"[DONE]" {
+            // Reading to the end frees the connection for the next call.
+            while let Some(Ok(_)) = self.body.frame().await {}
+            return Ok(None);
+        }
+        let chunk: Value =
+            serde_json::from_slice(&data).or(Err(Error::Malformed("an event stream")))?;
+        if chunk.get("error").is_some() {
+            Err(Error::from_json(503, &chunk))
+        } else {
+            Ok(Some(chunk))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn events_are_the_same_however_the_stream_is_cut() {
+        let stream = b": pad\n\ndata: {\"a\":1}\r\n\r\nevent: x\ndata:[DONE]\n\ndata: unfinished";
+        let mut rng = fastrand::Rng::with_seed(6);
+        for _ in 0..200 {
+            let (mut splitter, mut found) = (EventSplitter::default(), Vec::new());
+            for piece in stream.chunks(rng.usize(1..stream.len())) {
+                splitter.push(piece).unwrap();
+                found.extend(std::iter::from_fn(|| splitter.next_data()));
+            }
+            assert_eq!(found, [&b"{\"a\":1}"[..], b"[DONE]"]);
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! The operator's config file. `docs/operating.md` explains each key.
+
+mod tenant;
+
+use std::{
+    collections::HashSet,
+    net::SocketAddr,
+    num::NonZeroU16,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anchorite_protocol::{Precision, SandboxLayer};
+use anchorite_text::{Span, TextError};
+use anchorite_wire::host::{self, HOST_VERSION, MAX_TENANTS, Setup};
+use anyhow::Result;
+use serde::{Deserialize, Deserializer, de};
+pub use tenant::{Quotas, TenantConfig};
+
+use crate::files;
+
+const CONFIG_VERSION: u32 = 1;
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub version: Option<u32>,
+    pub platform: Platform,
+    #[serde(deserialize_with = "trimmed")]
+    pub model: String,
+    #[serde(default = "loopback", deserialize_with = "address")]
+    pub listen: SocketAddr,
+    pub simulator: Option<PathBuf>,
+    pub model_name: Option<String>,
+    pub precision: Option<Precision>,
+    pub domain: Option<String>,
+    pub threads: Option<NonZeroU16>,
+    pub max_engines: Option<NonZeroU16>,
+    pub require_sandbox: Option<Vec<SandboxLayer>>,
+    pub cgroup: Option<PathBuf>,
+    pub store: Option<StoreConfig>,
+    #[serde(default)]
+    pub timers: Timers,
+    /// For every tenant that does not set its own.
+    #[serde(default)]
+    pub quota: Quotas,
+    #[serde(default, rename = "tenant")]
+    pub tenants: Vec<TenantConfig>,
+    /// Relative paths start here.
+    #[serde(skip)]
+    pub folder: PathBuf,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Platform {
+    Hardware,
+    Simulated,
+    SimulatedTdx,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "lowercase")]
+pub enum StoreConfig {
+    Folder(PathBuf),
+    S3(S3Config),
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct S3Config {
+    #[serde(deserialize_with = "trimmed")]
+    pub bucket: String,
+    pub endpoint: Option<String>,
+    pub region: Option<String>,
+    pub prefix: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Timers {
+    cell_idle: Option<Span>,
+    hang: Option<Span>,
+    engine_lease: Option<Span>,
+    engine_grace: Option<Span>,
+    max_backoff: Option<Span>,
+}
+
+fn loopback() -> SocketAddr {
+    ([127, 0, 0, 1], 8443).into()
+}
+
+fn trimmed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    match text.trim() {
+        "" => Err(de::Error::custom("this must not be empty")),
+        text if text.contains(char::is_control) => {
+            Err(de::Error::custom("this must be printable text"))
+        }
+        text => Ok(text.into()),
+    }
+}
+
+fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+    parse_address(&String::deserialize(deserializer)?).map_err(de::Error::custom)
+}
+
+/// An address to listen on. `localhost` is the only name, so that no lookup is needed.
+pub fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let text = text.trim().to_ascii_lowercase().replace("localhost:", "127.0.0.1:");
+    text.parse().or(Err("expected an address and a port, such as \"127.0.0.1:8443\""))
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        let config = files::parse(path, Self::from_file)?;
+        Ok(Self { folder: path.parent().unwrap_or(Path::new("")).into(), ..config })
+    }
+
+    pub fn from_file(bytes: &[u8]) -> Result<Self, TextError> {
+        let config: Self = anchorite_text::from_toml(bytes)?;
+        let refuse = |message: String| Err(TextError::new(message));
+        if let Some(version) = config.version.filter(|&version| version != CONFIG_VERSION) {
+            return refuse(format!(
+                "this release reads configs of version {CONFIG_VERSION}, not {version}"
+            ));
+        }
+        if config.tenants.len() > MAX_TENANTS {
+            return refuse(format!("there are more than {MAX_TENANTS} tenants"));
+        }
+        let (mut names, mut ids) = (HashSet::new(), HashSet::new());
+        for tenant in &config.tenants {
+            if !names.insert(&tenant.name) || !ids.insert(tenant.id()) {
+                return refuse(format!(
+                    "tenant `{}` repeats another's name or public key",
+                    tenant.name
+                ));
+            }
+        }
+        Ok(config)
+    }
+
+    pub fn precision(&self) -> Precision {
+        self.precision.unwrap_or(Precision::Bf16)
+    }
+
+    pub(crate) fn setup(&self, model_name: &str) -> Setup {
+        let or =
+            |span: Option<Span>, seconds| span.map_or(Duration::from_secs(seconds), |span| span.0);
+        let cores =
+            std::thread::available_parallelism().map_or(1, |cores| cores.get().min(512) as u16);
+        let basic = [SandboxLayer::Seccomp, SandboxLayer::Landlock, SandboxLayer::NoDumps];
+        Setup {
+            version: HOST_VERSION,
+            model_name: self.model_name.as_deref().unwrap_or(model_name).trim().into(),
+            precision: self.precision(),
+            domain: self.domain.as_ref().map(|domain| domain.trim().to_ascii_lowercase()),
+            threads: self.threads.map_or(cores, NonZeroU16::get),
+            max_engines: self.max_engines.map_or(8, NonZeroU16::get),
+            require_sandbox: self.require_sandbox.clone().unwrap_or(basic.into()),
+            timers: host::Timers {
+                cell_idle: or(self.timers.cell_idle, 30),
+                hang: or(self.timers.hang, 20),
+                engine_lease: or(self.timers.engine_lease, 10),
+                engine_grace: or(self.timers.engine_grace, 300),
+                max_backoff: or(self.timers.max_backoff, 1),
+            },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_tenant(rest: &str) -> Result<Config, String> {
+        let key = "ab".repeat(32);
+        let text = format!(
+            "platform = 'simulated'\nmodel = 'm'\n[quota]\nweight = 2\nkv_memory = '1GiB'\n\
+             [[tenant]]\nname = 'ann'\npublic_key = '{key}'\n{rest}"
+        );
+        Config::from_file(text.as_bytes()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_tenant_overrides_the_shared_quota_key_by_key() {
+        let config = with_tenant("quota.weight = 5").unwrap();
+        let quota = config.tenants[0].entry(&config.quota).quota;
+        assert_eq!((quota.weight, quota.kv_bytes, quota.concurrent_requests), (5, 1 << 30, 32));
+    }
+
+    #[test]
+    fn mistakes_are_named_with_their_line() {
+        for (rest, expected) in [
+            ("isolaton = 'process'", "line 9: unknown key `isolaton`; the nearest is `isolation`"),
+            ("id = 'x'", "line 9: unknown key `id`"),
+            ("wipe_delay = '1ms'", "line 9: expected a delay from 1s to 1h"),
+            ("quota.weight = 0", "line 9: expected a weight from 1 to 100"),
+            (
+                &format!("[[tenant]]\nname = 'bob'\npublic_key = '{}'", "AB".repeat(32)),
+                "tenant `bob` repeats",
+            ),
+        ] {
+            let error = with_tenant(rest).unwrap_err();
+            assert!(error.starts_with(expected), "{error}");
+        }
+    }
+}

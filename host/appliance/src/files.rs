@@ -1,0 +1,74 @@
+//! Reads the files that people type, and writes files so that nothing is half-written or lost.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{self, Read, Write},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
+
+use anchorite_text::{MAX_FILE_BYTES, TextError};
+use anyhow::{Context, Result, anyhow};
+use tempfile::NamedTempFile;
+
+/// Reads one byte more than `limit` at most, so that the parser can say that the file is too large.
+pub fn read_up_to(path: &Path, limit: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(bytes)
+}
+
+/// An error names the file.
+pub fn parse<T>(path: &Path, parser: impl FnOnce(&[u8]) -> Result<T, TextError>) -> Result<T> {
+    parser(&read_up_to(path, MAX_FILE_BYTES)?)
+        .map_err(|error| anyhow!("{}: {error}", path.display()))
+}
+
+#[derive(Clone, Copy)]
+pub enum Readers {
+    Owner = 0o600,
+    Anyone = 0o644,
+}
+
+fn staged(path: &Path, contents: &str, readers: Readers) -> io::Result<NamedTempFile> {
+    let folder =
+        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    fs::create_dir_all(folder)?;
+    let mut file = NamedTempFile::new_in(folder)?;
+    file.as_file().set_permissions(Permissions::from_mode(readers as u32))?;
+    file.write_all(contents.as_bytes())?;
+    file.as_file().sync_all()?;
+    Ok(file)
+}
+
+/// Never replaces a file.
+pub fn create(path: &Path, contents: &str, readers: Readers) -> Result<()> {
+    match staged(path, contents, readers).and_then(|file| Ok(file.persist_noclobber(path)?)) {
+        Err(_) if path.exists() => {
+            Err(anyhow!("{} already exists, and is left as it is", path.display()))
+        }
+        outcome => outcome.map(drop).with_context(|| format!("cannot write {}", path.display())),
+    }
+}
+
+/// Writes the file unless it is there, also when another process is doing the same.
+pub fn create_once(path: &Path, contents: impl FnOnce() -> String, readers: Readers) -> Result<()> {
+    if path.exists() {
+        return Ok(());
+    }
+    create(path, &contents(), readers)
+        .or_else(|error| if path.exists() { Ok(()) } else { Err(error) })
+}
+
+/// Replaces the file in one step. A symbolic link is followed, and a device or pipe is written to.
+pub fn replace(path: &Path, contents: &str, readers: Readers) -> Result<()> {
+    let written = if path.exists() && !path.is_file() {
+        fs::write(path, contents)
+    } else {
+        let target = path.canonicalize().unwrap_or_else(|_| path.into());
+        staged(&target, contents, readers).and_then(|file| Ok(drop(file.persist(&target)?)))
+    };
+    written.with_context(|| format!("cannot write {}", path.display()))
+}

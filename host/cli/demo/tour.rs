@@ -1,0 +1,125 @@
+//! The demo's tour. Every verdict and figure in it comes from the running appliance.
+
+use std::time::Instant;
+
+use anchorite_client::{Call, Error, Events, Policy, Unverified};
+use anchorite_protocol::{Hex, random};
+use anchorite_verify::{Measurement, PolicySeed, policy_template};
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
+
+use super::{Stage, Tenant};
+use crate::{chat::print_answer, connect::load_keys, serve::policy_seed};
+
+const QUESTION: &str = "What is the capital of France, and what is it known for?";
+
+pub async fn give(stage: &Stage, ends_after: bool) -> Result<()> {
+    let (first, model) = (&stage.tenants[0], &stage.booted.model_name);
+    say!("Anchorite is serving {model} on {}.", stage.endpoint);
+    say!("The platform is SIMULATED: the processes, sandboxes and checks are real, but no");
+    say!("hardware hides anything from this machine's owner.");
+
+    say!("\n1. Before it sends a key or a prompt, {} verifies its cell.\n", first.name);
+    say!("{}", first.client.verify().await?.appraisal().to_string().trim_end());
+
+    say!("\n2. It asks: {QUESTION}\n");
+    let messages = json!([{"role": "user", "content": QUESTION}]);
+    print_answer(
+        &first.client,
+        json!({"model": model, "messages": messages, "temperature": 0, "max_tokens": 64}),
+    )
+    .await?;
+
+    say!("\n3. A client whose policy expects another image stops before it sends any key.\n");
+    wrong_measurement(stage, first).await?;
+
+    say!("\n4. One tenant gains nothing from another's prompt.\n");
+    match stage.tenants.get(1) {
+        Some(second) => separate_caches(model, first, second).await?,
+        None => say!("  Skipped: this needs two tenants."),
+    }
+
+    let lasts = if ends_after {
+        "Without --once the demo keeps serving, and these work"
+    } else {
+        "Try it yourself"
+    };
+    say!("\n{lasts}:\n\n{}", snippets(model, first));
+    if !ends_after {
+        say!(
+            "\nThe keys and the policy are in {}.",
+            stage.policy_file.with_file_name("").display()
+        );
+        say!("Serving. Ctrl-C stops.");
+    }
+    Ok(())
+}
+
+async fn wrong_measurement(stage: &Stage, tenant: &Tenant) -> Result<()> {
+    let seed = PolicySeed {
+        measurements: vec![Measurement::Snp(Hex(random()))],
+        ..policy_seed(&stage.booted)?
+    };
+    let (policy, keys) =
+        (Policy::from_file(policy_template(&seed).as_bytes())?, load_keys(&tenant.key_file)?);
+    match Unverified::connect(&stage.endpoint, tenant.id).await?.verify(&keys, &policy).await {
+        Err(Error::Refused(appraisal)) => {
+            for refusal in appraisal.refusals() {
+                say!("  Refused: {refusal}");
+            }
+            Ok(())
+        }
+        Err(error) => Err(error.into()),
+        Ok(_) => bail!("a wrong measurement was accepted"),
+    }
+}
+
+async fn separate_caches(model: &str, first: &Tenant, second: &Tenant) -> Result<()> {
+    // The number comes first, so that no earlier run has cached this prompt.
+    let clauses =
+        "The buyer pays in three parts, and the seller keeps the patents until the last. ";
+    let prompt =
+        format!("Contract {}. {}Who keeps the patents?", Hex(random::<4>()), clauses.repeat(8));
+    let request = json!({
+        "model": model, "max_tokens": 1, "stream": true, "stream_options": {"include_usage": true},
+        "messages": [{"role": "system", "content": prompt}, {"role": "user", "content": "Answer briefly."}],
+    });
+    let mut cached = 0;
+    for (tenant, what) in
+        [(first, "sends a contract"), (first, "sends it again"), (second, "sends the same")]
+    {
+        let started = Instant::now();
+        let mut events =
+            Events::new(tenant.client.send(&Call::post("/v1/chat/completions", &request)).await?)
+                .await?;
+        let mut usage = json!(null);
+        while let Some(mut chunk) = events.next().await? {
+            usage = chunk["usage"].take();
+        }
+        cached = usage["prompt_tokens_details"]["cached_tokens"]
+            .as_u64()
+            .context("the reply has no usage")?;
+        let (total, time) = (&usage["prompt_tokens"], started.elapsed().as_millis());
+        say!("  {} {what:<17} {cached:>3} of {total} tokens cached, {time:>5} ms", tenant.name);
+    }
+    ensure!(cached == 0, "the second tenant's prompt was found in a cache");
+    Ok(())
+}
+
+fn snippets(model: &str, tenant: &Tenant) -> String {
+    let Tenant { base_url, api_key, .. } = tenant;
+    let messages = r#"[{"role": "user", "content": "Name three rivers."}]"#;
+    let model = json!(model);
+    let body = format!(r#"{{"model": {model}, "max_tokens": 64, "messages": {messages}}}"#)
+        .replace('\'', r"'\''");
+    format!(
+        "curl {base_url}/chat/completions -H 'Authorization: Bearer {api_key}' \
+         -H 'Content-Type: application/json' -d '{body}'\n\n\
+         # Python, after `pip install openai`\n\
+         from openai import OpenAI\n\
+         client = OpenAI(base_url=\"{base_url}\", api_key=\"{api_key}\")\n\
+         messages = {messages}\n\
+         reply = client.chat.completions.create(model={model}, messages=messages, max_tokens=64)\n\
+         print(reply.choices[0].message.content)"
+    )
+}

@@ -1,0 +1,140 @@
+//! The `anchorite` command. Exit status: 0 success, 1 refused or failed, 2 usage.
+
+/// Writes a line to standard output. A closed pipe is an error, and no panic.
+macro_rules! say {
+    ($($text:tt)*) => {{
+        use std::io::Write as _;
+        writeln!(std::io::stdout(), $($text)*)?
+    }};
+}
+
+mod chat;
+mod connect;
+mod credentials;
+mod demo;
+mod evidence;
+mod key;
+mod proxy;
+mod serve;
+mod signals;
+
+use std::process::ExitCode;
+
+use anchorite_host::note;
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+/// Confidential LLM inference, with a cell for each tenant.
+#[derive(Parser)]
+#[command(name = "anchorite", version, after_help = "Example:\n  anchorite demo")]
+enum Command {
+    /// Run the appliance on the simulated platform, with a tour
+    #[command(after_help = "Example:\n  anchorite demo --precision q8 --dir demo")]
+    Demo(demo::Demo),
+    /// Make a tenant's key file
+    #[command(after_help = "Example:\n  anchorite keygen --out tenant.key")]
+    Keygen(credentials::Keygen),
+    /// Sign an API key for clients that reach the cell without the proxy
+    #[command(after_help = "Example:\n  anchorite token --key tenant.key --user ann --ttl 7d")]
+    Token(credentials::MakeToken),
+    /// Write a policy
+    #[command(subcommand)]
+    Policy(PolicyCommand),
+    /// Print the digest that an appliance serving this model will claim
+    #[command(
+        after_help = "Example:\n  anchorite digest HuggingFaceTB/SmolLM2-135M-Instruct --precision q8"
+    )]
+    Digest(credentials::Digest),
+    /// Check what an appliance is, and send it nothing secret
+    #[command(
+        after_help = "Example:\n  anchorite verify llm.example.com --key tenant.key --policy policy.toml"
+    )]
+    Verify(evidence::Verify),
+    /// Offer a verified appliance to OpenAI clients on this machine
+    #[command(
+        after_help = "Example:\n  anchorite proxy llm.example.com --key tenant.key --policy policy.toml"
+    )]
+    Proxy(proxy::RunProxy),
+    /// Talk to the model, one message to a line
+    #[command(
+        after_help = "Example:\n  anchorite chat llm.example.com --key tenant.key --policy policy.toml"
+    )]
+    Chat(chat::Chat),
+    /// Show, wipe or replace the KV key
+    #[command(subcommand)]
+    Key(key::KeyCommand),
+    /// Judge saved evidence
+    #[command(subcommand)]
+    Evidence(EvidenceCommand),
+    /// Run the appliance on this machine, without a VM
+    #[command(after_help = "Example:\n  anchorite serve --config anchorite.toml")]
+    Serve(serve::Serve),
+}
+
+#[derive(Subcommand)]
+enum PolicyCommand {
+    /// Write a strict, commented policy
+    #[command(
+        after_help = "Example:\n  anchorite policy init --model-digest HEX --out policy.toml"
+    )]
+    Init(credentials::PolicyInit),
+}
+
+#[derive(Subcommand)]
+enum EvidenceCommand {
+    /// Check a folder of evidence, offline
+    #[command(after_help = "Example:\n  anchorite evidence check saved --at 2026-01-31T12:00:00Z")]
+    Check(evidence::Check),
+}
+
+/// Whether the verdict that a command printed was good.
+type Passed = bool;
+
+async fn run(command: Command) -> Result<Passed> {
+    match command {
+        Command::Verify(verify) => return verify.run().await,
+        Command::Evidence(EvidenceCommand::Check(check)) => return check.run(),
+        Command::Demo(demo) => demo.run().await?,
+        Command::Keygen(keygen) => keygen.run()?,
+        Command::Token(token) => token.run()?,
+        Command::Policy(PolicyCommand::Init(init)) => init.run()?,
+        Command::Digest(digest) => digest.run()?,
+        Command::Proxy(proxy) => proxy.run().await?,
+        Command::Chat(chat) => chat.run().await?,
+        Command::Key(key) => key.run().await?,
+        Command::Serve(serve) => serve.run().await?,
+    }
+    Ok(true)
+}
+
+fn main() -> ExitCode {
+    if let Some(status) = anchorite_enclave::run_role() {
+        return status;
+    }
+    let command = Command::parse();
+    // These hold a tenant's plaintext for as long as they run. The others hold only ciphertext, or end.
+    if matches!(command, Command::Proxy(_) | Command::Demo(_)) {
+        anchorite_sys::wipe_freed_memory();
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime.map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(run(command));
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(passed) => ExitCode::from(u8::from(!passed)),
+        Err(error) => {
+            note!("error: {}", one_line(&error));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Leaves out a cause that the message before it already quotes.
+fn one_line(error: &anyhow::Error) -> String {
+    let causes = error.chain().map(|cause| cause.to_string().replace(char::is_control, " "));
+    causes
+        .reduce(|line, cause| if line.contains(&cause) { line } else { format!("{line}: {cause}") })
+        .unwrap_or_default()
+}

@@ -1,0 +1,63 @@
+use std::{convert::Infallible, env, net::SocketAddr, path::PathBuf, sync::Arc};
+
+use anchorite_client::{Client, Proxy};
+use anchorite_host::config::parse_address;
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use crate::{
+    connect::{Target, Usage, load_keys},
+    signals::Stop,
+};
+
+/// A command line is open to every user of a machine, so the key comes from the environment.
+const API_KEY_VARIABLE: &str = "ANCHORITE_PROXY_KEY";
+
+#[derive(clap::Args)]
+pub struct RunProxy {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    usage: Usage,
+    /// A loopback address. Clients need the API key in ANCHORITE_PROXY_KEY, or the one that is printed
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080", value_parser = parse_address)]
+    listen: SocketAddr,
+    /// When ready, print one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl RunProxy {
+    pub async fn run(self) -> Result<()> {
+        let mut stop = Stop::listen()?;
+        stop.or(self.serve()).await.transpose().map(drop)
+    }
+
+    async fn serve(self) -> Result<Infallible> {
+        let given = env::var(API_KEY_VARIABLE)
+            .ok()
+            .map(|key| key.trim().to_owned())
+            .filter(|key| !key.is_empty());
+        let proxy = Proxy::bind(self.listen, given.clone())
+            .await
+            .with_context(|| format!("cannot listen on {}", self.listen))?;
+        let (client, boot) = self.target.client(&self.usage).await?;
+        let (model, made_key) =
+            (&boot.claims().model.name, given.is_none().then(|| proxy.api_key()));
+        if self.json {
+            say!("{}", json!({"base_url": proxy.base_url(), "api_key": made_key, "model": model}));
+        } else {
+            say!("Verified {}, which serves {model}.", self.target.url);
+            say!("OPENAI_BASE_URL={}", proxy.base_url());
+            say!("OPENAI_API_KEY={}", made_key.unwrap_or(&format!("${API_KEY_VARIABLE}")));
+        }
+        follow_key_file(&client, self.target.key);
+        Ok(proxy.serve(client).await)
+    }
+}
+
+/// After `key rotate`, a running proxy must not lend the old key again.
+pub fn follow_key_file(client: &Arc<Client>, path: PathBuf) {
+    // A pipe cannot be read twice.
+    client.follow_keys(move || path.is_file().then(|| load_keys(&path).ok())?);
+}

@@ -1,0 +1,116 @@
+use std::{net::TcpListener, path::PathBuf};
+
+use anchorite_host::{
+    Appliance, Booted,
+    config::Config,
+    files::{self, Readers},
+    note,
+};
+use anchorite_verify::PolicySeed;
+use anyhow::{Context, Result};
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{connect::SIMULATED_WARNING, one_line, signals::Stop};
+
+#[derive(clap::Args)]
+pub struct Serve {
+    /// The config file. SIGHUP reads its tenants again
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// On the simulated platform, write a policy that accepts this appliance
+    #[arg(long, value_name = "FILE")]
+    write_policy: Option<PathBuf>,
+    /// When ready, print one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// The policy for a simulated boot. A real one's comes from its image, never from its operator.
+pub fn policy_seed(booted: &Booted) -> Result<PolicySeed> {
+    let simulator =
+        booted.simulator.as_ref().context("only a simulated appliance can write its own policy")?;
+    Ok(PolicySeed {
+        simulated_root: Some(simulator.root()),
+        measurements: vec![simulator.measurement()],
+        model_digests: vec![booted.model_digest],
+        any_model: false,
+    })
+}
+
+impl Serve {
+    pub async fn run(self) -> Result<()> {
+        let (mut stop, mut hangups) = (Stop::listen()?, signal(SignalKind::hangup())?);
+        let config = Config::load(&self.config)?;
+        let listener = TcpListener::bind(config.listen)
+            .with_context(|| format!("cannot listen on {}", config.listen))?;
+        let Some(started) = stop.or(Appliance::start(&config, listener)).await else {
+            return Ok(());
+        };
+        let (mut appliance, booted) = started?;
+        let serving = async {
+            self.announce(&config, &booted)?;
+            loop {
+                tokio::select! {
+                    error = appliance.failure() => return Err(error),
+                    _ = hangups.recv() => self.reload(&mut appliance).await?,
+                }
+            }
+        };
+        let outcome = stop.or(serving).await;
+        stop.or(appliance.stop()).await;
+        outcome.unwrap_or(Ok(()))
+    }
+
+    fn announce(&self, config: &Config, booted: &Booted) -> Result<()> {
+        if let Some(path) = &self.write_policy {
+            files::replace(
+                path,
+                &anchorite_verify::policy_template(&policy_seed(booted)?),
+                Readers::Anyone,
+            )?;
+        }
+        if booted.simulator.is_some() {
+            note!("{SIMULATED_WARNING}");
+        }
+        let Booted { address, model_name, model_digest, sandbox, simulator } = booted;
+        let root = simulator.as_ref().map(|simulator| simulator.root());
+        let measurement =
+            simulator.as_ref().map(|simulator| simulator.measurement().launch_digest());
+        if self.json {
+            let ready = json!({
+                "endpoint": format!("https://{address}"), "model": model_name, "model_digest": model_digest,
+                "sandbox": sandbox, "simulated_root": root, "measurement": measurement,
+            });
+            say!("{ready}");
+            return Ok(());
+        }
+        say!("model digest:   {model_digest} ({})", config.precision());
+        say!(
+            "sandbox:        {}",
+            sandbox.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+        );
+        if let Some((root, measurement)) = root.zip(measurement) {
+            say!("simulated root: {root}\nmeasurement:    {measurement}");
+        }
+        for tenant in &config.tenants {
+            say!("tenant:         {} {}", tenant.id(), tenant.name);
+        }
+        say!("Serving {model_name} on https://{address}");
+        Ok(())
+    }
+
+    /// A config with a mistake changes nothing.
+    async fn reload(&self, appliance: &mut Appliance) -> Result<()> {
+        match Config::load(&self.config) {
+            Ok(config) => {
+                for refusal in appliance.set_roster(&config).await? {
+                    note!("warning: {refusal}");
+                }
+                note!("The tenants are reloaded. Other settings change at the next start.");
+            }
+            Err(error) => note!("warning: the tenants are left as they were: {}", one_line(&error)),
+        }
+        Ok(())
+    }
+}
