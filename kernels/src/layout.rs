@@ -14,13 +14,22 @@ const CACHE_LINE: usize = 64;
 pub struct Matrix {
     offset: usize,
     pub format: Format,
-    pub panels: usize,
+    pub rows: usize,
     pub columns: usize,
 }
 
 impl Matrix {
     pub fn panel_bytes(&self) -> usize {
         panel::bytes(self.format, self.columns)
+    }
+
+    /// `rows` rows from `start`, which begins a panel.
+    pub fn part(&self, start: usize, rows: usize) -> Self {
+        Self { offset: self.panel(start / PANEL).start, rows, ..*self }
+    }
+
+    pub fn panels(&self) -> usize {
+        self.rows.div_ceil(PANEL)
     }
 
     pub fn panel(&self, index: usize) -> Range<usize> {
@@ -64,7 +73,7 @@ pub struct Layer {
     pub key_norm: Vector,
     pub attention_out: Matrix,
     pub mlp_norm: Vector,
-    /// Panels of the gate and up projections by turns.
+    /// The rows of the gate projection, then those of the up projection.
     pub gate_up: Matrix,
     pub down: Matrix,
 }
@@ -138,8 +147,7 @@ impl Cursor {
     }
 
     fn matrix(&mut self, format: Format, rows: usize, columns: usize) -> Matrix {
-        let panels = rows.div_ceil(PANEL);
-        let offset = self.take(panels * panel::bytes(format, columns));
-        Matrix { offset, format, panels, columns }
+        let offset = self.take(rows.div_ceil(PANEL) * panel::bytes(format, columns));
+        Matrix { offset, format, rows, columns }
     }
 }

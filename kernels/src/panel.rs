@@ -6,10 +6,10 @@
 //! - `Q4`: as `Q8`, but each run of 64 weights fills 16 words of 16 bits: weight `i` is the
 //!   signed nibble `i / 16` of word `i % 16`.
 
-use half::{bf16, f16};
+use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use crate::Format;
-use crate::vector::{ROUNDER, magnitude, reduce, vectorised};
+use crate::vector::{ROUNDER, magnitude, vectorised};
 
 /// Rows in a panel.
 pub const PANEL: usize = 16;
@@ -58,21 +58,24 @@ impl Source {
 /// Stores one row in a panel that began as zeros.
 pub fn pack_row(format: Format, panel: &mut [u8], row: usize, values: &[f32]) {
     let groups = panel.chunks_exact_mut(bytes(format, GROUP));
+    let mut levels = [0; GROUP];
     for (group, values) in groups.zip(values.as_chunks::<GROUP>().0) {
-        if format == Format::Bf16 {
-            for (column, &value) in values.iter().enumerate() {
-                let at = bf16_place(row, column);
-                group[at..at + 2].copy_from_slice(&bf16::from_f32(value).to_le_bytes());
+        match format {
+            Format::Bf16 => {
+                for (column, &value) in values.iter().enumerate() {
+                    let at = bf16_place(row, column);
+                    group[at..at + 2].copy_from_slice(&bf16::from_f32(value).to_le_bytes());
+                }
             }
-            continue;
-        }
-        let (scale, levels) =
-            quantise_group(values, if format == Format::Q8 { 128.0 } else { 8.0 });
-        group[2 * row..][..2].copy_from_slice(&scale.to_le_bytes());
-        for (column, level) in levels.into_iter().enumerate() {
-            let (at, shift) = level_place(format, row, column);
-            group[at] |=
-                if format == Format::Q8 { level as u8 } else { (level as u8 & 15) << shift };
+            Format::Q8 | Format::Q4 => {
+                let (reach, bits) = if format == Format::Q8 { (128.0, 255) } else { (8.0, 15) };
+                let scale = quantise_group(values, reach, &mut levels);
+                group[2 * row..][..2].copy_from_slice(&scale.to_le_bytes());
+                for (column, &level) in levels.iter().enumerate() {
+                    let (at, shift) = level_place(format, row, column);
+                    group[at] |= (level as u8 & bits) << shift;
+                }
+            }
         }
     }
 }
@@ -109,27 +112,41 @@ fn level_place(format: Format, row: usize, column: usize) -> (usize, usize) {
     }
 }
 
+/// The nearest level from `-reach` to `reach - 1`, plus [`ROUNDER`].
+#[inline(always)]
+fn level(steps: f32, reach: f32) -> f32 {
+    let steps = if steps > -reach { steps } else { -reach };
+    ROUNDER + if steps < reach - 1.0 { steps } else { reach - 1.0 }
+}
+
 vectorised! {
-    /// Levels from `-reach` to `reach - 1`, under whichever of a few scales errs least.
-    fn quantise_group(values: &[f32; GROUP], reach: f32) -> (f16, [i8; GROUP]) {
+    /// Chooses whichever of a few scales errs least.
+    fn quantise_group(values: &[f32; GROUP], reach: f32, levels: &mut [i8; GROUP]) -> f16 {
+        const STRETCHES: [f32; 8] = [0.0, -0.25, 0.25, -0.5, 0.5, -0.75, 0.75, -1.0];
         let most = magnitude(values);
         // The negative side has one level more, so the largest weight goes there.
-        let peak = if values.contains(&most) { -most } else { most };
-        let level = |value: f32, inverse: f32| {
-            (value * inverse).clamp(-reach, reach - 1.0) + ROUNDER - ROUNDER
-        };
-        let mut best = (f32::INFINITY, f16::ZERO, 0.0);
-        for stretch in [0.0, -0.25, 0.25, -0.5, 0.5, -0.75, 0.75, -1.0] {
-            let stored = f16::from_f32(peak / (reach + stretch));
-            let scale = stored.to_f32();
-            let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
-            let miss = |value| (value - scale * level(value, inverse)).powi(2);
-            let error = reduce(values, 0.0, miss, |a, b| a + b);
-            if error < best.0 {
-                best = (error, stored, inverse);
+        let peak = if values.iter().fold(false, |any, &value| any | (value == most)) { -most } else { most };
+        let (mut stored, mut scales, mut inverses, mut errors) = ([f16::ZERO; 8], [0.0; 8], [0.0; 8], [0.0; 8]);
+        for lane in 0..8 {
+            scales[lane] = peak / (reach + STRETCHES[lane]);
+        }
+        stored.convert_from_f32_slice(&scales);
+        stored.convert_to_f32_slice(&mut scales);
+        for lane in 0..8 {
+            inverses[lane] = if scales[lane] == 0.0 { 0.0 } else { 1.0 / scales[lane] };
+        }
+        for value in values {
+            for lane in 0..8 {
+                let miss = value - scales[lane] * (level(value * inverses[lane], reach) - ROUNDER);
+                errors[lane] += miss * miss;
             }
         }
-        (best.1, values.map(|value| (level(value, best.2) + ROUNDER).to_bits() as i8))
+        let errors = std::hint::black_box(errors);
+        let best = (1..8).fold(0, |best, lane| if errors[lane] < errors[best] { lane } else { best });
+        for (out, value) in levels.iter_mut().zip(values) {
+            *out = level(value * inverses[best], reach).to_bits() as i8;
+        }
+        stored[best]
     }
 }
 

@@ -8,11 +8,12 @@
 #[path = "../tests/support/mod.rs"]
 mod support;
 
-use std::{io, process::ExitCode, time::Instant};
+use std::{io, process::ExitCode, time::Duration};
 
 use anchorite_engine::Settings;
 use anchorite_loader::testing;
 use anchorite_wire::engine::JobSpec;
+use rustix::time::{ClockId, clock_gettime};
 use serde_json::json;
 use support::*;
 
@@ -29,10 +30,13 @@ fn main() -> ExitCode {
         _ => Box::new(works.iter().cloned()),
     };
     for work in works {
-        let Some(rate) = measure(&weights, Settings { threads, ..ROOMY }, &work) else {
+        let Some([wall, cpu]) = measure(&weights, Settings { threads, ..ROOMY }, &work) else {
             return usage();
         };
-        println!("{}", json!({"work": work, "tokens_per_second": rate.round()}));
+        println!(
+            "{}",
+            json!({"work": work, "tokens_per_second": wall, "tokens_per_cpu_second": cpu})
+        );
     }
     ExitCode::SUCCESS
 }
@@ -42,7 +46,7 @@ fn usage() -> ExitCode {
     ExitCode::from(2)
 }
 
-fn measure(weights: &[u8], settings: Settings, work: &str) -> Option<f64> {
+fn measure(weights: &[u8], settings: Settings, work: &str) -> Option<[f64; 2]> {
     let job = |seed, len, reply| JobSpec { logprobs: None, ..greedy(prompt(seed, len), reply) };
     let decode = |cell: &mut Cell, depth| {
         let id = cell.submit(job(0, depth, 129));
@@ -73,8 +77,10 @@ fn measure(weights: &[u8], settings: Settings, work: &str) -> Option<f64> {
     })
 }
 
-fn rate<T>(tokens: u32, work: impl FnOnce() -> T) -> f64 {
-    let start = Instant::now();
+/// By the wall clock, and by CPU time, which other programs disturb less.
+fn rate<T>(tokens: u32, work: impl FnOnce() -> T) -> [f64; 2] {
+    let now = |clock| Duration::try_from(clock_gettime(clock)).unwrap_or_default().as_secs_f64();
+    let starts = [ClockId::Monotonic, ClockId::ProcessCPUTime].map(|clock| (clock, now(clock)));
     work();
-    f64::from(tokens) / start.elapsed().as_secs_f64()
+    starts.map(|(clock, start)| (10.0 * f64::from(tokens) / (now(clock) - start)).round() / 10.0)
 }

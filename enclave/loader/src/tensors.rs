@@ -9,34 +9,27 @@ use crate::{LoadError, read_exact, safetensors::Tensor};
 
 pub enum Place {
     Vector(Vector),
-    /// Fills panel `first` of the matrix, and every `step`th after it.
-    Panels {
-        matrix: Matrix,
-        rows: usize,
-        first: usize,
-        step: usize,
-    },
+    Matrix(Matrix),
 }
 
 impl Place {
     pub fn shape(&self) -> Vec<u64> {
         match self {
             Self::Vector(vector) => vec![vector.len as u64],
-            Self::Panels { matrix, rows, .. } => vec![*rows as u64, matrix.columns as u64],
+            Self::Matrix(matrix) => vec![matrix.rows as u64, matrix.columns as u64],
         }
     }
 }
 
 /// Every tensor that the model must have, by its name in transformers.
 pub fn places(layout: &Layout) -> BTreeMap<String, Place> {
-    let config = &layout.config;
-    let panels = |matrix, rows, first, step| Place::Panels { matrix, rows, first, step };
+    let (config, inner) = (&layout.config, layout.config.intermediate);
     let mut places = BTreeMap::from([
-        ("model.embed_tokens.weight".into(), panels(layout.embedding, config.vocab, 0, 1)),
+        ("model.embed_tokens.weight".into(), Place::Matrix(layout.embedding)),
         ("model.norm.weight".into(), Place::Vector(layout.final_norm)),
     ]);
     if !config.tied {
-        places.insert("lm_head.weight".into(), panels(layout.output, config.vocab, 0, 1));
+        places.insert("lm_head.weight".into(), Place::Matrix(layout.output));
     }
     for (index, layer) in layout.layers.iter().enumerate() {
         let mut add =
@@ -48,7 +41,7 @@ pub fn places(layout: &Layout) -> BTreeMap<String, Place> {
         {
             add(
                 &format!("self_attn.{name}_proj.weight"),
-                panels(layer.qkv, rows, start / PANEL, 1),
+                Place::Matrix(layer.qkv.part(start, rows)),
             );
             if config.qkv_bias {
                 add(
@@ -62,11 +55,11 @@ pub fn places(layout: &Layout) -> BTreeMap<String, Place> {
             add("self_attn.q_norm.weight", Place::Vector(layer.query_norm));
             add("self_attn.k_norm.weight", Place::Vector(layer.key_norm));
         }
-        add("self_attn.o_proj.weight", panels(layer.attention_out, config.hidden, 0, 1));
+        add("self_attn.o_proj.weight", Place::Matrix(layer.attention_out));
         add("post_attention_layernorm.weight", Place::Vector(layer.mlp_norm));
-        add("mlp.gate_proj.weight", panels(layer.gate_up, config.intermediate, 0, 2));
-        add("mlp.up_proj.weight", panels(layer.gate_up, config.intermediate, 1, 2));
-        add("mlp.down_proj.weight", panels(layer.down, config.hidden, 0, 1));
+        add("mlp.gate_proj.weight", Place::Matrix(layer.gate_up.part(0, inner)));
+        add("mlp.up_proj.weight", Place::Matrix(layer.gate_up.part(inner, inner)));
+        add("mlp.down_proj.weight", Place::Matrix(layer.down));
     }
     places
 }
@@ -121,7 +114,7 @@ impl<'a> Packer<'a> {
 
         let (rows, columns) = match place {
             Place::Vector(vector) => (1, vector.len),
-            Place::Panels { matrix, rows, .. } => (rows, matrix.columns),
+            Place::Matrix(matrix) => (matrix.rows, matrix.columns),
         };
         let (mut bytes, mut values) = (Vec::new(), vec![0.0; columns]);
         for (index, start) in (0..rows).step_by(PANEL).enumerate() {
@@ -133,8 +126,8 @@ impl<'a> Packer<'a> {
                 }
                 match place {
                     Place::Vector(vector) => vector.write(self.weights, &values),
-                    Place::Panels { matrix, first, step, .. } => {
-                        let panel = &mut self.weights[matrix.panel(first + index * step)];
+                    Place::Matrix(matrix) => {
+                        let panel = &mut self.weights[matrix.panel(index)];
                         panel::pack_row(matrix.format, panel, row, &values);
                     }
                 }

@@ -58,20 +58,23 @@ impl Isa {
         if self.avx2 { "avx2" } else { "portable" }
     }
 
-    /// Sets `out[i]` to the panel times row `i` of the input.
+    /// Fills `out`, as `[panel][row]`, with each panel times each row of the input.
     pub(super) fn multiply(
         self,
         format: Format,
-        panel: &[u8],
+        panels: &[&[u8]],
         input: Input,
         out: &mut [[f32; PANEL]],
     ) {
         #[cfg(target_arch = "x86_64")]
         if self.avx2 {
             // SAFETY: only `detect` sets the flag, having found the instructions.
-            return unsafe { avx2::multiply(format, panel, input, out) };
+            return unsafe { avx2::multiply(format, panels, input, out) };
         }
-        portable::multiply(format, panel, input, out);
+        let rows = out.len() / panels.len();
+        for (panel, out) in panels.iter().zip(out.chunks_exact_mut(rows)) {
+            portable::multiply(format, panel, input, out);
+        }
     }
 
     /// Adds to each of up to [`TILE`] rows of `out` the strips, end to end, times that of `input`.
@@ -109,35 +112,34 @@ mod tests {
     fn panel_products_match_the_portable_path_and_the_definition() {
         let mut rng = fastrand::Rng::with_seed(1);
         for (format, rounding) in [(Format::Bf16, 0.002), (Format::Q8, 0.004), (Format::Q4, 0.07)] {
-            for rows in 1..=20 {
+            for (rows, count) in (1..=20).flat_map(|rows| (1..=4).map(move |count| (rows, count))) {
                 let columns = 32 * rng.usize(1..6);
                 let (mut matrix, mut floats) =
-                    (random(&mut rng, PANEL * columns), random(&mut rng, rows * columns));
+                    (random(&mut rng, count * PANEL * columns), random(&mut rng, rows * columns));
                 // The largest sum that a group can reach.
                 matrix[..32].fill(1.0);
                 floats[..32].fill(1.0);
-                let mut packed = vec![0; panel::bytes(format, columns)];
+                let mut packed = vec![vec![0; panel::bytes(format, columns)]; count];
                 for (row, values) in matrix.chunks(columns).enumerate() {
-                    panel::pack_row(format, &mut packed, row, values);
+                    panel::pack_row(format, &mut packed[row / PANEL], row % PANEL, values);
                 }
+                let packed: Vec<_> = packed.iter().map(Vec::as_slice).collect();
                 let mut levels = vec![0; rows * columns];
                 let pairs = floats.chunks(columns).zip(levels.chunks_mut(columns));
                 let steps: Vec<_> =
                     pairs.map(|(floats, levels)| vector::quantise(floats, levels)).collect();
                 let input = Input { columns, floats: &floats, levels: &levels, steps: &steps };
                 let [fast, portable] = [Isa::detect(), Isa::PORTABLE].map(|isa| {
-                    let mut out = vec![[f32::NAN; PANEL]; rows];
+                    let mut out = vec![[f32::NAN; PANEL]; count * rows];
                     isa.multiply(format, &packed, input, &mut out);
                     out.concat()
                 });
                 assert_close(&fast, &portable);
                 for (index, got) in fast.iter().enumerate() {
-                    let weights = &matrix[index % PANEL * columns..][..columns];
-                    let exact: f32 = weights
-                        .iter()
-                        .zip(&floats[index / PANEL * columns..])
-                        .map(|(a, b)| a * b)
-                        .sum();
+                    let (panel, row) = (index / PANEL / rows, index / PANEL % rows);
+                    let weights = &matrix[(panel * PANEL + index % PANEL) * columns..][..columns];
+                    let exact: f32 =
+                        weights.iter().zip(&floats[row * columns..]).map(|(a, b)| a * b).sum();
                     assert!((got - exact).abs() < 2.0 * rounding * (columns as f32).sqrt());
                 }
             }

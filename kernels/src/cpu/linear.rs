@@ -9,12 +9,14 @@ use crate::layout::Matrix;
 use crate::panel::PANEL;
 use crate::{Format, MAX_ROWS, vector};
 
+const MAX_STREAMS: usize = 4;
+
 /// What to do with a product.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Output {
     Store,
     Add,
-    /// Panels come in pairs, gate and up, and each pair gives one panel of output.
+    /// The matrix's first half is gates, and its second half what they let through.
     SwiGlu,
 }
 
@@ -60,40 +62,35 @@ impl<'w> Linear<'w> {
         });
     }
 
-    /// Multiplies the loaded rows into rows of `out` that are `width` long.
-    pub fn apply(
-        &self,
-        team: &mut Team,
-        matrix: &Matrix,
-        output: Output,
-        out: &mut Buffer<f32>,
-        width: usize,
-    ) {
+    /// Multiplies the loaded rows into the rows of `out`.
+    pub fn apply(&self, team: &mut Team, matrix: &Matrix, output: Output, out: &mut Buffer<f32>) {
         let Self { isa, weights, rows, .. } = *self;
         let (floats, levels, steps) = (&*self.floats, &*self.levels, &*self.steps);
         let input = Input { columns: matrix.columns, floats, levels, steps };
-        let panels = if output == Output::SwiGlu { 2 } else { 1 };
+        let streams = streams(matrix.panels(), rows, output);
+        let items = matrix.panels() / streams;
         let cost = (matrix.panel_bytes() * BYTE_COST).max(rows * PANEL * matrix.columns);
+        let width = if output == Output::SwiGlu { matrix.rows / 2 } else { matrix.rows };
         let out = out.split();
-        team.run(matrix.panels / panels, cost * panels, |item| {
-            let multiply = |panel, out: &mut [[f32; PANEL]]| {
-                isa.multiply(matrix.format, &weights[matrix.panel(panel)], input, out);
-            };
-            with_scratch(2 * rows, |scratch| {
-                let (products, ups) = scratch.split_at_mut(rows);
-                multiply(item * panels, products);
+        team.run(items, cost * streams, |item| {
+            let mut panels = [&weights[..0]; MAX_STREAMS];
+            for (stream, panel) in panels[..streams].iter_mut().enumerate() {
+                *panel = &weights[matrix.panel(stream * items + item)];
+            }
+            with_scratch(streams * rows, |mut products| {
+                isa.multiply(matrix.format, &panels[..streams], input, products);
                 if output == Output::SwiGlu {
-                    multiply(item * panels + 1, ups);
-                    vector::swiglu(products.as_flattened_mut(), ups.as_flattened());
+                    let (gates, ups) = products.split_at_mut(products.len() / 2);
+                    vector::swiglu(gates.as_flattened_mut(), ups.as_flattened());
+                    products = gates;
                 }
-                let len = PANEL.min(width - item * PANEL);
-                for (row, products) in products.iter().enumerate() {
-                    // SAFETY: these columns of every row belong to this item alone.
-                    let out = unsafe { out.part(row * width + item * PANEL, len) };
-                    match (output, out.first_chunk_mut()) {
-                        (Output::Add, _) => out.iter_mut().zip(products).for_each(|(a, b)| *a += b),
-                        (_, Some(whole)) => *whole = *products,
-                        (_, None) => out.copy_from_slice(&products[..len]),
+                for (stream, products) in products.chunks_exact(rows).enumerate() {
+                    let column = (stream * items + item) * PANEL;
+                    for (row, products) in products.iter().enumerate() {
+                        // SAFETY: these columns of every row belong to this item alone.
+                        let out =
+                            unsafe { out.part(row * width + column, PANEL.min(width - column)) };
+                        deliver(products, output, out);
                     }
                 }
             });
@@ -101,12 +98,37 @@ impl<'w> Linear<'w> {
     }
 }
 
+/// How many panels an item reads side by side, each from its own stretch of the matrix.
+///
+/// A few rows leave a core waiting for memory, and its prefetchers fetch much more from several
+/// long streams than from one.
+fn streams(panels: usize, rows: usize, output: Output) -> usize {
+    let least = if output == Output::SwiGlu { 2 } else { 1 };
+    let shares_well = |items: usize| items.is_multiple_of(2) || items > 16;
+    (least..=MAX_STREAMS / rows)
+        .rfind(|&n| n.is_multiple_of(least) && panels.is_multiple_of(n) && shares_well(panels / n))
+        .unwrap_or(least)
+}
+
+/// `out` is short only where a vocabulary ends within a panel.
+fn deliver(products: &[f32; PANEL], output: Output, out: &mut [f32]) {
+    match out.first_chunk_mut::<PANEL>() {
+        Some(out) if output == Output::Add => {
+            *out = std::array::from_fn(|at| out[at] + products[at])
+        }
+        Some(out) => *out = *products,
+        None => out.copy_from_slice(&products[..out.len()]),
+    }
+}
+
 /// Decoding would spend longer clearing the largest scratch than using it.
 fn with_scratch(len: usize, work: impl FnOnce(&mut [[f32; PANEL]])) {
-    const SMALL: usize = 16;
-    if len <= SMALL {
-        work(&mut [[0.0; PANEL]; SMALL][..len]);
-    } else {
-        work(&mut [[0.0; PANEL]; 2 * MAX_ROWS][..len]);
+    #[repr(align(64))]
+    struct Aligned<const LEN: usize>([[f32; PANEL]; LEN]);
+
+    match len {
+        ..=16 => work(&mut Aligned([[0.0; PANEL]; 16]).0[..len]),
+        17..=MAX_ROWS => work(&mut Aligned([[0.0; PANEL]; MAX_ROWS]).0[..len]),
+        _ => work(&mut Aligned([[0.0; PANEL]; 2 * MAX_ROWS]).0[..len]),
     }
 }

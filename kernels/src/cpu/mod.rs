@@ -122,7 +122,7 @@ impl Backend for Cpu<'_> {
             linear.load(team, &layer.qkv, rows, |row, out| {
                 normed(residual, layer.attention_norm, row, out)
             });
-            linear.apply(team, &layer.qkv, Output::Store, inner, layout.config.qkv_width());
+            linear.apply(team, &layer.qkv, Output::Store, inner);
             attention.store(team, batch, (index, layer), weights, inner);
 
             // With the last KV stored, only the rows that get logits matter.
@@ -140,22 +140,22 @@ impl Backend for Cpu<'_> {
             linear.load(team, &layer.attention_out, rows, |row, out| {
                 attention.merge(batch, if last { outputs[row] as usize } else { row }, out);
             });
-            linear.apply(team, &layer.attention_out, Output::Add, residual, hidden);
+            linear.apply(team, &layer.attention_out, Output::Add, residual);
 
             linear.load(team, &layer.gate_up, rows, |row, out| {
                 normed(residual, layer.mlp_norm, row, out)
             });
-            linear.apply(team, &layer.gate_up, Output::SwiGlu, inner, intermediate);
+            linear.apply(team, &layer.gate_up, Output::SwiGlu, inner);
             linear.load(team, &layer.down, rows, |row, out| {
                 out.copy_from_slice(&inner[row * intermediate..][..intermediate]);
             });
-            linear.apply(team, &layer.down, Output::Add, residual, hidden);
+            linear.apply(team, &layer.down, Output::Add, residual);
         }
         team.checkpoint();
         linear.load(team, &layout.output, rows, |row, out| {
             normed(residual, layout.final_norm, row, out)
         });
-        linear.apply(team, &layout.output, Output::Store, logits, vocab);
+        linear.apply(team, &layout.output, Output::Store, logits);
         Ok(&logits[..rows * vocab])
     }
 
