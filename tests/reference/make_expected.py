@@ -40,7 +40,10 @@ LLAMA3_ROPE = {
 }
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {"model_type": "llama", "num_key_value_heads": 4},
-    "llama-linear": {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 4.0}},
+    "llama-linear": {
+        "model_type": "llama",
+        "rope_scaling": {"type": "linear", "factor": 4.0},
+    },
     "llama3": {
         "model_type": "llama",
         "head_dim": 32,
@@ -48,8 +51,16 @@ MODELS: dict[str, dict[str, Any]] = {
         "rope_theta": 500000.0,
         "rope_scaling": LLAMA3_ROPE,
     },
-    "mistral": {"model_type": "mistral", "num_key_value_heads": 1, "sliding_window": 37},
-    "mistral-no-window": {"model_type": "mistral", "sliding_window": None, "rms_norm_eps": 0.01},
+    "mistral": {
+        "model_type": "mistral",
+        "num_key_value_heads": 1,
+        "sliding_window": 37,
+    },
+    "mistral-no-window": {
+        "model_type": "mistral",
+        "sliding_window": None,
+        "rms_norm_eps": 0.01,
+    },
     "qwen2": {
         "model_type": "qwen2",
         "hidden_size": 224,
@@ -77,13 +88,19 @@ def weights(name: str) -> Iterator[float]:
     while True:
         state = step(state)
         byte = state >> 56
-        yield 0.5 + byte // 2 / 128 if name.endswith("norm.weight") else (byte - 128) / 512
+        yield (
+            0.5 + byte // 2 / 128
+            if name.endswith("norm.weight")
+            else (byte - 128) / 512
+        )
 
 
 def logits(config: dict[str, Any]) -> list[list[float]]:
     # transformers rewrites the nested settings that it is given.
     settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
-    model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_config(
+        settings, attn_implementation="eager"
+    )
     with torch.no_grad():
         for name, tensor in model.named_parameters():
             values = list(islice(weights(name), tensor.numel()))
@@ -94,13 +111,18 @@ def logits(config: dict[str, Any]) -> list[list[float]]:
 
 def main() -> None:
     head = {
-        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
+        "versions": {
+            "torch": torch.__version__,
+            "transformers": transformers.__version__,
+        },
         "seed": SEED,
         "tokens": TOKENS,
         "positions": POSITIONS,
     }
     lines = [
-        json.dumps({"name": name, "config": BASE | changes, "logits": logits(BASE | changes)})
+        json.dumps(
+            {"name": name, "config": BASE | changes, "logits": logits(BASE | changes)}
+        )
         for name, changes in MODELS.items()
     ]
     text = json.dumps(head)[:-1] + ', "models": [\n' + ",\n".join(lines) + "\n]}\n"
