@@ -1,9 +1,11 @@
+//! The policy file and the simulator's file.
 #![no_main]
 
+use anchorite_platform::Simulator;
 use anchorite_verify::Policy;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Err(error) = Policy::from_file(bytes) {
-        assert!(!error.to_string().contains('\n'));
+    for error in [Policy::from_file(bytes).err(), Simulator::from_file(bytes).err()] {
+        assert!(error.is_none_or(|error| !error.to_string().contains('\n')));
     }
 });

@@ -34,6 +34,8 @@ pub struct Appraisal {
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Facts {
     pub format: Option<Format>,
+    /// Whether a root was recognised, so that `simulated` is known.
+    pub rooted: bool,
     pub simulated: bool,
     pub measurement: Option<Measurement>,
     pub report_data: Option<Hex<64>>,
@@ -288,13 +290,14 @@ impl<'a> Judge<'a> {
         let seen = format!("{} with fingerprint {fingerprint}", root.name());
         if pinned.contains(&fingerprint.to_string().as_str()) {
             self.pass(format_args!("vendor's root: {seen}"));
+            self.facts.rooted = true;
             return Ok(());
         }
         let named = self.policy.simulated_root;
         if named != Some(fingerprint) && !root.says_simulated() {
             return Err(Refusal::Root(found(listed(pinned, " or "), seen)));
         }
-        self.facts.simulated = true;
+        (self.facts.rooted, self.facts.simulated) = (true, true);
         let expected = match named {
             Some(named) => format!("a vendor's root or the simulated root {named}"),
             None => "a hardware vendor's root".into(),

@@ -119,7 +119,8 @@ impl Judge<'_> {
             Some(Format::Tdx) => Platform::Tdx,
             _ => Platform::Snp,
         };
-        if claims.platform != signer {
+        // Evidence without a recognised root is already refused.
+        if self.facts.rooted && claims.platform != signer {
             let expected = format!("claims that say {signer}, as the evidence does");
             self.refuse(Refusal::Platform(found(expected, claims.platform)));
         }

@@ -127,14 +127,13 @@ fn check(judge: &mut Judge, files: &Files) -> Result<(), Refusal> {
         }
         (Some(_), None) => return Err(Refusal::Missing(found("a CPU's report", "only a GPU's"))),
         (None, cpu) => {
-            if let Some(cpu) = &cpu {
-                judge.cpu(cpu, &collateral);
+            match &cpu {
+                Some(cpu) => judge.cpu(cpu, &collateral),
+                None => judge.unchecked("the guest: this folder holds no CPU evidence"),
             }
             if let Some(gpu) = &gpu {
                 judge.gpu(gpu, &collateral, None);
-                judge.unchecked(
-                    "the GPU's mode and its guest: only a connection's claims show them",
-                );
+                judge.unchecked("the GPU's mode: only the claims of a connection show it");
             } else if judge.policy.gpu.required {
                 judge.refuse(Refusal::GpuMissing(found("GPU evidence", "none")));
             }

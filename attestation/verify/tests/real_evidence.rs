@@ -1,5 +1,8 @@
 //! Evidence that real hardware signed. `EVIDENCE_DIR` names a folder of cases, each of which has
 //! the files that `evidence check` reads and an `expected.json`.
+//!
+//! Every byte of each report and quote is changed in turn, and a sample of the collateral's.
+//! `EVIDENCE_EVERY_BYTE=1` changes all of those too, which takes several minutes.
 
 use std::{
     fs,
@@ -8,13 +11,13 @@ use std::{
 };
 
 use anchorite_verify::{
-    Appraisal, Check, Files, Policy, check_evidence,
+    Appraisal, Check, Files, Policy, PolicySeed, check_evidence,
     nvidia::{self, Rim},
     pki::{Chain, to_pem},
-    tdx,
+    policy_template, tdx,
 };
 use data_encoding::{BASE64, HEXLOWER};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 struct Case {
     name: String,
@@ -88,7 +91,9 @@ impl Case {
         let accepted =
             |files: &Files| check_evidence(files, None, self.time("valid_at")).accepted();
         assert!(accepted(&files), "{}: {what} is refused even unchanged", self.name);
-        let stride = std::env::var("EVIDENCE_STRIDE").map_or(1, |text| text.parse().unwrap());
+        let every_byte =
+            what.ends_with(".bin") || std::env::var_os("EVIDENCE_EVERY_BYTE").is_some();
+        let stride = if every_byte { 1 } else { 53 };
         let changes = offsets.step_by(stride).inspect(|&offset| {
             let mut changed = bytes.to_vec();
             changed[offset] ^= 1 << (offset % 5);
@@ -261,6 +266,35 @@ fn a_policy_admits_a_vlek_and_a_vmpl_only_by_naming_both() {
     assert_eq!(codes(&case.check_under("snp.vmpl = 1")), ["Signer"]);
     assert_eq!(codes(&case.check_under("snp.signers = ['vlek']")), ["Vmpl"]);
     assert!(case.check_under("snp = { vmpl = 1, signers = ['vlek'] }").accepted());
+}
+
+/// Nobody can make these reports cover our claims, so that must be all that a connection lacks.
+#[test]
+#[ignore = "needs EVIDENCE_DIR"]
+fn current_hardware_satisfies_the_policy_that_init_writes() {
+    for (name, platform) in [("snp-milan-v5-crl", "snp"), ("tdx-v5", "tdx")] {
+        let mut case = case(name);
+        let measurements = vec![case.check().measurement().unwrap()];
+        let policy =
+            policy_template(&PolicySeed { measurements, any_model: true, ..Default::default() });
+        let hash = "00".repeat(32);
+        for (platform, refusals) in
+            [(platform, &["ReportData"][..]), ("simulated", &["ReportData", "Platform"])]
+        {
+            let claims = json!({
+                "version": 1, "tenant": "a".repeat(32), "cell_key": hash, "boot_ca": hash,
+                "release": "", "platform": platform, "isolation": "process", "wipe_delay_ms": 0,
+                "model": {"name": "", "precision": "q8", "digest": hash},
+                "sandbox": ["seccomp", "landlock"], "traffic_shaping": "none",
+                "device": "cpu", "weight_placement": "sealed",
+            });
+            let binding = json!({"nonce": hash, "exporter": hash});
+            let connection =
+                json!({"version": 1, "binding": binding, "claims": claims.to_string()});
+            case.files.insert("connection.json".into(), connection.to_string().into());
+            assert_eq!(codes(&case.check_under(&policy)), refusals, "{name}");
+        }
+    }
 }
 
 #[test]

@@ -25,6 +25,7 @@ pub struct Certificate {
     der: Vec<u8>,
     signed: Signed,
     name: String,
+    issuer_name: String,
     pub(crate) serial: Vec<u8>,
     pub(crate) issuer: Vec<u8>,
     pub(crate) subject: Vec<u8>,
@@ -75,6 +76,7 @@ impl Certificate {
             der: der.to_vec(),
             signed,
             name: common_name(x509.subject()),
+            issuer_name: common_name(x509.issuer()),
             serial: x509.raw_serial().to_vec(),
             issuer: x509.issuer().as_raw().to_vec(),
             subject: x509.subject().as_raw().to_vec(),
@@ -103,6 +105,11 @@ impl Certificate {
     /// The subject's common name.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The issuer's common name.
+    pub fn issuer_name(&self) -> &str {
+        &self.issuer_name
     }
 
     /// The public key, without its algorithm.
@@ -200,6 +207,11 @@ impl Chain {
 
     pub fn root(&self) -> &Certificate {
         &self.0[self.0.len() - 1]
+    }
+
+    /// When the first of its certificates does.
+    pub fn expires(&self) -> Time {
+        self.iter().fold(self.leaf().validity.until, |first, it| first.min(it.validity.until))
     }
 
     /// Each certificate below the root, with its issuer.

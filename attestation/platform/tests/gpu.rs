@@ -1,0 +1,141 @@
+//! Admitting a GPU, against a simulated device and a stand-in for NVIDIA's library.
+
+use std::{
+    process::Command,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use anchorite_platform::{
+    Attester, Error, GpuDriver, GpuState, Nvml, SimulatedCpu, Simulator,
+    simulator::{GpuPlan, SimulatedGpu},
+};
+use anchorite_verify::{Refusal, nvidia::opaque};
+
+const SAFE: GpuState = GpuState { confidential: true, devtools: false, production: true };
+
+fn machine(plan: &GpuPlan) -> (Attester, SimulatedGpu) {
+    let simulator = Simulator::generate(SimulatedCpu::Tdx);
+    let gpu = simulator.authority().gpu(plan);
+    (Attester::simulated(simulator), gpu)
+}
+
+/// A device that can misbehave.
+struct Unsteady {
+    gpu: SimulatedGpu,
+    ignores_nonce: bool,
+    devtools: Arc<AtomicBool>,
+}
+
+impl GpuDriver for Unsteady {
+    fn state(&self) -> Result<GpuState, Error> {
+        Ok(GpuState { devtools: self.devtools.load(Ordering::SeqCst), ..SAFE })
+    }
+
+    fn chain(&self) -> Result<Vec<u8>, Error> {
+        self.gpu.chain()
+    }
+
+    fn report(&self, nonce: &[u8; 32]) -> Result<Vec<u8>, Error> {
+        self.gpu.report(if self.ignores_nonce { &[0; 32] } else { nonce })
+    }
+
+    fn set_ready(&self, ready: bool) -> Result<(), Error> {
+        self.gpu.set_ready(ready)
+    }
+}
+
+#[test]
+fn only_a_gpu_in_a_safe_mode_is_set_ready() {
+    for (state, complaint) in [
+        (SAFE, None),
+        (GpuState { confidential: false, ..SAFE }, Some("confidential mode is off")),
+        (GpuState { devtools: true, ..SAFE }, Some("developer tools are on")),
+        (GpuState { production: false, ..SAFE }, Some("it is not in a production environment")),
+    ] {
+        let (attester, gpu) = machine(&GpuPlan { state, ..GpuPlan::default() });
+        match attester.with_gpu(gpu.clone()) {
+            Ok(attester) => {
+                assert!(complaint.is_none() && attester.wanted().unwrap().nvidia.is_some())
+            }
+            Err(error) => assert!(matches!(error, Error::GpuMode(why) if Some(why) == complaint)),
+        }
+        assert_eq!(gpu.is_ready(), complaint.is_none());
+    }
+}
+
+#[test]
+fn a_gpu_whose_report_fails_is_not_set_ready() {
+    let mut plan = GpuPlan::default();
+    plan.opaque.retain(|(kind, _)| *kind != opaque::FWID);
+    let (attester, gpu) = machine(&plan);
+    assert!(matches!(attester.with_gpu(gpu.clone()), Err(Error::Evidence(Refusal::Fwid(_)))));
+    assert!(!gpu.is_ready());
+
+    let (attester, gpu) = machine(&GpuPlan::default());
+    let replaying = Unsteady { gpu: gpu.clone(), ignores_nonce: true, devtools: Arc::default() };
+    assert!(matches!(attester.with_gpu(replaying), Err(Error::Evidence(Refusal::GpuNonce(_)))));
+    assert!(!gpu.is_ready());
+}
+
+#[test]
+fn a_change_of_mode_stops_the_evidence_and_the_gpu() {
+    let ((attester, gpu), devtools) = (machine(&GpuPlan::default()), Arc::<AtomicBool>::default());
+    let device = Unsteady { gpu: gpu.clone(), ignores_nonce: false, devtools: devtools.clone() };
+    let attester = attester.with_gpu(device).unwrap();
+    assert!(attester.evidence(&[0; 64]).is_ok() && gpu.is_ready());
+    devtools.store(true, Ordering::SeqCst);
+    assert!(matches!(attester.evidence(&[0; 64]), Err(Error::GpuMode(_))));
+    assert!(!gpu.is_ready());
+}
+
+fn nvml(gpus: u32, [environment, feature, devtools]: [u32; 3]) -> Result<Nvml, Error> {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let library = folder.path().join("stand-in.so");
+    let settings = [
+        ("GPUS", gpus),
+        ("ENVIRONMENT", environment),
+        ("FEATURE", feature),
+        ("DEVTOOLS", devtools),
+    ];
+    let compiled = Command::new("cc")
+        .args(["-shared", "-fPIC", "tests/nvml_stand_in.c", "-o"])
+        .arg(&library)
+        .args(settings.map(|(name, value)| format!("-D{name}={value}")))
+        .status();
+    assert!(compiled.unwrap().success());
+    Nvml::load(library.as_os_str())
+}
+
+#[test]
+fn nvml_gives_the_state_before_the_gpu_is_ready() {
+    for (raw, state) in [
+        ([2, 1, 0], SAFE),
+        ([1, 1, 0], GpuState { production: false, ..SAFE }),
+        ([2, 0, 0], GpuState { confidential: false, ..SAFE }),
+        ([2, 1, 1], GpuState { devtools: true, ..SAFE }),
+    ] {
+        assert_eq!(nvml(1, raw).unwrap().state().unwrap(), state);
+    }
+}
+
+#[test]
+fn nvml_carries_the_nonce_the_attestation_chain_and_the_ready_state() {
+    let nvml = nvml(1, [2, 1, 0]).unwrap();
+    assert_eq!(nvml.chain().unwrap(), b"attestation");
+    assert_eq!(nvml.report(&[0; 32]).unwrap(), [0; 33]);
+    nvml.set_ready(true).unwrap();
+    assert_eq!(nvml.report(&[1; 32]).unwrap(), [1; 33]);
+}
+
+#[test]
+fn nvml_needs_its_library_and_exactly_one_gpu() {
+    for count in [0, 2] {
+        assert!(matches!(nvml(count, [2, 1, 0]), Err(Error::GpuCount(seen)) if seen == count));
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let absent = Nvml::load(folder.path().join("absent.so").as_os_str());
+    assert!(matches!(absent, Err(Error::Nvml { step: "load", .. })));
+}

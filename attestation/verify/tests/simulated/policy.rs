@@ -1,0 +1,81 @@
+//! Reading policy files.
+
+use std::time::Duration;
+
+use anchorite_protocol::Isolation;
+use anchorite_verify::{Policy, PolicySeed, policy_template};
+
+fn error(text: &str) -> String {
+    Policy::from_file(text.as_bytes()).unwrap_err().to_string()
+}
+
+#[test]
+fn an_empty_file_is_the_default() {
+    let policy = Policy::from_file(b"").unwrap();
+    assert_eq!(policy, Policy::default());
+    assert_eq!(policy.isolation(), Isolation::UNSHARED);
+    assert_eq!(policy.max_age(), Duration::from_secs(3600));
+    assert_eq!(Policy::from_file(b"max_age = 0").unwrap().max_age(), Duration::ZERO);
+}
+
+#[test]
+fn every_setting_that_the_template_suggests_is_a_real_one() {
+    let template = policy_template(&PolicySeed::default());
+    let plain = Policy::from_file(template.as_bytes()).unwrap();
+    let mut table = "";
+    let enable = |line: &'_ str| {
+        let setting =
+            line.strip_prefix("# ").filter(|it| it.contains(" = ") || it.starts_with("[["));
+        if line.starts_with('[') {
+            table = if line == "[snp]" { "snp" } else { "" };
+        }
+        let bytes = match setting.and_then(|it| it.split(' ').next()) {
+            Some("simulated_root") => 32,
+            Some("chip_ids") if table == "snp" => 64,
+            Some("chip_ids" | "min_tee_tcb_svn") => 16,
+            Some("fmspcs") => 6,
+            _ => 48,
+        };
+        setting.unwrap_or(line).replace("HEX", &"ab".repeat(bytes)) + "\n"
+    };
+    let enabled: String = template.lines().map(enable).collect();
+    assert_ne!(Policy::from_file(enabled.as_bytes()).unwrap(), plain);
+}
+
+#[test]
+fn an_unknown_key_is_an_error_in_every_table() {
+    for table in [
+        "",
+        "[snp]",
+        "[snp.min_tcb]",
+        "[snp.min_tcb.milan]",
+        "[tdx]",
+        "[gpu]",
+        "[[tdx.exceptions]]",
+        "[[tdx.measurements]]",
+    ] {
+        let error = error(&format!("{table}\nsurprise = 1"));
+        assert!(error.starts_with("line 2: unknown key `surprise`"), "{error}");
+    }
+}
+
+#[test]
+fn mistakes_are_named() {
+    for (text, words) in [
+        ("version = 2", "policies of version 1, not 2"),
+        ("isolaton = []", "the nearest is `isolation`"),
+        ("isolation = ['proces']", "the nearest is `process`"),
+        ("model_digests = 'all'", "a list of model digests, or \"any\""),
+        ("model_digests = ['ab']", "expected 64 hexadecimal digits"),
+        ("snp.measurements = ['ab']", "expected 96 hexadecimal digits"),
+        ("snp.min_tcb.milan.fmc = 1", "only turin"),
+        ("tdx.tcb_statuses = ['Revoked']", "cannot allow Revoked"),
+        ("tdx.exceptions = [{ advisory = 'A' }]", "missing key `expires`"),
+        ("tdx.exceptions = [{ advisory = 'A', expires = 'never' }]", "expected a date"),
+        ("gpu = { required = true, allow_unattested = true }", "contradict"),
+    ] {
+        assert!(error(text).contains(words), "{}", error(text));
+    }
+    let firmware_only = format!("tdx.measurements = [{{ mrtd = '{}' }}]", "ab".repeat(48));
+    assert!(error(&firmware_only).contains("missing key `rtmr0`"));
+}

@@ -1,0 +1,16 @@
+//! The JSON that Intel's and NVIDIA's services send, and `collateral.json`.
+#![no_main]
+
+use std::time::UNIX_EPOCH;
+
+use anchorite_collateral::{intel::split_reply, nvidia::unwrap_rim};
+use anchorite_verify::{Files, check_evidence, tdx::Heading};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let Some((text, _)) = split_reply(bytes, "tcbInfo") {
+        let _ = Heading::parse(text).map(|heading| heading.validity().to_string());
+    }
+    let _ = unwrap_rim(bytes);
+    let files = [("quote.bin".into(), Vec::new()), ("collateral.json".into(), bytes.into())];
+    assert!(!check_evidence(&Files::from(files), None, UNIX_EPOCH).accepted());
+});
