@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 
 use crate::reply::Thinking;
 use crate::request::{Chat, Tool, ToolChoice};
+use crate::schema::{self, SchemaBudget};
 use crate::tool_syntax::ToolSyntax;
-use crate::{ApiError, Model, schema};
+use crate::{ApiError, Model};
 
 /// All that may stand between two JSON tokens, so that a model cannot loop on whitespace.
 const JSON_SPACE: &str = r" |\n[ \t]{0,20}";
@@ -34,8 +35,13 @@ pub fn factory(model: &Model) -> Option<ParserFactory> {
     let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
     let slices = SlicedBiasComputer::general_slices();
     let mut factory = ParserFactory::new(&tokens, Default::default(), &slices).ok()?;
-    *factory.quiet().limits_mut() =
-        ParserLimits { verbose_errors: false, max_lexer_states: 50_000, ..Default::default() };
+    *factory.quiet().limits_mut() = ParserLimits {
+        verbose_errors: false,
+        max_lexer_states: 50_000,
+        // llguidance numbers symbols in 16 bits, and panics when they run out.
+        max_grammar_size: 60_000,
+        ..Default::default()
+    };
     Some(factory)
 }
 
@@ -53,26 +59,30 @@ impl Constraint {
         if chat.format.is_none() && chat.tools.is_empty() {
             return Ok(None);
         }
-        if let Some(format) = &chat.format {
-            schema::check(format, "response_format")?;
-        }
+        let mut budget = SchemaBudget::default();
+        let format = chat.format.clone().map(|format| budget.admit(format, "response_format"));
+        let options = json!({"whitespace_pattern": JSON_SPACE});
+        let format = format.transpose()?.map(|format| with_options(format, options));
         let factory = model.grammars()?;
-        let compile = |grammar| Matcher::new(factory.create_parser(grammar));
+        let compile = |grammar| Matcher::new(factory.create_parser(grammar).inspect_err(no_panic));
         let compiles =
             |schema: &Value| !compile(TopLevelGrammar::from_json_schema(schema.clone())).is_error();
 
         let mut callable = Vec::new();
         for (index, tool) in chat.tools.iter().enumerate() {
             if !matches!(chat.tool_choice, ToolChoice::Named(named) if named != index) {
-                callable.push((tool.name, arguments(tool, index, compiles)?));
+                callable.push((tool, arguments(tool, index, &mut budget, compiles)?));
             }
         }
-        let format = chat
-            .format
-            .clone()
-            .map(|format| with_options(format, json!({"whitespace_pattern": JSON_SPACE})));
         let field = if callable.is_empty() { "response_format" } else { "tools" };
-        let matcher = compile(grammar(chat, syntax, &callable, format.as_ref()));
+        let mut matcher = compile(grammar(chat, syntax, &callable, format.as_ref()));
+        if matcher.is_error() && callable.iter().any(|(tool, _)| !tool.strict) {
+            // Each tool fits, but not all of them together.
+            for (_, schema) in callable.iter_mut().filter(|(tool, _)| !tool.strict) {
+                *schema = any_arguments();
+            }
+            matcher = compile(grammar(chat, syntax, &callable, format.as_ref()));
+        }
         if matcher.is_error() {
             let format_fails = callable.is_empty() || format.is_some_and(|one| !compiles(&one));
             return Err(unenforceable(if format_fails { "response_format" } else { "tools" }));
@@ -90,7 +100,11 @@ impl Constraint {
                 model.stop_tokens.iter().for_each(|&token| all.disallow_token(token));
                 all
             }
-            _ => self.matcher.compute_mask_or_eos().map_err(|_| unenforceable(self.field))?,
+            _ => self
+                .matcher
+                .compute_mask_or_eos()
+                .inspect_err(no_panic)
+                .map_err(|_| unenforceable(self.field))?,
         };
         if let Thinking::May(tokens) = thinking {
             mask.allow_token(tokens.open);
@@ -104,8 +118,16 @@ impl Constraint {
     }
 
     pub fn advance(&mut self, token: u32) -> Result<(), ApiError> {
-        self.matcher.consume_token(token).map_err(|_| unenforceable(self.field))
+        self.matcher
+            .consume_token(token)
+            .inspect_err(no_panic)
+            .map_err(|_| unenforceable(self.field))
     }
+}
+
+/// llguidance turns its panics into errors, but a release build aborts on them. Tests must see them.
+fn no_panic(error: &impl ToString) {
+    debug_assert!(!error.to_string().starts_with("panic"), "{}", error.to_string());
 }
 
 /// llguidance's own message may quote the schema, so it is not passed on.
@@ -120,21 +142,35 @@ fn unenforceable(field: &str) -> ApiError {
 fn arguments(
     tool: &Tool,
     index: usize,
+    budget: &mut SchemaBudget,
     compiles: impl Fn(&Value) -> bool,
 ) -> Result<Value, ApiError> {
     let field = format!("tools[{index}].function.parameters");
-    let options = json!({
-        "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?",
-        "lenient": !tool.strict, "coerce_one_of": !tool.strict,
+    let checked = budget.admit(schema::arguments(tool.parameters), &field).and_then(|schema| {
+        let schema = with_options(schema, argument_options(tool.strict));
+        if compiles(&schema) {
+            return Ok(schema);
+        }
+        budget.charge_failure();
+        Err(unenforceable(&field))
     });
-    let schema = with_options(schema::arguments(tool.parameters), options.clone());
-    let checked = schema::check(&schema, &field)
-        .and_then(|()| compiles(&schema).then_some(()).ok_or_else(|| unenforceable(&field)));
     match checked {
-        Ok(()) => Ok(schema),
+        Ok(schema) => Ok(schema),
         Err(error) if tool.strict => Err(error),
-        Err(_) => Ok(with_options(json!({"type": "object"}), options)),
+        Err(_) => Ok(any_arguments()),
     }
+}
+
+fn any_arguments() -> Value {
+    with_options(json!({"type": "object"}), argument_options(true))
+}
+
+/// Arguments stay on one line, as templates replay them.
+fn argument_options(strict: bool) -> Value {
+    json!({
+        "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?",
+        "lenient": !strict, "coerce_one_of": !strict,
+    })
 }
 
 /// Replaces any options that the tenant's schema gives llguidance.
@@ -148,7 +184,7 @@ fn with_options(mut schema: Value, options: Value) -> Value {
 fn grammar(
     chat: &Chat,
     syntax: &ToolSyntax,
-    callable: &[(&str, Value)],
+    callable: &[(&Tool, Value)],
     format: Option<&Value>,
 ) -> TopLevelGrammar {
     let mut top = TopLevelGrammar::from_lark(lark(chat, syntax, callable));
@@ -162,7 +198,7 @@ fn grammar(
     top
 }
 
-fn lark(chat: &Chat, syntax: &ToolSyntax, callable: &[(&str, Value)]) -> String {
+fn lark(chat: &Chat, syntax: &ToolSyntax, callable: &[(&Tool, Value)]) -> String {
     // Answers start with a blank line after thinking, and with a space in SentencePiece.
     let mut rules = vec![r"GAP: /[ \n]{1,2}/".to_owned(), r"TEXT: /(?s:.)+/".to_owned()];
     if callable.is_empty() {
@@ -170,8 +206,8 @@ fn lark(chat: &Chat, syntax: &ToolSyntax, callable: &[(&str, Value)]) -> String 
     }
     let quote = |text: &str| Value::from(text).to_string();
     let one_of = |options: Vec<String>| format!("({})", options.join(" | "));
-    let calls = callable.iter().enumerate().map(|(index, (name, _))| {
-        format!("{} @tool{index}", quote(&format!("{name}{}", syntax.between)))
+    let calls = callable.iter().enumerate().map(|(index, (tool, _))| {
+        format!("{} @tool{index}", quote(&format!("{}{}", tool.name, syntax.between)))
     });
     rules.push(format!("call: {}", one_of(calls.collect())));
     let several = chat.parallel_calls && !matches!(chat.tool_choice, ToolChoice::Named(_));

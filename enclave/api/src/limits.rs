@@ -20,10 +20,18 @@ pub const MAX_HELD_TOKENS: usize = 4_000_000;
 /// A prompt as the chat template renders it.
 pub const MAX_PROMPT_BYTES: usize = 2 * MAX_BODY_BYTES;
 
-/// JSON values in one schema.
-pub const MAX_SCHEMA_VALUES: usize = 20_000;
+/// JSON values in all schemas of a request.
+pub const MAX_SCHEMA_VALUES: usize = 30_000;
 /// The nesting of a schema plus that of everything it refers to.
 pub const MAX_SCHEMA_NESTING: usize = 512;
-/// `minLength`, `maxItems` and their like.
-pub const MAX_SCHEMA_COUNT: u64 = 1_000_000;
-pub const MAX_PATTERN_BYTES: usize = 2048;
+pub const MAX_EXPANDED_SCHEMA_BYTES: usize = 1 << 20;
+/// Properties of one object.
+pub const MAX_PROPERTIES: usize = 500;
+/// `minLength`, `minItems` and their like.
+pub const MAX_SCHEMA_COUNT: usize = 1_000_000;
+/// Patterns in all schemas of a request, and their bytes.
+pub const MAX_PATTERNS: usize = 256;
+pub const MAX_PATTERN_BYTES: usize = 16 << 10;
+pub const MAX_PATTERN_PROPERTIES: usize = 8;
+/// Patterns that one string must meet together.
+pub const MAX_JOINT_PATTERNS: usize = 6;

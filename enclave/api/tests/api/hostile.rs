@@ -149,3 +149,74 @@ fn an_engine_is_held_to_the_job() {
     let usage = serde_json::from_str::<Value>(&exchange.finish()[0]).unwrap()["usage"].take();
     assert_eq!(usage["prompt_tokens_details"]["cached_tokens"], usage["prompt_tokens"]);
 }
+
+/// Keywords in combinations that nobody would write.
+fn keyword_soup(rng: &mut Rng, depth: u32) -> Value {
+    let numbers = json!([0, 1, 2, 3, -1, 0.5, 0.001, 1e-9, 1e15, 1e30, -1e30, 65_535, 999_999]);
+    let words = json!({
+        "type": ["object", "array", "string", "integer", "number", ["null", "integer"], []],
+        "$ref": ["#", "#/$defs/a", "#/properties/a", "#/anyOf/0"],
+        "pattern": ["", "^$", "a|", "^[^\\s\\S]", "\\bé", "(?i)^a*$", "a^", "\\x00{3}"],
+        "format": ["date-time", "uuid", "email"],
+        "required": [[], ["a"], ["a", "a", "b"], [""]],
+        "enum": [[], [""], [1, 1.0, 1e300, -0.0], [{"a": []}], [i64::MIN, u64::MAX]],
+        "const": [null, "\0", 1e-300, {"": {}}, [[]]],
+    });
+    let numeric = "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength \
+                   maxLength minItems maxItems minProperties maxProperties";
+    let mut schema = json!({});
+    for _ in 0..rng.u8(..5) {
+        let inner = |rng: &mut Rng| match depth {
+            0 => json!(rng.bool()),
+            _ => keyword_soup(rng, depth - 1),
+        };
+        let one_of =
+            |list: &Value, rng: &mut Rng| rng.choice(list.as_array().unwrap()).unwrap().clone();
+        let name = |names: &'static str, rng: &mut Rng| {
+            rng.choice(Vec::from_iter(names.split(' '))).unwrap()
+        };
+        match rng.u8(..8) {
+            0 | 1 => schema[name(numeric, rng)] = one_of(&numbers, rng),
+            2 => schema[name("items additionalProperties", rng)] = inner(rng),
+            3 => {
+                schema[name("anyOf allOf oneOf prefixItems", rng)] = json!([inner(rng), inner(rng)])
+            }
+            4 => schema[name("properties patternProperties $defs", rng)] = json!({"a": inner(rng)}),
+            _ => {
+                let (keyword, options) = rng.choice(words.as_object().unwrap()).unwrap();
+                schema[keyword] = one_of(options, rng);
+            }
+        }
+    }
+    schema
+}
+
+#[test]
+fn odd_schemas_are_followed_or_refused() {
+    let server = Server::chat("smollm2");
+    let mut followed = 0;
+    for seed in 0..1000 {
+        let mut rng = Rng::with_seed(seed);
+        let schema = keyword_soup(&mut rng, 2);
+        let request = match rng.bool() {
+            true => format(schema.clone()),
+            false => json!({"tools": [tool("t", schema.clone())], "tool_choice": "required"}),
+        };
+        let Ok(mut exchange) = server.begin(&request) else { continue };
+        let mut actions = exchange.first_masks();
+        exchange.on_event(0, Event::Started { cached_tokens: 0 }).unwrap();
+        for _ in 0..40 {
+            let Ok([Action::Mask { allowed, .. }]) = actions.as_deref() else { break };
+            let mut tokens = Mask(Some(allowed.clone())).tokens();
+            tokens.retain(|&token| token != server.id("<think>"));
+            let token = rng.choice(tokens).unwrap_or_else(|| panic!("no way on in {schema}"));
+            let scored = Scored { token, logprob: None, alternatives: Vec::new() };
+            actions = exchange.on_event(0, Event::Token(scored));
+        }
+        match actions {
+            Ok(_) => followed += 1,
+            Err(error) => assert_eq!(error.status(), 400, "{schema}"),
+        }
+    }
+    assert!(followed > 300);
+}

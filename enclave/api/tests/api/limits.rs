@@ -36,8 +36,19 @@ fn each_limit_admits_its_number_and_refuses_one_more() {
     check(MAX_CHOICES, "n", &|n| json!({"n": n}));
     check(MAX_NESTING, "body", &|n| json!({"metadata": nested(n)}));
     check(MAX_SCHEMA_VALUES, "response_format", &|n| format(json!({"examples": vec![0; n - 2]})));
-    check(MAX_SCHEMA_COUNT as usize, "response_format", &|n| {
-        format(json!({"type": "string", "maxLength": n}))
+    let properties = |count| (0..count).map(|i| (format!("^p{i}$"), true)).collect::<Value>();
+    check(MAX_PROPERTIES, "response_format", &|n| format(json!({"properties": properties(n)})));
+    check(MAX_PATTERN_PROPERTIES, "response_format", &|n| {
+        format(json!({"patternProperties": properties(n)}))
+    });
+    check(MAX_PATTERNS, "response_format", &|n| {
+        format(json!({"anyOf": vec![json!({"pattern": "a"}); n]}))
+    });
+    check(MAX_PATTERN_BYTES, "response_format", &|n| {
+        format(json!({"pattern": format!("^{}", "a".repeat(n - 1))}))
+    });
+    check(MAX_SCHEMA_COUNT, "response_format", &|n| {
+        format(json!({"type": "string", "minLength": n}))
     });
 }
 

@@ -29,6 +29,13 @@ fn case_15_costly_schemas_are_refused() {
     let chain: Value = (0..3000)
         .map(|i| (format!("d{i}"), json!({"$ref": format!("#/$defs/d{}", i + 1)})))
         .collect();
+    let twice = |i: u32| {
+        let next = json!({"$ref": format!("#/$defs/d{}", i + 1), "type": "object"});
+        (format!("d{i}"), json!({"properties": {"a": next, "b": next}}))
+    };
+    let doubling: Value = (0..40).map(twice).chain([("d40".into(), json!({}))]).collect();
+    let wide =
+        |i| json!({"properties": (0..500).map(|j| (format!("p{i}_{j}"), true)).collect::<Value>()});
     let either =
         |i| json!({"anyOf": [{"required": [format!("a{i}")]}, {"required": [format!("b{i}")]}]});
     for schema in [
@@ -36,7 +43,14 @@ fn case_15_costly_schemas_are_refused() {
         json!({"allOf": (0..40).map(either).collect::<Value>()}),
         json!({"enum": (0..30_000).collect::<Value>()}),
         json!({"type": "array", "minItems": 1_000_000_000}),
-        json!({"type": "string", "pattern": "a".repeat(3000)}),
+        json!({"type": "string", "pattern": "a".repeat(30_000)}),
+        json!({"$defs": doubling, "$ref": "#/$defs/d0"}),
+        json!({"type": "integer", "multipleOf": 4_294_967_291_u64}),
+        json!({"allOf": [{"multipleOf": 65_521}, {"multipleOf": 0.0003}]}),
+        json!({"type": "integer", "minimum": 1e300}),
+        json!({"const": [i64::MIN]}),
+        json!({"allOf": (0..40).map(|i| json!({"pattern": format!("a.{{{i}}}b")})).collect::<Value>()}),
+        json!({"anyOf": (0..55).map(wide).collect::<Value>()}),
         json!({"type": "string", "pattern": "("}),
         json!({"type": "integer", "minimum": 2, "maximum": 1}),
         json!({"$ref": "https://example.invalid/schema"}),
@@ -63,7 +77,10 @@ fn a_format_admits_only_its_own_json() {
     let node = json!({"type": "array", "items": {"$ref": "#/$defs/node"}});
     let tree = format(json!({"$defs": {"node": node}, "$ref": "#/$defs/node"}));
     assert!(server.permits(&tree, "[[], [[]]]") && !server.permits(&tree, "[1]"));
-    assert!(server.permits(&format(json!({"type": "integer"})), "12"));
+    let wide = format(json!({"type": "integer", "minimum": i64::MIN, "maximum": u64::MAX}));
+    assert!(server.permits(&wide, "-12"));
+    let price = format(json!({"type": "number", "multipleOf": 0.05}));
+    assert!(server.permits(&price, "1.25") && !server.permits(&price, "1.26"));
 }
 
 #[test]

@@ -214,7 +214,7 @@ impl Seen {
     }
 }
 
-pub struct Mask(Option<Vec<u32>>);
+pub struct Mask(pub Option<Vec<u32>>);
 
 impl Mask {
     pub fn allows(&self, token: u32) -> bool {

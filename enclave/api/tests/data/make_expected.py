@@ -21,7 +21,9 @@ SPECIAL = (
     "[TOOL_RESULTS] [/TOOL_RESULTS]"
 )
 PLAIN = "<tool_call> </tool_call> <tool_response> </tool_response> <think> </think>"
-WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+WORDS = (
+    r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 CORPUS = [
     'the tide at Brest and at Cork is high>\n{"name": "tide", "arguments": {"port": "a"}}\n',
     'Hello, user and assistant system\n\n{"ok": true, "n": [1, 2], "s": null}]  ö false',
@@ -39,18 +41,26 @@ def train(byte_level: bool) -> Tokenizer:
             ]
         )
         tokenizer.decoder = decoders.ByteLevel()
-        trainer = BpeTrainer(initial_alphabet=sorted(pre_tokenizers.ByteLevel.alphabet()))
+        trainer = BpeTrainer(
+            initial_alphabet=sorted(pre_tokenizers.ByteLevel.alphabet())
+        )
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-        tokenizer.decoder = decoders.Sequence([decoders.Metaspace(), decoders.ByteFallback()])
+        tokenizer.decoder = decoders.Sequence(
+            [decoders.Metaspace(), decoders.ByteFallback()]
+        )
         trainer = BpeTrainer(special_tokens=[f"<0x{byte:02X}>" for byte in range(256)])
     tokenizer.train_from_iterator(CORPUS, trainer)
     # Byte tokens belong to the vocabulary, and are not control tokens.
-    tokenizer = Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": []}))
+    tokenizer = Tokenizer.from_str(
+        json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": []})
+    )
     tokenizer.add_special_tokens(SPECIAL.split())
     tokenizer.add_tokens(PLAIN.split())
     begin = [("<s>", tokenizer.token_to_id("<s>"))]
-    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=begin)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=begin
+    )
     return tokenizer
 
 
@@ -61,19 +71,28 @@ def checksum(ids: list[int]) -> int:
     return total
 
 
-def expect(template: str, request: dict[str, Any], tokenizers: list[Any]) -> list[Any] | None:
+def expect(
+    template: str, request: dict[str, Any], tokenizers: list[Any]
+) -> list[Any] | None:
     """The text, then a checksum of each tokenizer's ids. None if the template refuses."""
     messages = copy.deepcopy(request["messages"])
     for message in messages:
         for call in message.get("tool_calls", []):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    options = {"chat_template": template, "tools": request.get("tools"), "return_dict": False}
+    options = {
+        "chat_template": template,
+        "tools": request.get("tools"),
+        "return_dict": False,
+    }
     options |= {"add_generation_prompt": True} | request.get("chat_template_kwargs", {})
     try:
         text = tokenizers[0].apply_chat_template(messages, tokenize=False, **options)
     except TemplateError:
         return None
-    return [text, *(checksum(one.apply_chat_template(messages, **options)) for one in tokenizers)]
+    return [
+        text,
+        *(checksum(one.apply_chat_template(messages, **options)) for one in tokenizers),
+    ]
 
 
 def applies(template: str, name: str, request: dict[str, Any]) -> bool:
@@ -86,14 +105,18 @@ def applies(template: str, name: str, request: dict[str, Any]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("templates", nargs="?", type=Path, default=HERE / "templates")
-    parser.add_argument("--train", action="store_true", help="make the test tokenizers anew")
+    parser.add_argument(
+        "--train", action="store_true", help="make the test tokenizers anew"
+    )
     arguments = parser.parse_args()
     files = [HERE / "tokenizer_bytes.json", HERE / "tokenizer_pieces.json"]
     if arguments.train:
         for file, byte_level in zip(files, [True, False], strict=True):
             train(byte_level).save(str(file), pretty=False)
     tokenizers = [
-        PreTrainedTokenizerFast(tokenizer_file=str(file), bos_token="<s>", eos_token="</s>")
+        PreTrainedTokenizerFast(
+            tokenizer_file=str(file), bos_token="<s>", eos_token="</s>"
+        )
         for file in files
     ]
     conversations = json.loads((HERE / "conversations.json").read_text())
@@ -104,8 +127,14 @@ def main() -> None:
             template = file.read_text()
             for name, request in conversations.items():
                 if applies(template, name, request):
-                    rows.append(json.dumps([file.name, name, expect(template, request, tokenizers)]))
-    (arguments.templates / "expected.json").write_text("[\n" + ",\n".join(rows) + "\n]\n")
+                    rows.append(
+                        json.dumps(
+                            [file.name, name, expect(template, request, tokenizers)]
+                        )
+                    )
+    (arguments.templates / "expected.json").write_text(
+        "[\n" + ",\n".join(rows) + "\n]\n"
+    )
 
 
 if __name__ == "__main__":
