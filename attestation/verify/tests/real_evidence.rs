@@ -13,7 +13,7 @@ use std::{
 use anchorite_verify::{
     Appraisal, Check, Files, Policy, PolicySeed, check_evidence,
     nvidia::{self, Rim},
-    pki::{Chain, to_pem},
+    pki::{Chain, ocsp, to_pem},
     policy_template, tdx,
 };
 use data_encoding::{BASE64, HEXLOWER};
@@ -335,6 +335,19 @@ fn ocsp_replies_count_only_while_they_are_current() {
     assert_eq!([unchecked("2025-10-24T12:00:00Z"), unchecked("2025-08-21T12:00:00Z")], [3, 3]);
     assert_eq!(unchecked("2025-01-01T00:00:00Z"), 6);
     assert_eq!(codes(&case.check_under("revocation = 'required'")), ["RevocationUnknown"; 3]);
+}
+
+#[test]
+#[ignore = "needs EVIDENCE_DIR"]
+fn our_ocsp_requests_name_a_certificate_as_nvidia_does() {
+    let case = case("nvidia-h100");
+    let chain = Chain::parse(&case.files["chain.pem"]).unwrap();
+    for (index, (certificate, issuer)) in chain.links().enumerate().skip(1) {
+        let id = ocsp::certificate_id(certificate, issuer);
+        let reply = &case.files[&format!("ocsp/device-{index}.der")];
+        assert!(reply.windows(id.len()).any(|window| window == id), "certificate {index}");
+        assert!(ocsp::request(certificate, issuer).ends_with(&id));
+    }
 }
 
 #[test]

@@ -9,7 +9,6 @@ use crate::Time;
 
 /// What was booted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[expect(clippy::large_enum_variant, reason = "there are few, and `Copy` keeps them simple")]
 pub enum Measurement {
     Snp(Hex<48>),
     Tdx(TdxMeasurement),

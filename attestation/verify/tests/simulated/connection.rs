@@ -8,12 +8,14 @@ cases! {
 
     a_simulator_that_the_policy_does_not_name: "Simulated", s.unset("simulated_root");
     another_simulator: "Simulated", s.set(&format!("simulated_root = '{}'", INTEL.root()));
-    a_simulator_that_claims_to_be_hardware: "Platform: SIMULATED", s.claims.platform = Platform::Snp;
+    a_simulator_that_claims_to_be_hardware: "Platform: SIMULATED",
+        s.claims.platform = Platform::Snp;
     a_newer_attestation: "Version", s.tamper(|a| a.version += 1);
     newer_claims: "Version: claims version 1", s.claims.version += 1;
 
     replayed_evidence: "Replayed", s.binding.nonce = Hex([9; 32]);
-    evidence_replayed_from_another_connection: "Replayed", s.binding = Binding { nonce: Hex([9; 32]), exporter: Hex([9; 32]) };
+    evidence_replayed_from_another_connection: "Replayed",
+        s.binding = Binding { nonce: Hex([9; 32]), exporter: Hex([9; 32]) };
     relayed_evidence: "Relayed", s.binding.exporter = Hex([9; 32]);
     a_relay_that_rewrites_the_exporter: "ReportData", {
         s.binding.exporter = Hex([9; 32]);
@@ -32,17 +34,21 @@ cases! {
     no_trusted_model: "ModelDigest: it lists none", s.unset("model_digests");
     any_model: ACCEPTED, s.set("model_digests = 'any'").claims.model.digest = Hex([9; 32]);
     pooled_by_default: "Isolation", s.unset("isolation").claims.isolation = Isolation::Pooled;
-    pooled_if_listed: ACCEPTED, s.set("isolation = ['pooled']").claims.isolation = Isolation::Pooled;
+    pooled_if_listed: ACCEPTED,
+        s.set("isolation = ['pooled']").claims.isolation = Isolation::Pooled;
     an_unlisted_level: "Isolation", s.set("isolation = ['dedicated']");
     a_missing_layer_by_default: "Sandbox", s.unset("sandbox").claims.sandbox.pop();
     a_missing_layer_that_the_policy_adds: "Sandbox", s.set("sandbox = ['seccomp', 'uid']");
-    a_missing_layer_if_the_policy_allows: ACCEPTED, s.set("sandbox = ['seccomp']").claims.sandbox.pop();
+    a_missing_layer_if_the_policy_allows: ACCEPTED,
+        s.set("sandbox = ['seccomp']").claims.sandbox.pop();
     a_long_wipe_delay: "WipeDelay", s.set("max_wipe_delay = '59s'");
     a_wipe_delay_at_the_limit: ACCEPTED, s.set("max_wipe_delay = '1m'");
     unshaped_traffic: "TrafficShaping", s.set("traffic_shaping = 'fixed-size'");
-    shaped_traffic: ACCEPTED, s.set("traffic_shaping = 'fixed-size'").claims.traffic_shaping = TrafficShaping::FixedSize;
+    shaped_traffic: ACCEPTED,
+        s.set("traffic_shaping = 'fixed-size'").claims.traffic_shaping = TrafficShaping::FixedSize;
     shared_weights: "SharedWeights", s.claims.weight_placement = WeightPlacement::Shared;
-    shared_weights_if_the_policy_allows: ACCEPTED, s.set("gpu.allow_shared_weights = true").claims.weight_placement = WeightPlacement::Shared;
+    shared_weights_if_the_policy_allows: ACCEPTED,
+        s.set("gpu.allow_shared_weights = true").claims.weight_placement = WeightPlacement::Shared;
 }
 
 #[test]

@@ -94,11 +94,16 @@ cases! {
     no_gpu_at_all: "GpuMissing", s.without_gpu().claims.device = Device::Cpu;
     a_gpu_that_is_not_used: "GpuMissing: on the CPU", s.claims.device = Device::Cpu;
     cuda_without_evidence_by_default: "GpuMissing", s.without_gpu().unset("gpu");
-    cuda_without_evidence_if_the_policy_allows: ": the GPU is not attested", s.without_gpu().unset("gpu").set("gpu.allow_unattested = true");
-    evidence_that_was_claimed_and_withheld: "GpuMissing", s.unset("gpu").set("gpu.allow_unattested = true").tamper(|a| a.evidence.gpu = None);
-    developer_tools: "GpuMode: devtools", s.gpu_claim = |claim| Some(GpuClaim { mode: GpuMode::Devtools, ..claim });
-    confidential_mode_off: "GpuMode: off", s.gpu_claim = |claim| Some(GpuClaim { mode: GpuMode::Off, ..claim });
-    another_gpu_than_the_guests: "GpuBinding", s.gpu_claim = |claim| Some(GpuClaim { evidence: Hex([0; 32]), ..claim });
+    cuda_without_evidence_if_the_policy_allows: ": the GPU is not attested",
+        s.without_gpu().unset("gpu").set("gpu.allow_unattested = true");
+    evidence_that_was_claimed_and_withheld: "GpuMissing",
+        s.unset("gpu").set("gpu.allow_unattested = true").tamper(|a| a.evidence.gpu = None);
+    developer_tools: "GpuMode: devtools",
+        s.gpu_claim = |claim| Some(GpuClaim { mode: GpuMode::Devtools, ..claim });
+    confidential_mode_off: "GpuMode: off",
+        s.gpu_claim = |claim| Some(GpuClaim { mode: GpuMode::Off, ..claim });
+    another_gpu_than_the_guests: "GpuBinding",
+        s.gpu_claim = |claim| Some(GpuClaim { evidence: Hex([0; 32]), ..claim });
     a_gpu_that_the_guest_never_saw: "GpuBinding", s.gpu_claim = |_| None;
 
     another_request: "Malformed", s.tamper(|a| gpu(a).report.0[2] = 0);
@@ -112,41 +117,54 @@ cases! {
     no_driver_version: "Missing", s.field(opaque::DRIVER_VERSION, None);
     a_forged_report: "Signature: GPU report", s.tamper(|a| flip_last(&mut gpu(a).report));
 
-    a_device_under_another_root: "Root GpuBinding", s.tamper(|a| gpu(a).chain = FORGER.gpu(&GpuPlan::default()).chain().unwrap().into());
+    a_device_under_another_root: "Root GpuBinding",
+        s.tamper(|a| gpu(a).chain = FORGER.gpu(&GpuPlan::default()).chain().unwrap().into());
     a_short_chain: "Chain: 5 certificates", s.gpu.device_chain.pop();
     a_broken_chain: "Chain: not a CA", s.gpu.device_chain[2].extensions.clear();
-    a_chain_longer_than_a_ca_allows: "Chain: longer", s.gpu.device_chain[3].set("2.5.29.19", sequence(&[tagged(1, &[0xff]), integer(1)]));
+    a_chain_longer_than_a_ca_allows: "Chain: longer",
+        s.gpu.device_chain[3].set("2.5.29.19", sequence(&[tagged(1, &[0xff]), integer(1)]));
     an_expired_device: "Validity", s.gpu.device_chain[1].validity = EXPIRED;
     another_fwid: "Fwid", s.field(opaque::FWID, Some(&[0; 48]));
     no_fwid: "Fwid", s.field(opaque::FWID, None);
-    no_fwid_on_either_side: "Fwid", s.field(opaque::FWID, None).gpu.device_chain[0].remove(FWID_EXTENSION);
+    no_fwid_on_either_side: "Fwid",
+        s.field(opaque::FWID, None).gpu.device_chain[0].remove(FWID_EXTENSION);
 
     no_driver_rim: "Missing: driver RIM", s.tamper(|a| nvidia(a).driver_rim = None);
     no_vbios_rim: "Missing: VBIOS RIM", s.tamper(|a| nvidia(a).vbios_rim = None);
-    a_rim_under_another_root: "Root", s.tamper(|a| nvidia(a).vbios_rim = FORGER.gpu(&GpuPlan::default()).collateral.vbios_rim);
+    a_rim_under_another_root: "Root",
+        s.tamper(|a| nvidia(a).vbios_rim = FORGER.gpu(&GpuPlan::default()).collateral.vbios_rim);
     an_expired_rim_signer: "Validity: RIM signer", s.gpu.rim_chain[0].validity = EXPIRED;
     a_broken_rim_chain: "Chain", s.gpu.rim_chain[1].extensions.clear();
     another_driver_version: "Rim: 0.0.2", s.gpu.driver_rim.version = "0.0.2".into();
     another_vbios_version: "Rim: VBIOS", s.gpu.vbios_rim.version = "00.00.0A.00.02".into();
     an_empty_rim: "Rim: requires nothing", s.gpu.vbios_rim.entries.clear();
-    an_index_in_both_rims: "Rim: index 7 in both", s.gpu.vbios_rim.entries[7] = s.gpu.driver_rim.entries[7].clone();
+    an_index_in_both_rims: "Rim: index 7 in both",
+        s.gpu.vbios_rim.entries[7] = s.gpu.driver_rim.entries[7].clone();
     an_index_twice: "Malformed: index 0 twice", s.gpu.vbios_rim.entries.extend_from_within(..1);
 
     an_edited_rim: "Signature: edited since", s.edit_rim("active=\"True\"", "active=\"False\"");
-    edited_signed_info: "Signature: does not verify", s.edit_rim("<ds:Transforms>", "<ds:Transforms> ");
-    a_rim_that_is_only_spelt_differently: ACCEPTED, s.edit_rim("active=\"True\" alternatives=\"1\"", "alternatives = '1'\nactive='&#84;rue'").edit_rim("<Payload>", "<Payload><!-- note -->");
+    edited_signed_info: "Signature: does not verify",
+        s.edit_rim("<ds:Transforms>", "<ds:Transforms> ");
+    a_rim_that_is_only_spelt_differently: ACCEPTED,
+        s.edit_rim("active=\"True\" alternatives=\"1\"", "alternatives = '1'\nactive='&#84;rue'")
+            .edit_rim("<Payload>", "<Payload><!-- note -->");
     a_dtd: "Malformed: DTD", s.edit_rim("<SoftwareIdentity", "<!DOCTYPE a []><SoftwareIdentity");
     a_processing_instruction: "Malformed: processing", s.edit_rim("<Payload>", "<Payload><?a?>");
-    a_second_signature: "Malformed: one Signature", s.edit_rim("<ds:KeyInfo>", "<ds:KeyInfo><ds:Signature/>");
-    a_second_reference: "Malformed: other parts", s.edit_rim("</ds:Reference>", "</ds:Reference><ds:Reference/>");
-    a_payload_inside_the_signature: "Malformed: one Payload", s.edit_rim("<ds:KeyInfo>", "<ds:KeyInfo><Payload/>");
-    a_version_inside_the_signature: "Malformed: one Meta", s.edit_rim("<ds:KeyInfo>", "<ds:KeyInfo><Meta colloquialVersion='9'/>");
+    a_second_signature: "Malformed: one Signature",
+        s.edit_rim("<ds:KeyInfo>", "<ds:KeyInfo><ds:Signature/>");
+    a_second_reference: "Malformed: other parts",
+        s.edit_rim("</ds:Reference>", "</ds:Reference><ds:Reference/>");
+    a_payload_inside_the_signature: "Malformed: one Payload",
+        s.edit_rim("<ds:KeyInfo>", "<ds:KeyInfo><Payload/>");
+    a_version_inside_the_signature: "Malformed: one Meta",
+        s.edit_rim("<ds:KeyInfo>", "<ds:KeyInfo><Meta colloquialVersion='9'/>");
     a_reference_to_a_part: "Malformed: URI", s.edit_rim("URI=\"\"", "URI=\"#part\"");
     another_canonicalisation: "Malformed: Algorithm", s.edit_rim("xml-c14n11", "xml-exc-c14n#");
     another_transform: "Malformed: Algorithm", s.edit_rim("#enveloped-signature", "#base64");
     another_digest: "Malformed: Algorithm", s.edit_rim("more#sha384", "more#md5");
     another_signature_method: "Malformed: Algorithm", s.edit_rim("#ecdsa-sha384", "#hmac-sha384");
-    hashes_in_another_namespace: "Malformed: without Hash0", s.edit_rim("xmlenc#sha384", "xmlenc#sha256");
+    hashes_in_another_namespace: "Malformed: without Hash0",
+        s.edit_rim("xmlenc#sha384", "xmlenc#sha256");
 
     another_vbios_measurement: "GpuMeasurement: at index 9\n", s.gpu.blocks[9].1[0] ^= 1;
     another_driver_measurement: "GpuMeasurement: at index 40\n", s.gpu.blocks[40].1[47] ^= 1;
@@ -154,10 +172,12 @@ cases! {
     an_inactive_measurement: ACCEPTED, s.gpu.blocks[13].1[0] ^= 1;
     a_second_alternative: ACCEPTED, s.gpu.driver_rim.entries[7].1.insert(0, [0; 48]);
     the_decoder_while_it_is_on: "GpuMeasurement: at index 35", s.gpu.blocks[35].1[0] ^= 1;
-    the_decoder_while_it_is_off: ACCEPTED, s.field(opaque::NVDEC0_STATUS, Some(&[0x55])).gpu.blocks[35].1[0] ^= 1;
+    the_decoder_while_it_is_off: ACCEPTED,
+        s.field(opaque::NVDEC0_STATUS, Some(&[0x55])).gpu.blocks[35].1[0] ^= 1;
 
     a_certificate_on_hold: "Revoked: on hold", s.lenient().gpu.ocsp[3].status = OcspStatus::OnHold;
-    a_certificate_unknown_to_nvidia: "Revoked: unknown", s.lenient().gpu.ocsp[3].status = OcspStatus::Unknown;
+    a_certificate_unknown_to_nvidia: "Revoked: unknown",
+        s.lenient().gpu.ocsp[3].status = OcspStatus::Unknown;
     a_stale_reply: "RevocationUnknown", s.gpu.ocsp[0].validity = EXPIRED;
     a_reply_from_the_future: "RevocationUnknown", s.gpu.ocsp[0].validity = NOT_YET;
     a_stale_reply_if_the_policy_allows: ": unchecked  revocation", s.stale(OcspStatus::Good);
@@ -168,10 +188,14 @@ cases! {
         s.lenient().gpu.ocsp[0].responder = None;
         s.tamper(|a| flip_last(&mut nvidia(a).ocsp[0]))
     };
-    a_forged_responder: "Chain: does not verify", s.lenient().tamper(|a| flip_last(&mut nvidia(a).ocsp[0]));
+    a_forged_responder: "Chain: does not verify",
+        s.lenient().tamper(|a| flip_last(&mut nvidia(a).ocsp[0]));
     a_responder_for_something_else: "Chain: OCSP signing", s.responder().extensions.clear();
     an_expired_responder: "Validity: responder", s.responder().validity = EXPIRED;
-    replies_about_another_gpu: "RevocationUnknown", s.tamper(|a| nvidia(a).ocsp = INTEL.authority().gpu(&GpuPlan::default()).collateral.ocsp);
-    an_error_from_the_responder: "Malformed: responder", s.tamper(|a| nvidia(a).ocsp.push([0x30, 3, 0x0a, 1, 3].into()));
-    too_many_replies: "Malformed", s.tamper(|a| nvidia(a).ocsp = vec![nvidia(a).ocsp[0].clone(); 33]);
+    replies_about_another_gpu: "RevocationUnknown",
+        s.tamper(|a| nvidia(a).ocsp = INTEL.authority().gpu(&GpuPlan::default()).collateral.ocsp);
+    an_error_from_the_responder: "Malformed: responder",
+        s.tamper(|a| nvidia(a).ocsp.push([0x30, 3, 0x0a, 1, 3].into()));
+    too_many_replies: "Malformed",
+        s.tamper(|a| nvidia(a).ocsp = vec![nvidia(a).ocsp[0].clone(); 33]);
 }

@@ -81,14 +81,20 @@ cases! {
     no_certificates: "Missing", s.tamper(|a| a.evidence.collateral.amd = None);
     an_unknown_root: "Root", s.authority = &FORGER;
     a_forged_leaf: "Chain: does not verify", s.tamper(|a| flip_last(&mut amd(a).leaf));
-    a_forged_intermediate: "Chain: does not verify", s.tamper(|a| flip_first_signature(&mut amd(a).chain));
-    a_longer_chain: "Chain: 3 certificates", s.tamper(|a| amd(a).chain = amd(a).chain.repeat(2).into());
+    a_forged_intermediate: "Chain: does not verify",
+        s.tamper(|a| flip_first_signature(&mut amd(a).chain));
+    a_longer_chain: "Chain: 3 certificates",
+        s.tamper(|a| amd(a).chain = amd(a).chain.repeat(2).into());
     another_issuers_name: "Chain: issuer's name", s.snp.leaf.issuer_name = Some("SEV-Milan".into());
     an_intermediate_that_is_no_ca: "Chain: not a CA", s.snp.intermediate.extensions.clear();
-    an_intermediate_that_may_not_certify: "Chain: may not sign", s.snp.intermediate.set("2.5.29.15", vec![3, 2, 7, 0x80]);
-    a_leaf_that_may_not_sign: "Chain: may sign the report", s.snp.leaf.set("2.5.29.15", vec![3, 2, 2, 0x04]);
-    a_leaf_that_is_a_ca: "Chain: a leaf", s.snp.leaf.set("2.5.29.19", sequence(&[tagged(1, &[0xff])]));
-    an_unknown_critical_extension: "Malformed: 1.2.3", s.snp.leaf.extensions.push(Extension { oid: "1.2.3".into(), critical: true, value: vec![] });
+    an_intermediate_that_may_not_certify: "Chain: may not sign",
+        s.snp.intermediate.set("2.5.29.15", vec![3, 2, 7, 0x80]);
+    a_leaf_that_may_not_sign: "Chain: may sign the report",
+        s.snp.leaf.set("2.5.29.15", vec![3, 2, 2, 0x04]);
+    a_leaf_that_is_a_ca: "Chain: a leaf",
+        s.snp.leaf.set("2.5.29.19", sequence(&[tagged(1, &[0xff])]));
+    an_unknown_critical_extension: "Malformed: 1.2.3",
+        s.snp.leaf.extensions.push(Extension { oid: "1.2.3".into(), critical: true, value: vec![] });
     an_extension_twice: "Malformed: twice", s.snp.leaf.extensions.extend_from_within(..1);
     an_expired_leaf: "Validity: SEV-VCEK", s.snp.leaf.validity = EXPIRED;
     a_leaf_from_the_future: "Validity: SEV-VCEK", s.snp.leaf.validity = NOT_YET;
@@ -96,7 +102,8 @@ cases! {
 
     no_crl: "RevocationUnknown", s.snp.crl = None;
     no_crl_under_the_default: "RevocationUnknown", s.unset("revocation").snp.crl = None;
-    no_crl_if_the_policy_allows: ": unchecked  revocation", s.set("revocation = 'if-present'").snp.crl = None;
+    no_crl_if_the_policy_allows: ": unchecked  revocation",
+        s.set("revocation = 'if-present'").snp.crl = None;
     an_expired_crl: "Validity: the CRL", s.crl().validity = EXPIRED;
     a_crl_from_the_future: "Validity: the CRL", s.crl().validity = NOT_YET;
     a_forged_crl: "Signature: the CRL", s.tamper(|a| flip_last(amd(a).crl.as_mut().unwrap()));
@@ -112,12 +119,14 @@ cases! {
     another_tee: "Endorsement: tee = 200", s.certify("3.2", integer(200));
     another_snp_firmware: "Endorsement: snp = 200", s.certify("3.3", integer(200));
     another_microcode: "Endorsement: microcode = 200", s.certify("3.8", integer(200));
-    another_fmc: "Endorsement: fmc = 200", s.machine(SnpPlan::new(Turin, Vcek)).certify("3.9", integer(200));
+    another_fmc: "Endorsement: fmc = 200",
+        s.machine(SnpPlan::new(Turin, Vcek)).certify("3.9", integer(200));
     a_version_that_overflows: "Malformed: out of range", s.certify("3.1", integer(256 + 12));
     a_missing_version_of_zero: "Endorsement: 3.2", s.omit("3.2");
     another_chip: "Endorsement: of chip", s.byte(0x1a0 + 63, 0);
     a_vcek_for_no_chip: "Endorsement: 1.4", s.omit("4");
-    data_after_turins_chip_id: "Endorsement: of chip", s.machine(SnpPlan::new(Turin, Vcek)).byte(0x1a8, 1);
+    data_after_turins_chip_id: "Endorsement: of chip",
+        s.machine(SnpPlan::new(Turin, Vcek)).byte(0x1a8, 1);
     a_vlek_for_no_provider: "Endorsement: 1.5", s.vlek().omit("5");
     a_vlek_for_a_chip: "Endorsement: a VLEK", s.vlek().certify("4", vec![0; 64]);
 
@@ -133,11 +142,15 @@ cases! {
     a_low_current_tcb: "MinimumTcb: current", s.byte(0x3e, 22);
     a_low_tcb_under_the_default: "MinimumTcb", s.unset("snp.min_tcb").byte(0x1f6, 22);
     a_low_tcb_if_the_policy_allows: ACCEPTED, s.set("snp.min_tcb.genoa.snp = 22").byte(0x1f6, 22);
-    high_microcode_does_not_excuse_a_bootloader: "MinimumTcb", s.set("snp.min_tcb.genoa.bootloader = 13");
+    high_microcode_does_not_excuse_a_bootloader: "MinimumTcb",
+        s.set("snp.min_tcb.genoa.bootloader = 13");
     required_mitigations: ACCEPTED, s.set("snp.mitigations = 3").byte(0x1f8, 7).byte(0x200, 3);
-    a_mitigation_since_launch: "Mitigations", s.set("snp.mitigations = 3").byte(0x1f8, 1).byte(0x200, 3);
-    a_mitigation_only_at_launch: "Mitigations", s.set("snp.mitigations = 3").byte(0x1f8, 3).byte(0x200, 1);
-    mitigations_before_version_5: "Mitigations", s.set("snp.mitigations = 3").byte(0x1f8, 3).byte(0x200, 3).byte(0, 3);
+    a_mitigation_since_launch: "Mitigations",
+        s.set("snp.mitigations = 3").byte(0x1f8, 1).byte(0x200, 3);
+    a_mitigation_only_at_launch: "Mitigations",
+        s.set("snp.mitigations = 3").byte(0x1f8, 3).byte(0x200, 1);
+    mitigations_before_version_5: "Mitigations",
+        s.set("snp.mitigations = 3").byte(0x1f8, 3).byte(0x200, 3).byte(0, 3);
 
     debugging: "Debug", s.byte(0x0a, 0x0b);
     a_migration_agent: "Migration", s.byte(0x0a, 0x07);

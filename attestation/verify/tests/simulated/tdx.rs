@@ -136,49 +136,67 @@ cases! {
     a_revoked_tcb_signer: "Revoked: TCB Signing", s.tdx.root_crl.revoked_serials = vec![4];
     an_expired_root_crl: "Validity: CRL of Anchorite", s.tdx.root_crl.validity = EXPIRED;
     an_expired_pck_crl: "Validity: CRL of Simulated PCK", s.tdx.pck_crl.validity = EXPIRED;
-    a_forged_root_crl: "Signature: CRL of Anchorite", s.tamper(|a| flip_last(&mut intel(a).root_crl));
-    a_forged_pck_crl: "Signature: CRL of Simulated PCK", s.tamper(|a| flip_last(&mut intel(a).pck_crl));
+    a_forged_root_crl: "Signature: CRL of Anchorite",
+        s.tamper(|a| flip_last(&mut intel(a).root_crl));
+    a_forged_pck_crl: "Signature: CRL of Simulated PCK",
+        s.tamper(|a| flip_last(&mut intel(a).pck_crl));
     the_other_cas_crl: "Collateral", s.tdx.pck_crl.issuer_name = Some("Processor CA".into());
-    the_other_cas_crl_chain: "Collateral", s.tamper(|a| intel(a).pck_crl_chain = intel(a).tcb_info.chain.clone());
-    chains_in_pem: ACCEPTED, s.tamper(|a| intel(a).tcb_info.chain = to_pem(&intel(a).tcb_info.chain).into());
+    the_other_cas_crl_chain: "Collateral",
+        s.tamper(|a| intel(a).pck_crl_chain = intel(a).tcb_info.chain.clone());
+    chains_in_pem: ACCEPTED,
+        s.tamper(|a| intel(a).tcb_info.chain = to_pem(&intel(a).tcb_info.chain).into());
 
-    tcb_info_under_another_root: "Root", s.tamper(|a| intel(a).tcb_info = FORGER.tdx(&TdxPlan::default()).collateral.tcb_info);
+    tcb_info_under_another_root: "Root",
+        s.tamper(|a| intel(a).tcb_info = FORGER.tdx(&TdxPlan::default()).collateral.tcb_info);
     a_forged_tcb_signer: "Chain", s.tamper(|a| flip_first_signature(&mut intel(a).tcb_info.chain));
-    a_forged_qe_signer: "Chain", s.tamper(|a| flip_first_signature(&mut intel(a).qe_identity.chain));
+    a_forged_qe_signer: "Chain",
+        s.tamper(|a| flip_first_signature(&mut intel(a).qe_identity.chain));
     an_expired_tcb_signer: "Validity: TCB Signing", s.tdx.tcb_signer.validity = EXPIRED;
-    a_signer_with_another_job: "Chain: Report Signing", s.tdx.tcb_signer.name = "Report Signing".into();
-    respaced_tcb_info: "Signature: TCB info", s.tamper(|a| intel(a).tcb_info.text.0.insert(1, b' '));
-    respaced_qe_identity: "Signature: QE identity", s.tamper(|a| intel(a).qe_identity.text.0.insert(1, b' '));
+    a_signer_with_another_job: "Chain: Report Signing",
+        s.tdx.tcb_signer.name = "Report Signing".into();
+    respaced_tcb_info: "Signature: TCB info",
+        s.tamper(|a| intel(a).tcb_info.text.0.insert(1, b' '));
+    respaced_qe_identity: "Signature: QE identity",
+        s.tamper(|a| intel(a).qe_identity.text.0.insert(1, b' '));
     tcb_info_for_sgx: "Collateral", s.info("/id", "SGX");
     tcb_info_of_version_2: "Collateral", s.info("/version", 2);
     another_tcb_type: "Version", s.info("/tcbType", 1);
     the_identity_of_another_enclave: "Collateral", s.identity("/id", "QE");
     expired_tcb_info: "Validity: TCB info", s.info("/nextUpdate", EXPIRED.until.to_string());
     tcb_info_from_the_future: "Validity: TCB info", s.info("/issueDate", NOT_YET.from.to_string());
-    an_expired_qe_identity: "Validity: QE identity", s.identity("/nextUpdate", EXPIRED.until.to_string());
+    an_expired_qe_identity: "Validity: QE identity",
+        s.identity("/nextUpdate", EXPIRED.until.to_string());
     another_fmspc: "Collateral: 515151515152", s.info("/fmspc", "515151515152");
     another_pce: "Collateral: PCE 0001", s.info("/pceId", "0001");
     an_old_evaluation: "TcbEvaluation", s.info("/tcbEvaluationDataNumber", 17);
     an_old_qe_evaluation: "TcbEvaluation", s.identity("/tcbEvaluationDataNumber", 17);
-    an_old_evaluation_under_the_default: "TcbEvaluation", s.unset("tdx.min_tcb_evaluation").info("/tcbEvaluationDataNumber", 17);
-    an_old_evaluation_if_the_policy_allows: ACCEPTED, s.set("tdx.min_tcb_evaluation = 17").info("/tcbEvaluationDataNumber", 17);
+    an_old_evaluation_under_the_default: "TcbEvaluation",
+        s.unset("tdx.min_tcb_evaluation").info("/tcbEvaluationDataNumber", 17);
+    an_old_evaluation_if_the_policy_allows: ACCEPTED,
+        s.set("tdx.min_tcb_evaluation = 17").info("/tcbEvaluationDataNumber", 17);
 
     another_qe_signer: "QuotingEnclave: MRSIGNER", s.tdx.qe_report[128] ^= 1;
     another_qe_product: "QuotingEnclave: product", s.tdx.qe_report[256] = 1;
     another_miscselect: "QuotingEnclave: MISCSELECT", s.tdx.qe_report[16] = 1;
-    a_miscselect_outside_the_mask: ACCEPTED, s.identity("/miscselectMask", "FEFFFFFF").tdx.qe_report[16] = 1;
+    a_miscselect_outside_the_mask: ACCEPTED,
+        s.identity("/miscselectMask", "FEFFFFFF").tdx.qe_report[16] = 1;
     other_qe_attributes: "QuotingEnclave: attributes", s.tdx.qe_report[49] = 1;
-    a_debug_qe_whatever_the_mask: "QuotingEnclave", s.identity("/attributesMask", "00".repeat(16)).tdx.qe_report[48] |= 2;
-    an_outdated_qe: "TcbStatus: OutOfDate; open advisories: SIMULATED-ENCLAVE", s.tdx.qe_report[258] = 3;
+    a_debug_qe_whatever_the_mask: "QuotingEnclave",
+        s.identity("/attributesMask", "00".repeat(16)).tdx.qe_report[48] |= 2;
+    an_outdated_qe: "TcbStatus: OutOfDate; open advisories: SIMULATED-ENCLAVE",
+        s.tdx.qe_report[258] = 3;
     a_revoked_qe: "TcbStatus: Revoked", s.identity("/tcbLevels/0/tcbStatus", "Revoked");
     a_qe_below_every_level: "TcbLevel: quoting enclave", s.tdx.qe_report[258] = 1;
 
     an_outdated_pce: "TcbStatus: OutOfDate", s.tdx.certify([3; 16], 12);
     outdated_tdx_microcode: "TcbStatus: SIMULATED-PLATFORM", s.both_svns([6, 1, 2]);
     a_platform_below_every_level: "TcbLevel", s.tdx.certify([1; 16], 13);
-    an_outdated_module: "TcbStatus: OutOfDate; open advisories: SIMULATED-MODULE", s.both_svns([4, 1, 3]);
-    an_outdated_module_and_configuration: "TcbStatus: OutOfDateConfigurationNeeded", s.both_svns([4, 1, 3]).info("/tcbLevels/0/tcbStatus", "ConfigurationNeeded");
-    a_revoked_module: "TcbStatus: Revoked", s.info("/tdxModuleIdentities/0/tcbLevels/0/tcbStatus", "Revoked");
+    an_outdated_module: "TcbStatus: OutOfDate; open advisories: SIMULATED-MODULE",
+        s.both_svns([4, 1, 3]);
+    an_outdated_module_and_configuration: "TcbStatus: OutOfDateConfigurationNeeded",
+        s.both_svns([4, 1, 3]).info("/tcbLevels/0/tcbStatus", "ConfigurationNeeded");
+    a_revoked_module: "TcbStatus: Revoked",
+        s.info("/tdxModuleIdentities/0/tcbLevels/0/tcbStatus", "Revoked");
     a_module_below_every_level: "TcbLevel: TDX module", s.both_svns([3, 1, 3]);
     an_unknown_module: "Module: TDX_0A", s.both_svns([6, 10, 3]);
     another_module_signer: "Module", s.tdx.body[64] = 1;
@@ -189,17 +207,26 @@ cases! {
     a_module_updated_since_launch: "TcbStatus: TDRelaunchAdvised;", s.svn([4, 1, 3], [6, 1, 3]);
     a_module_that_is_worse_now: "TcbStatus: OutOfDate;", s.svn([6, 1, 3], [4, 1, 3]);
 
-    an_excepted_advisory: ": with exceptions", s.outdated().except("simulated-platform", "2030-03-18");
-    an_expired_exception: "TcbStatus: expired at 2030-03-17", s.outdated().except("SIMULATED-PLATFORM", "'2030-03-17'");
-    an_exception_for_one_of_two: "TcbStatus: advisories: SIMULATED-MODULE", s.outdated().both_svns([4, 1, 3]).except("SIMULATED-PLATFORM", "2031-01-01");
-    no_exception_for_a_revoked_level: "TcbStatus: Revoked", s.outdated().info("/tcbLevels/1/tcbStatus", "Revoked").except("SIMULATED-PLATFORM", "2031-01-01");
+    an_excepted_advisory: ": with exceptions",
+        s.outdated().except("simulated-platform", "2030-03-18");
+    an_expired_exception: "TcbStatus: expired at 2030-03-17",
+        s.outdated().except("SIMULATED-PLATFORM", "'2030-03-17'");
+    an_exception_for_one_of_two: "TcbStatus: advisories: SIMULATED-MODULE",
+        s.outdated().both_svns([4, 1, 3]).except("SIMULATED-PLATFORM", "2031-01-01");
+    no_exception_for_a_revoked_level: "TcbStatus: Revoked",
+        s.outdated()
+            .info("/tcbLevels/1/tcbStatus", "Revoked")
+            .except("SIMULATED-PLATFORM", "2031-01-01");
 
     an_unlisted_platform: "Platform", s.set("platforms = ['snp']");
     an_unlisted_fmspc: "Generation", s.set("tdx.fmspcs = ['00806f050000']");
     an_unlisted_chip: "Chip", s.set(&format!("tdx.chip_ids = ['{}']", "52".repeat(16)));
-    a_listed_fmspc_and_chip: ACCEPTED, s.set(&format!("tdx = {{ fmspcs = ['515151515151'], chip_ids = ['{}'] }}", "51".repeat(16)));
-    a_low_tee_tcb_svn: "MinimumTcb", s.set(&format!("tdx.min_tee_tcb_svn = '050004{}'", "00".repeat(13)));
-    a_sufficient_tee_tcb_svn: ACCEPTED, s.set(&format!("tdx.min_tee_tcb_svn = '060103{}'", "00".repeat(13)));
+    a_listed_fmspc_and_chip: ACCEPTED,
+        s.set(&format!("tdx = {{ fmspcs = ['515151515151'], chip_ids = ['{}'] }}", "51".repeat(16)));
+    a_low_tee_tcb_svn: "MinimumTcb",
+        s.set(&format!("tdx.min_tee_tcb_svn = '050004{}'", "00".repeat(13)));
+    a_sufficient_tee_tcb_svn: ACCEPTED,
+        s.set(&format!("tdx.min_tee_tcb_svn = '060103{}'", "00".repeat(13)));
 
     a_service_td: "ServiceTd", s.tdx.body[600] = 1;
     another_mrtd: "Measurement", s.register(136);
@@ -207,7 +234,9 @@ cases! {
     another_rtmr1: "Measurement", s.register(376);
     another_rtmr2: "Measurement", s.register(424);
     another_rtmr3: "Measurement", s.register(472);
-    a_snp_digest_does_not_trust_an_mrtd: "Measurement", s.unset("tdx.measurements").set(&format!("snp.measurements = ['{}']", INTEL.measurement().launch_digest()));
+    a_snp_digest_does_not_trust_an_mrtd: "Measurement",
+        s.unset("tdx.measurements")
+            .set(&format!("snp.measurements = ['{}']", INTEL.measurement().launch_digest()));
     an_unmeasured_command_line: "UnmeasuredBoot", {
         s.tdx.event_log = None;
         s.tdx.body[424..472].fill(0);
