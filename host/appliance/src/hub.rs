@@ -125,7 +125,7 @@ impl Repository {
         }
         let response = request.call().with_context(|| format!("cannot reach {}", self.endpoint))?;
         match response.status().as_u16() {
-            200..400 => Ok(Some(response)),
+            200..=399 => Ok(Some(response)),
             404 => Ok(None),
             status @ (401 | 403) => bail!(
                 "{} answered {status}: check the name, or set HF_TOKEN if the model is gated",

@@ -1,0 +1,11 @@
+//! The whole appliance, as the real program, with a tiny random model.
+
+mod api;
+mod cache;
+mod command_line;
+mod credentials;
+mod faults;
+mod quotas;
+mod refusals;
+mod support;
+mod wiping;

@@ -1,0 +1,179 @@
+//! `anchorite serve` in a folder of its own.
+
+use std::{
+    fs::{self, File},
+    io::{BufRead, BufReader},
+    path::PathBuf,
+    process::{Child, Command, Stdio},
+    sync::Arc,
+};
+
+use anchorite_client::{Attested, Client, Endpoint, Lease, Options, Policy, TenantKeys, Unverified};
+use rustix::process::Signal;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{PROGRAM, processes, until};
+
+#[derive(Clone)]
+pub struct Plan {
+    /// Config lines that stand before the tenants.
+    pub settings: String,
+    /// The config lines of each tenant. `None` has a key file, but is not on the roster.
+    pub tenants: Vec<Option<&'static str>>,
+    /// A command that the appliance is run under.
+    pub wrapper: &'static [&'static str],
+    pub platform: &'static str,
+}
+
+impl Default for Plan {
+    fn default() -> Self {
+        Self { settings: String::new(), tenants: vec![Some(""); 2], wrapper: &[], platform: "simulated" }
+    }
+}
+
+pub struct Rig {
+    pub plan: Plan,
+    pub folder: TempDir,
+    pub port: u16,
+    pub ready: Value,
+    server: Option<Child>,
+}
+
+impl Rig {
+    pub fn new(settings: &str) -> Self {
+        Self::from(Plan { settings: settings.into(), ..Plan::default() })
+    }
+
+    pub fn from(plan: Plan) -> Self {
+        let mut rig = Self::prepare(plan);
+        rig.start();
+        rig
+    }
+
+    /// Writes the model, keys and config, and starts nothing.
+    pub fn prepare(plan: Plan) -> Self {
+        let rig = Self { plan, folder: TempDir::new().unwrap(), port: 0, ready: Value::Null, server: None };
+        fs::create_dir(rig.path("tiny")).unwrap();
+        anchorite_loader::testing::write_tiny_model(rig.path("tiny"), 1).unwrap();
+        for tenant in 0..rig.plan.tenants.len() {
+            fs::write(rig.path(&format!("{tenant}.key")), &*TenantKeys::generate().expose_file()).unwrap();
+        }
+        rig.write_config();
+        rig
+    }
+
+    pub fn write_config(&self) {
+        let Plan { settings, tenants, platform, .. } = &self.plan;
+        let mut config = format!("platform = '{platform}'\nmodel = 'tiny'\nlisten = '127.0.0.1:{}'\n{settings}\n", self.port);
+        for (tenant, lines) in tenants.iter().enumerate().filter_map(|(n, lines)| Some((n, (*lines)?))) {
+            let key = self.keys(tenant).public_key();
+            config += &format!("[[tenant]]\nname = 't{tenant}'\npublic_key = '{key}'\n{lines}\n");
+        }
+        fs::write(self.path("anchorite.toml"), config).unwrap();
+    }
+
+    /// A second start takes the port of the first.
+    pub fn start(&mut self) {
+        self.write_config();
+        let serve = [PROGRAM, "serve", "--config", "anchorite.toml", "--json", "--write-policy", "policy.toml"];
+        let words = [self.plan.wrapper, &serve].concat();
+        let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).current_dir(&self.folder).stdout(Stdio::piped()).stderr(log);
+        let server = self.server.insert(command.spawn().unwrap());
+        let line = BufReader::new(server.stdout.take().unwrap()).lines().next();
+        self.ready = serde_json::from_str(&line.unwrap_or_else(|| panic!("{}", self.log())).unwrap()).unwrap();
+        self.port = self.ready["endpoint"].as_str().unwrap().rsplit(':').next().unwrap().parse().unwrap();
+    }
+
+    pub async fn stop(&mut self, signal: Signal) {
+        let family = processes::family(self.pid());
+        processes::send(self.pid(), signal);
+        until("every process ends", || !family.iter().any(|process| processes::is_alive(process.pid))).await;
+        let status = self.server.take().unwrap().wait().unwrap();
+        assert_eq!(status.success(), signal != Signal::KILL, "{}", self.log());
+    }
+
+    pub async fn restart(&mut self) {
+        self.stop(Signal::TERM).await;
+        self.start();
+    }
+
+    /// Has the appliance read the plan's tenants again.
+    pub async fn reload(&self) {
+        self.write_config();
+        let reloads = || self.log().matches("are reloaded").count();
+        let before = reloads();
+        processes::send(self.pid(), Signal::HUP);
+        until("the reload", || reloads() > before).await;
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.server.as_ref().unwrap().id()
+    }
+
+    /// The live process of this role, and of this tenant if the role has one.
+    pub fn process(&self, role: &str, tenant: Option<usize>) -> Option<u32> {
+        let id = tenant.map(|tenant| format!(" {}", self.keys(tenant).tenant_id())).unwrap_or_default();
+        let mut family = processes::family(self.pid()).into_iter();
+        family.find(|process| process.command == format!("anchorite {role}{id}")).map(|process| process.pid)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path("log")).unwrap()
+    }
+
+    pub fn keys(&self, tenant: usize) -> TenantKeys {
+        TenantKeys::from_file(&fs::read(self.path(&format!("{tenant}.key"))).unwrap()).unwrap()
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy::from_file(&fs::read(self.path("policy.toml")).unwrap()).unwrap()
+    }
+
+    pub fn endpoint(&self) -> Endpoint {
+        format!("127.0.0.1:{}", self.port).parse().unwrap()
+    }
+
+    /// The arguments that aim a tenant's command at this appliance.
+    pub fn target(&self, tenant: usize) -> String {
+        format!("{} --key {tenant}.key --policy policy.toml", self.endpoint())
+    }
+
+    pub fn client(&self, tenant: usize) -> Arc<Client> {
+        self.client_with(tenant, Options { lease: Lease { host_storage: true, ..Lease::default() }, ..Options::default() })
+    }
+
+    pub fn client_with(&self, tenant: usize, options: Options) -> Arc<Client> {
+        Client::new(self.endpoint(), self.keys(tenant), self.policy(), options)
+    }
+
+    pub async fn attested(&self, tenant: usize) -> Result<Attested, anchorite_client::Error> {
+        let keys = self.keys(tenant);
+        Unverified::connect(&self.endpoint(), keys.tenant_id()).await?.verify(&keys, &self.policy()).await
+    }
+
+    /// The files of the block store, in order of name.
+    pub fn stored(&self) -> Vec<PathBuf> {
+        let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+        let mut files: Vec<_> = entries(self.path("blocks")).flat_map(entries).collect();
+        files.sort();
+        files
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if let Some(mut server) = self.server.take() {
+            let _ = (server.kill(), server.wait());
+            if std::thread::panicking() {
+                eprintln!("The appliance said:\n{}", self.log());
+            }
+        }
+    }
+}
