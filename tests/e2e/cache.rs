@@ -7,14 +7,22 @@ use std::{env, fs, sync::Arc, time::Duration};
 use anchorite_client::{Client, Lease, Options};
 use anchorite_protocol::{Hex, KeyStatus, random};
 use futures_util::TryStreamExt;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, aws::AmazonS3Builder, local::LocalFileSystem, prefix::PrefixStore};
+use object_store::{
+    ObjectMeta, ObjectStore, ObjectStoreExt, aws::AmazonS3Builder, local::LocalFileSystem,
+    prefix::PrefixStore,
+};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Rig, anchorite, ask, cached, direct::Direct, eventually, prompt, text, token, until, with};
+use crate::support::{
+    Rig, anchorite, ask, cached, direct::Direct, eventually, prompt, text, token, until, with,
+};
 
 /// An appliance, and the host's own view of its store.
-pub fn rig_and_store(settings: &str, start: impl FnOnce(&str) -> Rig) -> (Rig, Arc<dyn ObjectStore>) {
+pub fn rig_and_store(
+    settings: &str,
+    start: impl FnOnce(&str) -> Rig,
+) -> (Rig, Arc<dyn ObjectStore>) {
     let Ok(endpoint) = env::var("S3_ENDPOINT") else {
         let rig = start(settings);
         fs::create_dir_all(rig.path("blocks")).unwrap();
@@ -22,7 +30,9 @@ pub fn rig_and_store(settings: &str, start: impl FnOnce(&str) -> Rig) -> (Rig, A
         return (rig, Arc::new(store));
     };
     let prefix = Hex(random::<8>()).to_string();
-    let rig = start(&format!("{settings}\n[store.s3]\nendpoint = '{endpoint}'\nbucket = 'blocks'\nprefix = '{prefix}'"));
+    let rig = start(&format!(
+        "{settings}\n[store.s3]\nendpoint = '{endpoint}'\nbucket = 'blocks'\nprefix = '{prefix}'"
+    ));
     let bucket = AmazonS3Builder::new()
         .with_endpoint(endpoint)
         .with_allow_http(true)
@@ -67,14 +77,21 @@ async fn the_cache_outlives_a_restart_for_its_own_tenant_user_and_key_alone() {
     let lease = Lease { host_storage: true, ..Lease::default() };
     let other_user = rig.client_with(0, Options { user: "bob".into(), lease, clock: None });
     let salted = with(request.clone(), json!({"cache_salt": "project x"}));
-    for (client, request) in [(&rig.client(1), &request), (&other_user, &request), (&rig.client(0), &salted)] {
+    for (client, request) in
+        [(&rig.client(1), &request), (&other_user, &request), (&rig.client(0), &salted)]
+    {
         assert_eq!(cached(&ask(client, request).await), 0);
     }
     let warm = ask(&rig.client(0), &request).await;
     assert!(mostly_cached(&warm), "{}", warm["usage"]);
     assert_eq!(warm["choices"], cold["choices"]);
 
-    let rotated = Client::new(rig.endpoint(), rig.keys(0).rotated(), rig.policy(), Options { lease, ..Options::default() });
+    let rotated = Client::new(
+        rig.endpoint(),
+        rig.keys(0).rotated(),
+        rig.policy(),
+        Options { lease, ..Options::default() },
+    );
     assert_eq!(cached(&ask(&rotated, &request).await), 0);
 }
 
@@ -93,7 +110,8 @@ async fn without_host_storage_blocks_outlive_engine_and_cell_but_never_leave_the
 async fn with_no_key_lent_the_cache_dies_with_the_cell() {
     let (rig, store) = rig_and_store("timers.cell_idle = '4s'", Rig::new);
     let (cell, token) = (Direct::to(&rig, 0).await, token(&rig.keys(0)));
-    let ask = async || serde_json::from_str::<Value>(&cell.chat(&token, &long(400)).await.body).unwrap();
+    let ask =
+        async || serde_json::from_str::<Value>(&cell.chat(&token, &long(400)).await.body).unwrap();
     ask().await;
     engine_ends(&rig).await;
     assert!(mostly_cached(&ask().await));
@@ -105,7 +123,10 @@ async fn with_no_key_lent_the_cache_dies_with_the_cell() {
 async fn a_lease_expires_unless_its_client_is_at_work() {
     let rig = Rig::new("");
     let lease = Lease { ttl: Duration::from_secs(3), host_storage: false };
-    let client = rig.client_with(0, Options { lease, clock: Some(Duration::from_millis(200)), ..Options::default() });
+    let client = rig.client_with(
+        0,
+        Options { lease, clock: Some(Duration::from_millis(200)), ..Options::default() },
+    );
     let mut slow = crate::support::stream(&client, &prompt("hi", 200)).await;
     for _ in 0..20 {
         slow.next().await.unwrap();
@@ -135,7 +156,10 @@ async fn forget_deletes_a_tenants_blocks_and_rotate_keeps_its_id() {
 
     let before = rig.keys(0);
     assert!(run("rotate").leased);
-    assert!(rig.keys(0).tenant_id() == before.tenant_id() && rig.keys(0).kv_key().expose() != before.kv_key().expose());
+    assert!(
+        rig.keys(0).tenant_id() == before.tenant_id()
+            && rig.keys(0).kv_key().expose() != before.kv_key().expose()
+    );
     assert_eq!(cached(&ask(&rig.client(0), &request).await), 0);
 }
 
@@ -144,7 +168,9 @@ async fn tampering_with_the_store_never_changes_an_answer() {
     let (mut rig, store) = rig_and_store("", Rig::new);
     let (request, mut rng) = (long(300), fastrand::Rng::with_seed(7));
     let cold = ask(&rig.client(0), &request).await;
-    let read = async |object: &ObjectMeta| store.get(&object.location).await.unwrap().bytes().await.unwrap().to_vec();
+    let read = async |object: &ObjectMeta| {
+        store.get(&object.location).await.unwrap().bytes().await.unwrap().to_vec()
+    };
     for round in 0..12 {
         rig.stop(Signal::TERM).await;
         let objects = list(&store).await;
@@ -170,7 +196,10 @@ async fn tampering_with_the_store_never_changes_an_answer() {
         let reply = ask(&rig.client(0), &request).await;
         assert_eq!(reply["choices"], cold["choices"], "round {round}");
         let counts = status(&rig).await.blocks;
-        assert!(counts.missed > 0 && counts.rejected == u64::from(round % 6 != 5), "round {round}: {counts:?}");
+        assert!(
+            counts.missed > 0 && counts.rejected == u64::from(round % 6 != 5),
+            "round {round}: {counts:?}"
+        );
     }
     rig.restart().await;
     assert!(mostly_cached(&ask(&rig.client(0), &request).await), "the store has healed");
@@ -202,13 +231,17 @@ async fn the_store_stays_within_its_quota() {
         let used: u64 = list(&store).await.iter().map(|object| object.size).sum();
         assert!((200 << 10..=300 << 10).contains(&used), "{used}");
     }
-    assert!(cached(&ask(&rig.client(0), &long(200)).await) > 150, "the newest blocks are the ones kept");
+    assert!(
+        cached(&ask(&rig.client(0), &long(200)).await) > 150,
+        "the newest blocks are the ones kept"
+    );
 }
 
 #[tokio::test]
 async fn a_broken_or_silent_store_only_loses_caching() {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let silent = format!("[store.s3]\nbucket = 'b'\nendpoint = 'http://{}'", listener.local_addr().unwrap());
+    let silent =
+        format!("[store.s3]\nbucket = 'b'\nendpoint = 'http://{}'", listener.local_addr().unwrap());
     let wrapper = &["env", "AWS_ACCESS_KEY_ID=test", "AWS_SECRET_ACCESS_KEY=test"];
     let healthy = Rig::new("");
     let expected = ask(&healthy.client(0), &long(300)).await;

@@ -5,7 +5,10 @@ use std::fs;
 use anchorite_client::{Error, TenantKeys};
 use anchorite_protocol::{Grant, Hex, Isolation, KEY_PATH, PROOF_HEADER, Proof, Purpose, Token};
 
-use crate::support::{Plan, Rig, anchorite, ask, direct::Direct, eventually, grant, prompt, text, token, unix_now, until};
+use crate::support::{
+    Plan, Rig, anchorite, ask, direct::Direct, eventually, grant, prompt, text, token, unix_now,
+    until,
+};
 
 #[tokio::test]
 async fn a_token_opens_its_own_tenants_cell_and_no_other() {
@@ -20,7 +23,10 @@ async fn a_token_opens_its_own_tenants_cell_and_no_other() {
     let signed = |grant| Token::sign(&keys, &grant).expose().to_owned();
     for (credential, reason) in [
         (token(&rig.keys(1)), "not signed by this tenant"),
-        (token(&TenantKeys::from_file(from_public.as_bytes()).unwrap()), "not signed by this tenant"),
+        (
+            token(&TenantKeys::from_file(from_public.as_bytes()).unwrap()),
+            "not signed by this tenant",
+        ),
         (public, "not an Anchorite token"),
         (keys.tenant_id().to_string(), "not an Anchorite token"),
         (signed(Grant { expires: unix_now() - 1, ..grant() }), "expired"),
@@ -37,9 +43,14 @@ async fn the_operator_cannot_pair_a_tenants_id_with_its_own_key() {
     let mut rig = Rig::from(Plan { tenants: vec![Some(""), None], ..Plan::default() });
     let (victim, operator) = (rig.keys(0), rig.keys(1));
     let config = fs::read_to_string(rig.path("anchorite.toml")).unwrap();
-    let swapped = config.replace(&victim.public_key().to_string(), &operator.public_key().to_string());
-    fs::write(rig.path("paired.toml"), format!("{swapped}id = '{}'\n", victim.tenant_id())).unwrap();
-    assert!(text(&anchorite(rig.folder.path(), "serve --config paired.toml").stderr).contains("unknown key `id`"));
+    let swapped =
+        config.replace(&victim.public_key().to_string(), &operator.public_key().to_string());
+    fs::write(rig.path("paired.toml"), format!("{swapped}id = '{}'\n", victim.tenant_id()))
+        .unwrap();
+    assert!(
+        text(&anchorite(rig.folder.path(), "serve --config paired.toml").stderr)
+            .contains("unknown key `id`")
+    );
 
     // The roster has no place for an id, so the operator's key gets a cell under an id of its own.
     rig.plan.tenants = vec![None, Some("")];
@@ -56,7 +67,9 @@ async fn claims_are_frozen_for_the_boot_even_across_remove_and_add() {
     rig.reload().await;
     until("the removed tenant's cell ends", || rig.process("cell", Some(0)).is_none()).await;
 
-    for (tries, other_claims) in (1..).zip(["wipe_delay = '1m'", "traffic_shaping = 'none'", "isolation = 'pooled'"]) {
+    for (tries, other_claims) in
+        (1..).zip(["wipe_delay = '1m'", "traffic_shaping = 'none'", "isolation = 'pooled'"])
+    {
         rig.plan.tenants[0] = Some(other_claims);
         rig.reload().await;
         assert_eq!(rig.log().matches("tenant `t0` is refused: its isolation").count(), tries);
@@ -74,7 +87,8 @@ async fn claims_are_frozen_for_the_boot_even_across_remove_and_add() {
 
 #[tokio::test]
 async fn a_dedicated_boot_never_admits_a_second_tenant() {
-    let mut rig = Rig::from(Plan { tenants: vec![Some("isolation = 'dedicated'"), None], ..Plan::default() });
+    let mut rig =
+        Rig::from(Plan { tenants: vec![Some("isolation = 'dedicated'"), None], ..Plan::default() });
     assert_eq!(rig.attested(0).await.unwrap().boot().claims().isolation, Isolation::Dedicated);
     rig.plan.tenants = vec![None, Some("")];
     rig.reload().await;
@@ -92,7 +106,9 @@ async fn the_key_routes_need_the_identitys_signature_over_this_connection() {
     let rig = Rig::new("");
     let (cell, keys) = (Direct::to(&rig, 0).await, rig.keys(0));
     let other_connection = cell.connect().await.exporter;
-    let sign = |keys: &TenantKeys, purpose, exporter| (PROOF_HEADER, Proof::sign(keys, purpose, &exporter, unix_now()).to_string());
+    let sign = |keys: &TenantKeys, purpose, exporter| {
+        (PROOF_HEADER, Proof::sign(keys, purpose, &exporter, unix_now()).to_string())
+    };
     for (case, expected) in [401, 401, 401, 401, 200].into_iter().enumerate() {
         for method in ["GET", "DELETE", "PUT"] {
             let mut connection = cell.connect().await;
@@ -103,8 +119,15 @@ async fn the_key_routes_need_the_identitys_signature_over_this_connection() {
                 3 => sign(&rig.keys(1), Purpose::Key, connection.exporter),
                 _ => sign(&keys, Purpose::Key, connection.exporter),
             };
-            let lease = format!(r#"{{"key": "{}", "ttl_seconds": 9, "host_storage": false}}"#, Hex([1; 32]));
-            assert_eq!(connection.send(method, KEY_PATH, &[(name, &value)], lease).await.status, expected, "{case} {method}");
+            let lease = format!(
+                r#"{{"key": "{}", "ttl_seconds": 9, "host_storage": false}}"#,
+                Hex([1; 32])
+            );
+            assert_eq!(
+                connection.send(method, KEY_PATH, &[(name, &value)], lease).await.status,
+                expected,
+                "{case} {method}"
+            );
         }
     }
 }
@@ -120,7 +143,8 @@ async fn a_cells_clock_never_falls_below_a_time_that_its_tenant_signed() {
     let issued = unix_now() + 86_400;
     let tomorrow = Token::sign(&keys, &Grant { issued, expires: issued + 600, ..grant() });
     assert_eq!(cell.chat(tomorrow.expose(), &prompt("hi", 1)).await.status, 200);
-    eventually("the cell ends", async || rig.process("cell", Some(0)).is_none().then_some(())).await;
+    eventually("the cell ends", async || rig.process("cell", Some(0)).is_none().then_some(()))
+        .await;
     assert!(cell.chat(&good_today, &prompt("hi", 1)).await.body.contains("expired"));
     ask(&rig.client(1), &prompt("another tenant's clock is its own", 1)).await;
 }

@@ -13,7 +13,8 @@ use crate::support::{Plan, Rig, ask, call, choices, endless, processes, prompt, 
 #[tokio::test]
 async fn fifty_kills_leave_a_neighbours_streams_identical_and_the_victim_recovers_each_time() {
     let rig = Rig::new("timers.max_backoff = '20ms'");
-    let (victim, neighbour, request) = (rig.client(0), rig.client(1), prompt("a steady stream", 200));
+    let (victim, neighbour, request) =
+        (rig.client(0), rig.client(1), prompt("a steady stream", 200));
     let expected = choices(stream(&neighbour, &request).await).await.unwrap();
     let recovered = ask(&victim, &prompt("still there?", 8)).await;
 
@@ -33,17 +34,27 @@ async fn fifty_kills_leave_a_neighbours_streams_identical_and_the_victim_recover
         let doomed = stream(&victim, &endless()).await;
         processes::send(rig.process(role, Some(0)).unwrap(), Signal::KILL);
         let error = choices(doomed).await.unwrap_err().to_string();
-        assert!(error.contains(if role == "engine" { "engine ended" } else { "connection" }), "{error}");
+        assert!(
+            error.contains(if role == "engine" { "engine ended" } else { "connection" }),
+            "{error}"
+        );
         assert_eq!(ask(&victim, &prompt("still there?", 8)).await["choices"], recovered["choices"]);
     }
     done.store(true, Relaxed);
     assert!(watching.await.unwrap() > 0);
-    assert!(rig.log().matches("of tenant t0 ended unexpectedly").count() >= 50 && !rig.log().contains("tenant t1"));
+    assert!(
+        rig.log().matches("of tenant t0 ended unexpectedly").count() >= 50
+            && !rig.log().contains("tenant t1")
+    );
 }
 
 #[tokio::test]
 async fn a_hung_engine_or_cell_is_replaced() {
-    let rig = Rig::from(Plan { settings: "timers.hang = '2s'".into(), tenants: vec![Some("wipe_delay = '1m'")], ..Plan::default() });
+    let rig = Rig::from(Plan {
+        settings: "timers.hang = '2s'".into(),
+        tenants: vec![Some("wipe_delay = '1m'")],
+        ..Plan::default()
+    });
     let client = rig.client(0);
     ask(&client, &prompt("hi", 1)).await;
     processes::send(rig.process("engine", Some(0)).unwrap(), Signal::STOP);
@@ -54,7 +65,10 @@ async fn a_hung_engine_or_cell_is_replaced() {
     processes::send(rig.process("cell", Some(0)).unwrap(), Signal::STOP);
     ask(&client, &prompt("hi", 1)).await;
     for role in ["engine", "cell"] {
-        until("the log says so", || rig.log().contains(&format!("the {role} of tenant t0 stopped answering"))).await;
+        until("the log says so", || {
+            rig.log().contains(&format!("the {role} of tenant t0 stopped answering"))
+        })
+        .await;
     }
 }
 
@@ -79,7 +93,11 @@ async fn a_stop_lets_a_running_request_finish() {
 
 #[tokio::test]
 async fn tenants_take_turns_at_too_few_engines() {
-    let plan = Plan { settings: "max_engines = 1\ntimers.engine_lease = '100ms'".into(), tenants: vec![Some(""); 3], ..Plan::default() };
+    let plan = Plan {
+        settings: "max_engines = 1\ntimers.engine_lease = '100ms'".into(),
+        tenants: vec![Some(""); 3],
+        ..Plan::default()
+    };
     let rig = Rig::from(plan);
     // The first tenant always has work, so only the end of its lease lets the others in.
     let mut hogs = tokio::task::JoinSet::new();
@@ -94,14 +112,19 @@ async fn tenants_take_turns_at_too_few_engines() {
     for tenant in [1, 2, 1, 2] {
         ask(&rig.client(tenant), &prompt("my turn", 4)).await;
     }
-    assert!(hogs.try_join_next().is_none() && !rig.log().contains("of tenant"), "no request failed");
+    assert!(
+        hogs.try_join_next().is_none() && !rig.log().contains("of tenant"),
+        "no request failed"
+    );
 }
 
 #[tokio::test]
 async fn an_engine_that_outruns_its_lease_while_others_wait_is_ended() {
-    let rig = Rig::new("max_engines = 1\ntimers.engine_lease = '10ms'\ntimers.engine_grace = '10ms'");
+    let rig =
+        Rig::new("max_engines = 1\ntimers.engine_lease = '10ms'\ntimers.engine_grace = '10ms'");
     let hog = stream(&rig.client(0), &endless()).await;
     ask(&rig.client(1), &prompt("my turn", 4)).await;
     assert!(choices(hog).await.is_err());
-    until("the log says so", || rig.log().contains("the engine of tenant t0 outran its lease")).await;
+    until("the log says so", || rig.log().contains("the engine of tenant t0 outran its lease"))
+        .await;
 }

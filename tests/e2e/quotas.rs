@@ -22,7 +22,12 @@ fn limited(quota: &'static str) -> Rig {
 }
 
 fn assert_over(answer: &Answer, quota: &str) -> u64 {
-    assert!(answer.status == 429 && answer.body.contains(quota), "{} {}", answer.status, answer.body);
+    assert!(
+        answer.status == 429 && answer.body.contains(quota),
+        "{} {}",
+        answer.status,
+        answer.body
+    );
     answer.headers["retry-after"].to_str().unwrap().parse().unwrap()
 }
 
@@ -30,7 +35,8 @@ fn assert_over(answer: &Answer, quota: &str) -> u64 {
 async fn requests_past_the_running_limit_queue_and_past_the_queue_are_refused() {
     let rig = limited("quota = { concurrent_requests = 1, queued_requests = 1 }");
     let (cell, token) = (Direct::to(&rig, 0).await, token(&rig.keys(0)));
-    let running = [stream(&rig.client(0), &endless()).await, stream(&rig.client(1), &endless()).await];
+    let running =
+        [stream(&rig.client(0), &endless()).await, stream(&rig.client(1), &endless()).await];
     let mut two = JoinSet::new();
     for (cell, token) in vec![(cell, token); 2] {
         two.spawn(async move { cell.chat(&token, &prompt("hi", 1)).await });
@@ -57,7 +63,10 @@ async fn a_prompt_past_the_kv_quota_is_refused() {
     let rig = limited("quota.kv_memory = '64KiB'");
     let request = prompt(&"x".repeat(3000), 1);
     let (status, reply) = call(&rig.client(0), &request).await;
-    assert!((400..500).contains(&status) && reply["error"]["message"].as_str().unwrap().contains("KV"), "{reply}");
+    assert!(
+        (400..500).contains(&status) && reply["error"]["message"].as_str().unwrap().contains("KV"),
+        "{reply}"
+    );
     ask(&rig.client(0), &prompt("hi", 1)).await;
     ask(&rig.client(1), &request).await;
 }
@@ -88,13 +97,17 @@ async fn strangers_and_the_tenant_have_separate_attestation_budgets() {
     let (mut stranger, mut tenant) = (cell.connect().await, cell.connect().await);
     let proof = Proof::sign(&keys, Purpose::Attest, &tenant.exporter, unix_now()).to_string();
     let refusal = eventually("strangers run out", async || {
-        Some(stranger.send("POST", ATTEST_PATH, &[(PROOF_HEADER, &proof)], nonce.clone()).await).filter(|answer| answer.status != 200)
+        Some(stranger.send("POST", ATTEST_PATH, &[(PROOF_HEADER, &proof)], nonce.clone()).await)
+            .filter(|answer| answer.status != 200)
     });
     assert_over(&refusal.await, "attestations");
 
-    let mut attest = async || tenant.send("POST", ATTEST_PATH, &[(PROOF_HEADER, &proof)], nonce.clone()).await;
+    let mut attest =
+        async || tenant.send("POST", ATTEST_PATH, &[(PROOF_HEADER, &proof)], nonce.clone()).await;
     assert_eq!([attest().await.status, attest().await.status], [200, 200]);
-    let refusal = eventually("the tenant runs out", async || Some(attest().await).filter(|answer| answer.status != 200));
+    let refusal = eventually("the tenant runs out", async || {
+        Some(attest().await).filter(|answer| answer.status != 200)
+    });
     assert_over(&refusal.await, "attestations");
 }
 
@@ -103,7 +116,11 @@ async fn silent_strangers_shut_nobody_out_and_their_bodies_are_never_read() {
     let rig = limited("quota = { connections = 2, concurrent_requests = 1, queued_requests = 0 }");
     let cell = Direct::to(&rig, 0).await;
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
-    rustix::process::setrlimit(rustix::process::Resource::Nofile, rustix::process::Rlimit { current: limit, maximum: limit }).unwrap();
+    rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: limit, maximum: limit },
+    )
+    .unwrap();
     // More than the router, and more than the cell, will hold.
     let (mut at_router, mut at_cell) = (Vec::new(), Vec::new());
     for _ in 0..600 {
@@ -115,7 +132,13 @@ async fn silent_strangers_shut_nobody_out_and_their_bodies_are_never_read() {
     ask(&rig.client(0), &prompt("hi", 1)).await;
 
     let (mut stranger, mut answer) = (cell.tls().await, [0; 12]);
-    stranger.write_all(format!("POST {CHAT} HTTP/1.1\r\ncontent-length: 1000000\r\n\r\n").as_bytes()).await.unwrap();
-    tokio::time::timeout(Duration::from_secs(30), stranger.read_exact(&mut answer)).await.unwrap().unwrap();
+    stranger
+        .write_all(format!("POST {CHAT} HTTP/1.1\r\ncontent-length: 1000000\r\n\r\n").as_bytes())
+        .await
+        .unwrap();
+    tokio::time::timeout(Duration::from_secs(30), stranger.read_exact(&mut answer))
+        .await
+        .unwrap()
+        .unwrap();
     assert_eq!(text(&answer), "HTTP/1.1 401");
 }

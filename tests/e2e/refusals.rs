@@ -28,7 +28,9 @@ async fn impostor(rig: &Rig, named: TenantId, change: fn(&mut Claims)) -> StandI
         change(&mut claims);
         let claims = serde_json::to_string(&claims).unwrap();
         let evidence = attester.evidence(&binding.report_data(&claims)).unwrap();
-        std::future::ready(serde_json::to_string(&Attestation::new(binding, claims, evidence)).unwrap())
+        std::future::ready(
+            serde_json::to_string(&Attestation::new(binding, claims, evidence)).unwrap(),
+        )
     })
     .await
 }
@@ -67,7 +69,9 @@ async fn control_a_stand_in_that_meets_the_policy_hears_key_token_and_prompt() {
 #[tokio::test]
 async fn simulated_evidence_is_refused_by_default() {
     let rig = Rig::new("");
-    let reasons = refused(&rig, impostor(&rig, rig.keys(0).tenant_id(), |_| ()).await, Policy::default()).await;
+    let reasons =
+        refused(&rig, impostor(&rig, rig.keys(0).tenant_id(), |_| ()).await, Policy::default())
+            .await;
     assert!(matches!(reasons[0], Refusal::Simulated { .. }), "{reasons:?}");
 }
 
@@ -75,7 +79,8 @@ async fn simulated_evidence_is_refused_by_default() {
 async fn a_wrong_measurement_model_tenant_or_isolation_level_is_refused() {
     let rig = Rig::new("");
     let id = rig.keys(0).tenant_id();
-    let other_image = edited_policy(&rig, rig.ready["measurement"].as_str().unwrap(), &"ab".repeat(48));
+    let other_image =
+        edited_policy(&rig, rig.ready["measurement"].as_str().unwrap(), &"ab".repeat(48));
     let reasons = refused(&rig, impostor(&rig, id, |_| ()).await, other_image).await;
     assert!(matches!(reasons[..], [Refusal::Measurement { .. }]), "{reasons:?}");
 
@@ -83,7 +88,8 @@ async fn a_wrong_measurement_model_tenant_or_isolation_level_is_refused() {
     let reasons = refused(&rig, other_model, rig.policy()).await;
     assert!(matches!(reasons[..], [Refusal::ModelDigest { .. }]), "{reasons:?}");
 
-    let other_tenant = impostor(&rig, id, |claims| claims.tenant = TenantKeys::generate().tenant_id()).await;
+    let other_tenant =
+        impostor(&rig, id, |claims| claims.tenant = TenantKeys::generate().tenant_id()).await;
     let reasons = refused(&rig, other_tenant, rig.policy()).await;
     assert!(matches!(reasons[..], [Refusal::Tenant { .. }]), "{reasons:?}");
 
@@ -95,8 +101,11 @@ async fn a_wrong_measurement_model_tenant_or_isolation_level_is_refused() {
 #[tokio::test]
 async fn replayed_evidence_is_refused() {
     let rig = Rig::new("");
-    let recorded = serde_json::to_string(rig.attested(0).await.unwrap().boot().attestation()).unwrap();
-    let replayer = StandIn::start(rig.keys(0).tenant_id(), move |_| std::future::ready(recorded.clone())).await;
+    let recorded =
+        serde_json::to_string(rig.attested(0).await.unwrap().boot().attestation()).unwrap();
+    let replayer =
+        StandIn::start(rig.keys(0).tenant_id(), move |_| std::future::ready(recorded.clone()))
+            .await;
     let reasons = refused(&rig, replayer, rig.policy()).await;
     assert!(matches!(reasons[0], Refusal::Replayed { .. }), "{reasons:?}");
 }
@@ -110,15 +119,21 @@ async fn genuine_evidence_relayed_through_another_connection_is_refused() {
             let cell = cell.clone();
             async move {
                 let mut upstream = cell.connect().await;
-                let genuine = upstream.send("POST", ATTEST_PATH, &[], json!({"nonce": binding.nonce}).to_string()).await;
-                let shown = if rewrites_the_exporter { binding.exporter } else { upstream.exporter };
+                let genuine = upstream
+                    .send("POST", ATTEST_PATH, &[], json!({"nonce": binding.nonce}).to_string())
+                    .await;
+                let shown =
+                    if rewrites_the_exporter { binding.exporter } else { upstream.exporter };
                 genuine.body.replace(&upstream.exporter.to_string(), &shown.to_string())
             }
         });
         let reasons = refused(&rig, relay.await, rig.policy()).await;
         match rewrites_the_exporter {
             false => assert!(matches!(reasons[0], Refusal::Relayed { .. }), "{reasons:?}"),
-            true => assert!(reasons.iter().any(|reason| matches!(reason, Refusal::ReportData { .. })), "{reasons:?}"),
+            true => assert!(
+                reasons.iter().any(|reason| matches!(reason, Refusal::ReportData { .. })),
+                "{reasons:?}"
+            ),
         }
     }
 }
@@ -135,7 +150,9 @@ async fn a_certificate_for_another_name_is_refused() {
 async fn only_the_same_tenant_and_boot_skip_attestation_and_only_within_max_age() {
     let mut rig = Rig::new("");
     let boot = rig.attested(0).await.unwrap().boot().clone();
-    let connect = async |rig: &Rig, tenant| Unverified::connect(&rig.endpoint(), rig.keys(tenant).tenant_id()).await.unwrap();
+    let connect = async |rig: &Rig, tenant| {
+        Unverified::connect(&rig.endpoint(), rig.keys(tenant).tenant_id()).await.unwrap()
+    };
     assert!(connect(&rig, 0).await.resume(&boot).is_ok());
     assert!(connect(&rig, 1).await.resume(&boot).is_err());
 
@@ -161,7 +178,10 @@ async fn a_client_attests_again_after_a_restart_and_refuses_a_changed_model() {
     fs::write(rig.path("tiny/model.safetensors"), weights).unwrap();
     rig.restart().await;
     let error = client.send(&Call::post(CHAT, &prompt(SECRET, 1))).await.unwrap_err();
-    assert!(matches!(&error, Error::Refused(why) if matches!(why.refusals()[..], [Refusal::ModelDigest { .. }])), "{error}");
+    assert!(
+        matches!(&error, Error::Refused(why) if matches!(why.refusals()[..], [Refusal::ModelDigest { .. }])),
+        "{error}"
+    );
 }
 
 #[tokio::test]
@@ -170,17 +190,29 @@ async fn saved_evidence_of_either_platform_is_judged_again_offline() {
         let mut rig = Rig::from(Plan { platform, ..Plan::default() });
         let run = |rig: &Rig, arguments: &str| {
             let output = anchorite(rig.folder.path(), arguments);
-            let verdict: serde_json::Value = serde_json::from_slice(&output.stdout).expect(&text(&output.stderr));
+            let verdict: serde_json::Value =
+                serde_json::from_slice(&output.stdout).expect(&text(&output.stderr));
             assert_eq!(output.status.code(), Some(if verdict["accepted"] == true { 0 } else { 1 }));
             verdict
         };
         let live = run(&rig, &format!("verify {} --json --save-evidence saved", rig.target(0)));
-        assert_eq!((&live["accepted"], &live["claims"]["platform"]), (&json!(true), &json!("simulated")), "{live}");
-        assert_eq!(run(&rig, &format!("verify {} --key 0.key --json", rig.endpoint()))["accepted"], false);
+        assert_eq!(
+            (&live["accepted"], &live["claims"]["platform"]),
+            (&json!(true), &json!("simulated")),
+            "{live}"
+        );
+        assert_eq!(
+            run(&rig, &format!("verify {} --key 0.key --json", rig.endpoint()))["accepted"],
+            false
+        );
         rig.stop(rustix::process::Signal::INT).await;
 
         let again = run(&rig, "evidence check saved --policy policy.toml --json");
-        assert_eq!((&again["accepted"], &again["claims"]), (&json!(true), &live["claims"]), "{again}");
+        assert_eq!(
+            (&again["accepted"], &again["claims"]),
+            (&json!(true), &live["claims"]),
+            "{again}"
+        );
         assert_eq!(run(&rig, "evidence check saved --json")["accepted"], false);
     }
 }

@@ -33,13 +33,28 @@ type Needles = Vec<(&'static str, Vec<u8>)>;
 
 /// The appliance's processes refuse debuggers, so reading them takes root, or owning their user namespace.
 fn readable_rig(settings: &str, tenant: &'static str) -> Option<(Rig, Arc<dyn ObjectStore>)> {
-    let wrapper: &[&str] = if rustix::process::geteuid().is_root() { &[] } else { &["unshare", "--map-root-user"] };
-    if !wrapper.is_empty() && !Command::new(wrapper[0]).args([wrapper[1], "true"]).status().is_ok_and(|status| status.success()) {
-        anchorite_host::note!("SKIPPED: searching the appliance's memory needs root or user namespaces");
+    let wrapper: &[&str] =
+        if rustix::process::geteuid().is_root() { &[] } else { &["unshare", "--map-root-user"] };
+    if !wrapper.is_empty()
+        && !Command::new(wrapper[0])
+            .args([wrapper[1], "true"])
+            .status()
+            .is_ok_and(|status| status.success())
+    {
+        anchorite_host::note!(
+            "SKIPPED: searching the appliance's memory needs root or user namespaces"
+        );
         return None;
     }
-    let plan = |settings: &str| Plan { settings: settings.into(), tenants: vec![Some(tenant), Some("")], wrapper, ..Plan::default() };
-    Some(rig_and_store(&format!("quota.kv_memory = '32MiB'\n{settings}"), |settings| Rig::from(plan(settings))))
+    let plan = |settings: &str| Plan {
+        settings: settings.into(),
+        tenants: vec![Some(tenant), Some("")],
+        wrapper,
+        ..Plan::default()
+    };
+    Some(rig_and_store(&format!("quota.kv_memory = '32MiB'\n{settings}"), |settings| {
+        Rig::from(plan(settings))
+    }))
 }
 
 /// The marker as text, as token ids in memory and on a link, and as KV from a bare engine.
@@ -47,7 +62,10 @@ fn needles(rig: &Rig, request: &Value) -> Needles {
     let mut archive = anchorite_loader::testing::archive_folder(rig.path("tiny")).unwrap();
     let allocate = |bytes| anchorite_sys::WritableMap::new("weights", bytes);
     let (weights, text) = anchorite_loader::load(&mut archive, Precision::Bf16, allocate).unwrap();
-    let (model, context) = (Arc::new(Model::load("tiny", &text).unwrap()), Context { id: [0; 16], created: 0, seed: 0 });
+    let (model, context) = (
+        Arc::new(Model::load("tiny", &text).unwrap()),
+        Context { id: [0; 16], created: 0, seed: 0 },
+    );
     let exchange = Exchange::begin(&model, Route::Chat, request.to_string().as_bytes(), context);
     let spec = exchange.ok().unwrap().take_jobs().remove(0);
     let tokens = spec.prompt[16..32].to_vec();
@@ -56,11 +74,20 @@ fn needles(rig: &Rig, request: &Value) -> Needles {
     let settings = Settings { kv_bytes: 1 << 24, threads: 1, export_blocks: true };
     let block = std::thread::scope(|scope| {
         scope.spawn(|| anchorite_engine::serve(weights, settings, far, Unpaced(1)));
-        frame::write(&mut cell, &ToEngine::Generate(Box::new(Job { id: 0, scope: [0; 32], spec })), &[]).unwrap();
+        frame::write(
+            &mut cell,
+            &ToEngine::Generate(Box::new(Job { id: 0, scope: [0; 32], spec })),
+            &[],
+        )
+        .unwrap();
         loop {
             match frame::read(&mut cell).unwrap() {
-                (FromEngine::Want { job, .. }, _) => frame::write(&mut cell, &ToEngine::RestoreEnded(job), &[]).unwrap(),
-                (FromEngine::Export(key), block) if key.position == 1 => break (block, drop(cell)).0,
+                (FromEngine::Want { job, .. }, _) => {
+                    frame::write(&mut cell, &ToEngine::RestoreEnded(job), &[]).unwrap()
+                }
+                (FromEngine::Export(key), block) if key.position == 1 => {
+                    break (block, drop(cell)).0;
+                }
                 _ => {}
             }
         }
@@ -87,7 +114,9 @@ async fn search(rig: &Rig, store: &dyn ObjectStore, needles: &Needles) -> BTreeS
             None => process.command.clone(),
         };
         let opened = File::open(format!("/proc/{}/mem", process.pid));
-        let (Ok(maps), Ok(memory)) = (fs::read_to_string(format!("/proc/{}/maps", process.pid)), opened) else {
+        let (Ok(maps), Ok(memory)) =
+            (fs::read_to_string(format!("/proc/{}/maps", process.pid)), opened)
+        else {
             assert!(!processes::is_alive(process.pid), "cannot read {place}");
             continue;
         };
@@ -113,7 +142,12 @@ async fn plant(rig: &Rig, request: &Value) -> Needles {
     let format = json!({"type": "json_schema", "json_schema": {"name": "r", "description": MARKER, "schema": letters}});
     let fields = json!({"response_format": format, "temperature": 2, "max_tokens": 64, "ignore_eos": false, "stop": [MARKER]});
     let reply = ask(&client, &with(request.clone(), fields)).await;
-    let reply = reply["choices"][0]["message"]["content"].as_str().unwrap().trim().trim_matches('"').to_owned();
+    let reply = reply["choices"][0]["message"]["content"]
+        .as_str()
+        .unwrap()
+        .trim()
+        .trim_matches('"')
+        .to_owned();
     assert_eq!(call(&client, &with(request.clone(), json!({"temperature": MARKER}))).await.0, 400);
     assert_eq!(Direct::to(rig, 0).await.chat("no token", request).await.status, 401);
     ask(&client, request).await;
@@ -122,19 +156,31 @@ async fn plant(rig: &Rig, request: &Value) -> Needles {
 
 #[tokio::test]
 async fn plaintext_is_only_in_its_tenants_processes_and_nowhere_after_the_wipe_delay() {
-    let Some((rig, store)) = readable_rig("timers.cell_idle = '10m'\ntimers.hang = '10m'", "") else { return };
+    let Some((rig, store)) = readable_rig("timers.cell_idle = '10m'\ntimers.hang = '10m'", "")
+    else {
+        return;
+    };
     let request = prompt(&format!("{MARKER} {}", "and so on ".repeat(20)), 4);
     let needles = needles(&rig, &request);
     ask(&rig.client(1), &prompt("a neighbour", 4)).await;
 
-    let running = stream(&rig.client(0), &with(request.clone(), json!({"max_tokens": 3500, "n": 8}))).await;
+    let running =
+        stream(&rig.client(0), &with(request.clone(), json!({"max_tokens": 3500, "n": 8}))).await;
     let frozen = ["cell", "engine"].map(|role| rig.process(role, Some(0)).unwrap());
     tokio::time::sleep(Duration::from_millis(300)).await;
     frozen.iter().for_each(|&pid| processes::send(pid, Signal::STOP));
     let during = search(&rig, &store, &needles).await;
     frozen.iter().for_each(|&pid| processes::send(pid, Signal::CONT));
-    assert!(["text in its cell", "tokens in its engine", "kv in its engine"].iter().all(|place| during.contains(*place)), "{during:?}");
-    assert!(during.iter().all(|place| place.contains(" in its ") && place != "text in its engine"), "{during:?}");
+    assert!(
+        ["text in its cell", "tokens in its engine", "kv in its engine"]
+            .iter()
+            .all(|place| during.contains(*place)),
+        "{during:?}"
+    );
+    assert!(
+        during.iter().all(|place| place.contains(" in its ") && place != "text in its engine"),
+        "{during:?}"
+    );
 
     drop(running);
     until("the engine ends", || rig.process("engine", Some(0)).is_none()).await;
@@ -160,12 +206,18 @@ async fn the_key_is_in_its_cell_alone_and_gone_when_the_lease_expires() {
     let needles = vec![("key", key.into()), ("key", Hex(key).to_string().into())];
     let lend = async |seconds| {
         let lease = Lease { ttl: Duration::from_secs(seconds), host_storage: true };
-        ask(&rig.client_with(0, Options { lease, ..Options::default() }), &prompt(MARKER, 40)).await;
+        ask(&rig.client_with(0, Options { lease, ..Options::default() }), &prompt(MARKER, 40))
+            .await;
     };
     lend(600).await;
     assert_eq!(search(&rig, &store, &needles).await, ["key in its cell".into()].into());
-    let status = fs::read_to_string(format!("/proc/{}/status", rig.process("cell", Some(0)).unwrap())).unwrap();
-    assert!(status.lines().any(|line| line.starts_with("VmLck:") && line.ends_with(" 4 kB")), "{status}");
+    let status =
+        fs::read_to_string(format!("/proc/{}/status", rig.process("cell", Some(0)).unwrap()))
+            .unwrap();
+    assert!(
+        status.lines().any(|line| line.starts_with("VmLck:") && line.ends_with(" 4 kB")),
+        "{status}"
+    );
 
     lend(2).await;
     tokio::time::sleep(Duration::from_secs(3)).await;

@@ -1,6 +1,8 @@
 //! Confines a process of the appliance. Each child does this to itself, before the supervisor
 //! hands it anything to read.
 
+#![forbid(unsafe_code)]
+
 mod layers;
 mod syscalls;
 

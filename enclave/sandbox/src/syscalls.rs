@@ -34,7 +34,8 @@ const EVERY_ROLE: &[Allow] = &[
     (SYS_sendmsg, &[]),
     (SYS_shutdown, &[]),
     (SYS_close, &[]),
-    // Making them non-blocking.
+    // Making them non-blocking, and checking that they are.
+    (SYS_fcntl, &[(1, WHOLE, F_GETFL)]),
     (SYS_ioctl, &[(1, WHOLE, FIONBIO as c_int)]),
     // Rust's check that a descriptor is open, and a second handle on one.
     (SYS_fcntl, &[(1, WHOLE, F_GETFD)]),

@@ -88,7 +88,7 @@ async fn supervise(inputs: Inputs) -> Result<()> {
         Err(error) => vault.send(VaultOrder::Report(Report::Failed(format!("{error:#}")))).await?,
     }
     vault.send(VaultOrder::Flush).await?;
-    vault_process.end(FLUSH_WAIT).await;
+    ensure!(vault_process.end(FLUSH_WAIT).await, "the vault failed");
     Ok(())
 }
 
@@ -172,7 +172,7 @@ async fn serve(
         tokio::select! {
             // Orders come first, so that an early connection meets the roster and not its absence.
             biased;
-            order = orders.receive() => match order.context("the host channel has closed")?.message {
+            order = orders.receive() => match order.context("the vault or the host channel has ended")?.message {
                 Order::Roster(roster) => appliance.report(Report::Roster { refused: tenants.replace(&roster) }),
                 Order::Collateral(collateral) => appliance.attestor.staple(&collateral),
                 Order::Stop => break,

@@ -38,20 +38,36 @@ pub struct Answer {
 impl Direct {
     pub async fn to(rig: &Rig, tenant: usize) -> Self {
         let (cell, mut roots) = (rig.attested(tenant).await.unwrap(), RootCertStore::empty());
-        roots.add(CertificateDer::from_pem_slice(cell.boot().ca_pem().as_bytes()).unwrap()).unwrap();
-        let builder = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-        let config = builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots).with_no_client_auth();
-        Self { config: config.into(), name: rig.keys(tenant).tenant_id().server_name(), port: rig.port }
+        roots
+            .add(CertificateDer::from_pem_slice(cell.boot().ca_pem().as_bytes()).unwrap())
+            .unwrap();
+        let builder = ClientConfig::builder_with_provider(
+            rustls::crypto::aws_lc_rs::default_provider().into(),
+        );
+        let config = builder
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        Self {
+            config: config.into(),
+            name: rig.keys(tenant).tenant_id().server_name(),
+            port: rig.port,
+        }
     }
 
     pub async fn tls(&self) -> TlsStream<TcpStream> {
         let tcp = TcpStream::connect(("127.0.0.1", self.port)).await.unwrap();
-        TlsConnector::from(self.config.clone()).connect(self.name.clone().try_into().unwrap(), tcp).await.unwrap()
+        TlsConnector::from(self.config.clone())
+            .connect(self.name.clone().try_into().unwrap(), tcp)
+            .await
+            .unwrap()
     }
 
     pub async fn connect(&self) -> Connection {
         let tls = self.tls().await;
-        let exporter = Hex(tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None).unwrap());
+        let exporter =
+            Hex(tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None).unwrap());
         let (http, driver) = http1::handshake(TokioIo::new(tls)).await.unwrap();
         tokio::spawn(driver);
         Connection { http, exporter }
@@ -59,16 +75,34 @@ impl Direct {
 
     pub async fn chat(&self, token: &str, request: &Value) -> Answer {
         let bearer = format!("Bearer {token}");
-        self.connect().await.send("POST", CHAT, &[("authorization", &bearer)], request.to_string()).await
+        self.connect()
+            .await
+            .send("POST", CHAT, &[("authorization", &bearer)], request.to_string())
+            .await
     }
 }
 
 impl Connection {
-    pub async fn send(&mut self, method: &str, path: &str, headers: &[(&str, &str)], body: impl Into<Bytes>) -> Answer {
+    pub async fn send(
+        &mut self,
+        method: &str,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: impl Into<Bytes>,
+    ) -> Answer {
         let head = Request::builder().method(method).uri(path);
         let head = headers.iter().fold(head, |head, (name, value)| head.header(*name, *value));
         self.http.ready().await.unwrap();
-        let (head, body) = self.http.send_request(head.body(Full::new(body.into())).unwrap()).await.unwrap().into_parts();
-        Answer { status: head.status.as_u16(), headers: head.headers, body: text(&body.collect().await.unwrap().to_bytes()) }
+        let (head, body) = self
+            .http
+            .send_request(head.body(Full::new(body.into())).unwrap())
+            .await
+            .unwrap()
+            .into_parts();
+        Answer {
+            status: head.status.as_u16(),
+            headers: head.headers,
+            body: text(&body.collect().await.unwrap().to_bytes()),
+        }
     }
 }

@@ -38,7 +38,10 @@ pub fn prompt(content: &str, max_tokens: u32) -> Value {
 
 /// A request that keeps an engine busy for far longer than any test waits.
 pub fn endless() -> Value {
-    with(prompt("go on", 4000), json!({"n": 16, "stream": true, "temperature": 1, "logprobs": false}))
+    with(
+        prompt("go on", 4000),
+        json!({"n": 16, "stream": true, "temperature": 1, "logprobs": false}),
+    )
 }
 
 pub fn with(mut request: Value, fields: Value) -> Value {
@@ -49,7 +52,10 @@ pub fn with(mut request: Value, fields: Value) -> Value {
 pub async fn call(client: &Arc<Client>, request: &Value) -> (u16, Value) {
     let response = client.send(&Call::post(CHAT, request)).await.unwrap();
     let status = response.status().as_u16();
-    (status, serde_json::from_slice(&response.into_body().collect().await.unwrap().to_bytes()).unwrap())
+    (
+        status,
+        serde_json::from_slice(&response.into_body().collect().await.unwrap().to_bytes()).unwrap(),
+    )
 }
 
 pub async fn ask(client: &Arc<Client>, request: &Value) -> Value {

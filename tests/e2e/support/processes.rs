@@ -21,14 +21,25 @@ pub fn is_alive(pid: u32) -> bool {
 
 /// A process and all its descendants.
 pub fn family(ancestor: u32) -> Vec<Process> {
-    let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    let parents: Vec<(u32, u32)> = pids.filter_map(|pid| Some((pid, stat(pid)?[1].parse().ok()?))).collect();
+    let pids = fs::read_dir("/proc")
+        .unwrap()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let parents: Vec<(u32, u32)> =
+        pids.filter_map(|pid| Some((pid, stat(pid)?[1].parse().ok()?))).collect();
     let (mut members, mut next) = (vec![ancestor], 0);
     while let Some(&member) = members.get(next) {
         members.extend(parents.iter().filter(|(_, parent)| *parent == member).map(|(pid, _)| pid));
         next += 1;
     }
-    let command = |pid| Some(fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?.replace('\0', " ").trim().into());
+    let command = |pid| {
+        Some(
+            fs::read_to_string(format!("/proc/{pid}/cmdline"))
+                .ok()?
+                .replace('\0', " ")
+                .trim()
+                .into(),
+        )
+    };
     members.into_iter().filter_map(|pid| Some(Process { pid, command: command(pid)? })).collect()
 }
 

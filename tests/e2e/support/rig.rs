@@ -8,7 +8,9 @@ use std::{
     sync::Arc,
 };
 
-use anchorite_client::{Attested, Client, Endpoint, Lease, Options, Policy, TenantKeys, Unverified};
+use anchorite_client::{
+    Attested, Client, Endpoint, Lease, Options, Policy, TenantKeys, Unverified,
+};
 use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -28,7 +30,12 @@ pub struct Plan {
 
 impl Default for Plan {
     fn default() -> Self {
-        Self { settings: String::new(), tenants: vec![Some(""); 2], wrapper: &[], platform: "simulated" }
+        Self {
+            settings: String::new(),
+            tenants: vec![Some(""); 2],
+            wrapper: &[],
+            platform: "simulated",
+        }
     }
 }
 
@@ -53,11 +60,18 @@ impl Rig {
 
     /// Writes the model, keys and config, and starts nothing.
     pub fn prepare(plan: Plan) -> Self {
-        let rig = Self { plan, folder: TempDir::new().unwrap(), port: 0, ready: Value::Null, server: None };
+        let rig = Self {
+            plan,
+            folder: TempDir::new().unwrap(),
+            port: 0,
+            ready: Value::Null,
+            server: None,
+        };
         fs::create_dir(rig.path("tiny")).unwrap();
         anchorite_loader::testing::write_tiny_model(rig.path("tiny"), 1).unwrap();
         for tenant in 0..rig.plan.tenants.len() {
-            fs::write(rig.path(&format!("{tenant}.key")), &*TenantKeys::generate().expose_file()).unwrap();
+            fs::write(rig.path(&format!("{tenant}.key")), &*TenantKeys::generate().expose_file())
+                .unwrap();
         }
         rig.write_config();
         rig
@@ -65,8 +79,13 @@ impl Rig {
 
     pub fn write_config(&self) {
         let Plan { settings, tenants, platform, .. } = &self.plan;
-        let mut config = format!("platform = '{platform}'\nmodel = 'tiny'\nlisten = '127.0.0.1:{}'\n{settings}\n", self.port);
-        for (tenant, lines) in tenants.iter().enumerate().filter_map(|(n, lines)| Some((n, (*lines)?))) {
+        let mut config = format!(
+            "platform = '{platform}'\nmodel = 'tiny'\nlisten = '127.0.0.1:{}'\n{settings}\n",
+            self.port
+        );
+        for (tenant, lines) in
+            tenants.iter().enumerate().filter_map(|(n, lines)| Some((n, (*lines)?)))
+        {
             let key = self.keys(tenant).public_key();
             config += &format!("[[tenant]]\nname = 't{tenant}'\npublic_key = '{key}'\n{lines}\n");
         }
@@ -76,21 +95,35 @@ impl Rig {
     /// A second start takes the port of the first.
     pub fn start(&mut self) {
         self.write_config();
-        let serve = [PROGRAM, "serve", "--config", "anchorite.toml", "--json", "--write-policy", "policy.toml"];
+        let serve = [
+            PROGRAM,
+            "serve",
+            "--config",
+            "anchorite.toml",
+            "--json",
+            "--write-policy",
+            "policy.toml",
+        ];
         let words = [self.plan.wrapper, &serve].concat();
         let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).current_dir(&self.folder).stdout(Stdio::piped()).stderr(log);
         let server = self.server.insert(command.spawn().unwrap());
         let line = BufReader::new(server.stdout.take().unwrap()).lines().next();
-        self.ready = serde_json::from_str(&line.unwrap_or_else(|| panic!("{}", self.log())).unwrap()).unwrap();
-        self.port = self.ready["endpoint"].as_str().unwrap().rsplit(':').next().unwrap().parse().unwrap();
+        self.ready =
+            serde_json::from_str(&line.unwrap_or_else(|| panic!("{}", self.log())).unwrap())
+                .unwrap();
+        self.port =
+            self.ready["endpoint"].as_str().unwrap().rsplit(':').next().unwrap().parse().unwrap();
     }
 
     pub async fn stop(&mut self, signal: Signal) {
         let family = processes::family(self.pid());
         processes::send(self.pid(), signal);
-        until("every process ends", || !family.iter().any(|process| processes::is_alive(process.pid))).await;
+        until("every process ends", || {
+            !family.iter().any(|process| processes::is_alive(process.pid))
+        })
+        .await;
         let status = self.server.take().unwrap().wait().unwrap();
         assert_eq!(status.success(), signal != Signal::KILL, "{}", self.log());
     }
@@ -115,9 +148,12 @@ impl Rig {
 
     /// The live process of this role, and of this tenant if the role has one.
     pub fn process(&self, role: &str, tenant: Option<usize>) -> Option<u32> {
-        let id = tenant.map(|tenant| format!(" {}", self.keys(tenant).tenant_id())).unwrap_or_default();
+        let id =
+            tenant.map(|tenant| format!(" {}", self.keys(tenant).tenant_id())).unwrap_or_default();
         let mut family = processes::family(self.pid()).into_iter();
-        family.find(|process| process.command == format!("anchorite {role}{id}")).map(|process| process.pid)
+        family
+            .find(|process| process.command == format!("anchorite {role}{id}"))
+            .map(|process| process.pid)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -146,7 +182,13 @@ impl Rig {
     }
 
     pub fn client(&self, tenant: usize) -> Arc<Client> {
-        self.client_with(tenant, Options { lease: Lease { host_storage: true, ..Lease::default() }, ..Options::default() })
+        self.client_with(
+            tenant,
+            Options {
+                lease: Lease { host_storage: true, ..Lease::default() },
+                ..Options::default()
+            },
+        )
     }
 
     pub fn client_with(&self, tenant: usize, options: Options) -> Arc<Client> {
@@ -155,12 +197,17 @@ impl Rig {
 
     pub async fn attested(&self, tenant: usize) -> Result<Attested, anchorite_client::Error> {
         let keys = self.keys(tenant);
-        Unverified::connect(&self.endpoint(), keys.tenant_id()).await?.verify(&keys, &self.policy()).await
+        Unverified::connect(&self.endpoint(), keys.tenant_id())
+            .await?
+            .verify(&keys, &self.policy())
+            .await
     }
 
     /// The files of the block store, in order of name.
     pub fn stored(&self) -> Vec<PathBuf> {
-        let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+        let entries = |folder: PathBuf| {
+            fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path())
+        };
         let mut files: Vec<_> = entries(self.path("blocks")).flat_map(entries).collect();
         files.sort();
         files
