@@ -8,15 +8,19 @@ macro_rules! say {
     }};
 }
 
+mod audit;
+mod bench;
 mod chat;
 mod connect;
 mod credentials;
 mod demo;
 mod evidence;
 mod key;
+mod openai;
 mod proxy;
 mod serve;
 mod signals;
+mod statistics;
 
 use std::process::ExitCode;
 
@@ -66,6 +70,14 @@ enum Command {
     /// Judge saved evidence
     #[command(subcommand)]
     Evidence(EvidenceCommand),
+    /// Test whether two tenants of an OpenAI-compatible server can observe or stall each other
+    #[command(
+        after_help = "Example:\n  anchorite audit --target http://127.0.0.1:8080/v1,KEY_A --target http://127.0.0.1:8081/v1,KEY_B"
+    )]
+    Audit(audit::Audit),
+    /// Measure speed as tenants get it: through the proxy, attested, sandboxed and sealing
+    #[command(after_help = "Example:\n  anchorite bench --precision q8 --tenants 8")]
+    Bench(bench::Bench),
     /// Run the appliance on this machine, without a VM
     #[command(after_help = "Example:\n  anchorite serve --config anchorite.toml")]
     Serve(serve::Serve),
@@ -94,6 +106,8 @@ async fn run(command: Command) -> Result<Passed> {
     match command {
         Command::Verify(verify) => return verify.run().await,
         Command::Evidence(EvidenceCommand::Check(check)) => return check.run(),
+        Command::Audit(audit) => return audit.run().await,
+        Command::Bench(bench) => bench.run().await?,
         Command::Demo(demo) => demo.run().await?,
         Command::Keygen(keygen) => keygen.run()?,
         Command::Token(token) => token.run()?,
@@ -113,7 +127,7 @@ fn main() -> ExitCode {
     }
     let command = Command::parse();
     // These hold a tenant's plaintext for as long as they run. The others hold only ciphertext, or end.
-    if matches!(command, Command::Proxy(_) | Command::Demo(_)) {
+    if matches!(command, Command::Proxy(_) | Command::Demo(_) | Command::Bench(_)) {
         anchorite_sys::wipe_freed_memory();
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();

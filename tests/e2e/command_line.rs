@@ -58,7 +58,7 @@ fn other_mistakes_give_one_line_and_status_1_and_usage_gives_2() {
     assert_fails(&rig, "demo --model ./absent --once", "no model folder");
     assert_fails(&rig, "demo --model tiny --device cuda --once", "CUDA");
     assert_fails(&rig, "serve --config absent.toml", "cannot read absent.toml");
-    assert_fails(&rig, "token --key anchorite.toml", "anchorite.toml: line 1: unknown key");
+    assert_fails(&rig, "token --key anchorite.toml", "anchorite.toml: line 3: unknown key");
     assert_fails(&rig, "evidence check absent", "cannot read absent");
     assert_fails(&rig, "cell", "not by hand");
     assert_eq!(
@@ -75,6 +75,10 @@ fn other_mistakes_give_one_line_and_status_1_and_usage_gives_2() {
         rig.plan.settings = settings.into();
         rig.write_config();
         assert_fails(&rig, "serve --config anchorite.toml", cause);
+    }
+    if !std::path::Path::new("/sys/kernel/config/tsm").exists() {
+        let hardware = Rig::prepare(Plan { platform: "hardware", ..Plan::default() });
+        assert_fails(&hardware, "serve --config anchorite.toml", "no attestation device");
     }
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     (rig.port, rig.plan.settings) = (taken.local_addr().unwrap().port(), String::new());

@@ -1,6 +1,7 @@
 //! The whole appliance, as the real program, with a tiny random model.
 
 mod api;
+mod audit;
 mod cache;
 mod command_line;
 mod credentials;

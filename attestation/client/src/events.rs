@@ -24,21 +24,21 @@ impl EventSplitter {
         }
     }
 
-    pub fn next_data(&mut self) -> Option<Vec<u8>> {
-        let (mut consumed, mut data) = (0, None);
-        for line in self
-            .unread
-            .split_inclusive(|&byte| byte == b'\n')
-            .take_while(|line| line.ends_with(b"\n"))
-        {
-            consumed += line.len();
-            data = line.strip_prefix(b"data:").map(|data| data.trim_ascii().to_vec());
-            if data.is_some() {
-                break;
-            }
+    /// The next event's data, and its size on the wire with the padding that came right after it.
+    pub fn next_data(&mut self) -> Option<(Vec<u8>, usize)> {
+        let lines = self.unread.split_inclusive(|&byte| byte == b'\n');
+        let mut lines = lines.take_while(|line| line.ends_with(b"\n")).peekable();
+        let mut skipped = 0;
+        while let Some(other) = lines.next_if(|line| !line.starts_with(b"data:")) {
+            skipped += other.len();
         }
-        self.unread.drain(..consumed);
-        data
+        let event = lines.next().map(|line| {
+            let padding: usize =
+                lines.take_while(|line| !line.starts_with(b"data:")).map(<[u8]>::len).sum();
+            (line[b"data:".len()..].trim_ascii().to_vec(), line.len() + padding)
+        });
+        self.unread.drain(..skipped + event.as_ref().map_or(0, |(_, bytes)| *bytes));
+        event
     }
 }
 
@@ -59,7 +59,7 @@ impl Events {
     /// `None` after the last chunk.
     pub async fn next(&mut self) -> Result<Option<Value>, Error> {
         let data = loop {
-            if let Some(data) = self.splitter.next_data() {
+            if let Some((data, _)) = self.splitter.next_data() {
                 break data;
             }
             let frame = self.body.frame().await.ok_or(Error::Malformed("whole"))??;
@@ -92,7 +92,7 @@ mod tests {
             let (mut splitter, mut found) = (EventSplitter::default(), Vec::new());
             for piece in stream.chunks(rng.usize(1..stream.len())) {
                 splitter.push(piece).unwrap();
-                found.extend(std::iter::from_fn(|| splitter.next_data()));
+                found.extend(std::iter::from_fn(|| splitter.next_data()).map(|(data, _)| data));
             }
             assert_eq!(found, [&b"{\"a\":1}"[..], b"[DONE]"]);
         }

@@ -1,6 +1,11 @@
 //! Starts each child as a fresh program, and hands it over only once it is confined.
 
-use std::{io, path::PathBuf, process::Stdio, time::Duration};
+use std::{
+    io,
+    path::PathBuf,
+    process::{ExitStatus, Stdio},
+    time::Duration,
+};
 
 use anchorite_protocol::{SandboxLayer, TenantId};
 use anchorite_wire::{
@@ -24,11 +29,11 @@ pub struct Child {
 }
 
 impl Child {
-    /// Gives the child this long to exit, then kills it. True if it exited cleanly.
-    pub async fn end(&mut self, wait: Duration) -> bool {
+    /// Gives the child this long to exit, then kills it. Returns its status if it ended by itself.
+    pub async fn end(&mut self, wait: Duration) -> Option<ExitStatus> {
         let exit = time::timeout(wait, self.process.wait()).await;
         let _ = self.process.kill().await;
-        matches!(exit, Ok(Ok(status)) if status.success())
+        exit.ok()?.ok()
     }
 }
 

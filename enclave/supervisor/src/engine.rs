@@ -78,20 +78,24 @@ pub async fn serve(
     while let Some(Request::Want) = requests.recv().await {
         backoff.wait().await;
         let permit = appliance.leases.acquire().await;
-        let mut lease =
-            Lease { appliance, tenant, cell: &cell, requests: &mut requests, released: false };
+        let mut lease = Lease {
+            appliance,
+            tenant,
+            cell: &cell,
+            requests: &mut requests,
+            last_word: Some(Request::Silent),
+        };
         if let Err(fault) = lease.run().await {
             appliance.fault(Role::Engine, Some(tenant.public_key.tenant_id()), fault);
             backoff.failed(Instant::now());
         }
         drop(permit);
-        let mut released = lease.released;
-        while !released {
-            match requests.recv().await {
-                Some(Request::Release) => released = true,
-                Some(Request::Silent) => {}
-                Some(Request::Want) | None => return,
-            }
+        let mut last_word = lease.last_word;
+        while matches!(last_word, Some(Request::Silent)) {
+            last_word = requests.recv().await;
+        }
+        if !matches!(last_word, Some(Request::Release)) {
+            return;
         }
     }
 }
@@ -101,7 +105,8 @@ struct Lease<'a> {
     tenant: Tenant,
     cell: &'a Outbox<ToCell>,
     requests: &'a mut mpsc::Receiver<Request>,
-    released: bool,
+    /// The request that ended the lease, or `Silent` if the cell has yet to release it.
+    last_word: Option<Request>,
 }
 
 impl Lease<'_> {
@@ -116,9 +121,13 @@ impl Lease<'_> {
         let (mut process, link) =
             self.start(engine_end.ok_or(Fault::Crashed)?).await.or(Err(Fault::Crashed))?;
         let outcome = self.watch(process.pid, link).await;
-        // An engine exits when its cell closes their link, maybe before the cell says so here.
-        let exited_cleanly = process.end(EXIT_WAIT).await;
-        if exited_cleanly && outcome == Err(Fault::Crashed) { Ok(()) } else { outcome }
+        // The cell and this task each learn of an engine's end by themselves, in either order.
+        match (outcome, process.end(EXIT_WAIT).await) {
+            (Ok(()) | Err(Fault::Crashed), Some(status)) => {
+                status.success().then_some(()).ok_or(Fault::Crashed)
+            }
+            (outcome, _) => outcome,
+        }
     }
 
     async fn start(&self, cell: OwnedFd) -> Result<(Child, Link)> {
@@ -154,9 +163,8 @@ impl Lease<'_> {
                 request = self.requests.recv() => match request {
                     Some(Request::Silent) if heard.elapsed() < timers.hang / 2 => {}
                     Some(Request::Silent) => return Err(Fault::Hung),
-                    Some(Request::Want) | None => return Err(Fault::Strayed),
-                    Some(Request::Release) => {
-                        self.released = true;
+                    request => {
+                        self.last_word = request;
                         return Ok(());
                     }
                 },

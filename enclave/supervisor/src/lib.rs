@@ -88,7 +88,8 @@ async fn supervise(inputs: Inputs) -> Result<()> {
         Err(error) => vault.send(VaultOrder::Report(Report::Failed(format!("{error:#}")))).await?,
     }
     vault.send(VaultOrder::Flush).await?;
-    ensure!(vault_process.end(FLUSH_WAIT).await, "the vault failed");
+    let status = vault_process.end(FLUSH_WAIT).await;
+    ensure!(status.is_none_or(|status| status.success()), "the vault failed");
     Ok(())
 }
 

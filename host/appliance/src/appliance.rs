@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use anchorite_collateral::Fetcher;
 use anchorite_platform::{SimulatedCpu, Simulator};
 use anchorite_protocol::{Hex, SandboxLayer, TenantId};
 use anchorite_wire::{
@@ -26,6 +27,7 @@ use tokio::{
 
 use crate::{
     channel::{Channel, Known},
+    collateral,
     config::{Config, Platform, StoreConfig},
     files::{self, Readers},
     model::ModelFiles,
@@ -62,6 +64,11 @@ impl Appliance {
         let model = task::spawn_blocking(move || ModelFiles::find(&model, &base)).await??;
         let store = store::open(config.store.as_ref().unwrap_or(&default_store), &config.folder)?;
         let simulator = simulator(config)?;
+        let cache =
+            config.folder.join(config.collateral_cache.as_deref().unwrap_or("collateral".as_ref()));
+        let fetcher = simulator.is_none().then(|| Fetcher::new(&cache, config.collateral.clone()));
+        let fetcher =
+            fetcher.transpose().with_context(|| format!("cannot use {}", cache.display()))?;
 
         let (launcher, stdin) = socket::pair()?;
         let (archive, guest_archive) = socket::wide_pair()?;
@@ -90,7 +97,9 @@ impl Appliance {
         let (inbox, guest) = Link::new(channel)?.split(16);
         let ((tenants, known), (answer, answers)) =
             (watch::channel(HashMap::new()), mpsc::unbounded_channel());
-        let channel = Channel { guest: guest.clone(), store, tenants: known, answers: answer };
+        let collateral = fetcher.map(|fetcher| collateral::keep_fresh(fetcher, guest.clone()));
+        let channel =
+            Channel { guest: guest.clone(), store, collateral, tenants: known, answers: answer };
         let mut appliance =
             Self { supervisor, guest, answers, tenants, channel: tokio::spawn(channel.run(inbox)) };
 

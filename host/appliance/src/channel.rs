@@ -1,4 +1,4 @@
-//! The host's end of the channel to the guest: it stores blocks and logs faults.
+//! The host's end of the channel to the guest: it stores blocks, logs faults and passes requests on.
 
 use std::{
     collections::HashMap,
@@ -37,6 +37,8 @@ pub struct Channel {
     pub guest: Outbox<ToGuest>,
     pub store: Arc<dyn ObjectStore>,
     pub tenants: watch::Receiver<HashMap<TenantId, Known>>,
+    /// Takes the guest's requests for collateral. A simulator makes its own.
+    pub collateral: Option<std::sync::mpsc::Sender<Vec<u8>>>,
     /// Takes the reports that someone is waiting for.
     pub answers: mpsc::UnboundedSender<Report>,
 }
@@ -81,7 +83,9 @@ impl Channel {
                 let owner = tenant.map(|id| format!(" of tenant {}", name(id))).unwrap_or_default();
                 note!("warning: the {role}{owner} {fault}");
             }
-            Report::WantCollateral(_) => {}
+            Report::WantCollateral(request) => {
+                drop(self.collateral.as_ref().map(|keeper| keeper.send(request)))
+            }
             answer => drop(self.answers.send(answer)),
         }
     }

@@ -2,6 +2,7 @@
 
 mod appliance;
 mod channel;
+mod collateral;
 pub mod config;
 pub mod files;
 mod hub;

@@ -8,7 +8,7 @@ use anchorite_verify::{Measurement, PolicySeed, policy_template};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
-use super::{Stage, Tenant};
+use super::stage::{Stage, Tenant};
 use crate::{chat::print_answer, connect::load_keys, serve::policy_seed};
 
 const QUESTION: &str = "What is the capital of France, and what is it known for?";

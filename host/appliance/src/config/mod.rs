@@ -21,7 +21,7 @@ use crate::files;
 
 const CONFIG_VERSION: u32 = 1;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     pub version: Option<u32>,
@@ -39,6 +39,9 @@ pub struct Config {
     pub require_sandbox: Option<Vec<SandboxLayer>>,
     pub cgroup: Option<PathBuf>,
     pub store: Option<StoreConfig>,
+    pub collateral_cache: Option<PathBuf>,
+    #[serde(default)]
+    pub collateral: anchorite_collateral::Services,
     #[serde(default)]
     pub timers: Timers,
     /// For every tenant that does not set its own.
@@ -201,7 +204,7 @@ mod tests {
                 "tenant `bob` repeats",
             ),
         ] {
-            let error = with_tenant(rest).unwrap_err();
+            let error = with_tenant(rest).err().unwrap();
             assert!(error.starts_with(expected), "{error}");
         }
     }

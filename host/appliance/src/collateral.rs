@@ -1,0 +1,81 @@
+//! Keeps the guest supplied with the vendor collateral that it asks for.
+
+use std::{
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::{Instant, SystemTime},
+};
+
+use anchorite_collateral::Fetcher;
+use anchorite_wire::{
+    host::{Order, ToGuest},
+    link::Outbox,
+};
+use anyhow::Result;
+use tokio::runtime::Handle;
+
+use crate::note;
+
+/// Returns where to send the guest's requests. The thread ends when that is dropped.
+pub fn keep_fresh(fetcher: Fetcher, guest: Outbox<ToGuest>) -> mpsc::Sender<Vec<u8>> {
+    let ((sender, requests), runtime) = (mpsc::channel(), Handle::current());
+    thread::spawn(move || {
+        supply(fetcher, &requests, |collateral| {
+            Ok(runtime.block_on(guest.send(ToGuest::Order(Order::Collateral(collateral))))?)
+        })
+    });
+    sender
+}
+
+fn supply(
+    mut fetcher: Fetcher,
+    requests: &mpsc::Receiver<Vec<u8>>,
+    hand_in: impl Fn(Vec<u8>) -> Result<()>,
+) -> Result<()> {
+    let (mut wanted, mut reported) = (requests.recv()?, Vec::new());
+    loop {
+        let refresh = fetcher.refresh(&postcard::from_bytes(&wanted)?, SystemTime::now());
+        for problem in refresh.problems.iter().filter(|problem| !reported.contains(*problem)) {
+            note!("warning: cannot refresh {problem}");
+        }
+        reported = refresh.problems;
+        hand_in(postcard::to_stdvec(&refresh.collateral)?)?;
+
+        // The guest repeats itself, and asks for something else after a firmware update.
+        let due = Instant::now() + refresh.again_in;
+        wanted = loop {
+            match requests.recv_timeout(due.saturating_duration_since(Instant::now())) {
+                Ok(same) if same == wanted => {}
+                Ok(other) => break other,
+                Err(RecvTimeoutError::Timeout) => break wanted,
+                Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            }
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anchorite_verify::{Collateral, CollateralRequest};
+
+    use super::*;
+
+    #[test]
+    fn a_repeated_request_is_answered_once() {
+        let folder = tempfile::tempdir().unwrap();
+        let ((guest, requests), (answers, received)) = (mpsc::channel(), mpsc::channel());
+        // It asks for nothing, so no service is called.
+        let request =
+            postcard::to_stdvec(&CollateralRequest { amd: None, intel: None, nvidia: None })
+                .unwrap();
+        [request.clone(), request]
+            .into_iter()
+            .try_for_each(move |request| guest.send(request))
+            .unwrap();
+        let fetcher = Fetcher::new(folder.path(), Default::default()).unwrap();
+        supply(fetcher, &requests, move |answer| Ok(answers.send(answer)?)).unwrap();
+        let decoded =
+            received.iter().map(|answer| postcard::from_bytes::<Collateral>(&answer).is_ok());
+        assert_eq!(decoded.collect::<Vec<_>>(), [true]);
+    }
+}
