@@ -157,7 +157,7 @@ impl Exchange {
         };
         let held = self.jobs.iter().map(held_tokens).sum::<usize>();
         if held + held_tokens(&job) * options.choices_per_prompt > MAX_HELD_TOKENS {
-            let unit = "prompt tokens and log probabilities over all choices";
+            let unit = "prompt tokens and log probabilities in all; lower it or `max_tokens`";
             return Err(ApiError::over_limit("n", MAX_HELD_TOKENS, unit));
         }
         self.usage.prompt += prompt.tokens.len();

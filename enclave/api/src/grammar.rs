@@ -212,7 +212,9 @@ fn lark(chat: &Chat, syntax: &ToolSyntax, callable: &[(&Tool, Value)]) -> String
     rules.push(format!("call: {}", one_of(calls.collect())));
     let several = chat.parallel_calls && !matches!(chat.tool_choice, ToolChoice::Named(_));
     let more = syntax.next.filter(|_| several).map(|next| format!("({} call)*", quote(next)));
-    rules.push(format!("calls: call {} {}", more.unwrap_or_default(), quote(syntax.close)));
+    rules.push(format!("calls: call {} CLOSE", more.unwrap_or_default()));
+    // Otherwise a model that only wants a new line would be forced into another call.
+    rules.push(format!(r"CLOSE: {} /\n{{0,2}}/", quote(syntax.close)));
 
     let auto = chat.tool_choice == ToolChoice::Auto;
     let free_text = auto && chat.format.is_none();

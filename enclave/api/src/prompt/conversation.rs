@@ -4,8 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::Template;
-use super::python::dumps;
+use super::{Template, plain_tools};
 use crate::model::{THINK_CLOSE, THINK_OPEN};
 use crate::request::{Chat, Message, Role};
 use crate::tokenizer::Tokenizer;
@@ -15,7 +14,7 @@ pub fn variables(chat: &Chat, template: &Template, tokenizer: &Tokenizer) -> Map
     let mut messages: Vec<_> = chat.messages.iter().map(|one| writer.message(one)).collect();
     let mut tools: Vec<_> = chat.tools.iter().map(|tool| writer.guard(tool.definition)).collect();
     if !template.has_tools {
-        messages = spell_out_tools(messages, &std::mem::take(&mut tools));
+        messages = plain_tools::spell_out(messages, &std::mem::take(&mut tools));
     }
     let mut variables = Map::new();
     variables.insert("messages".into(), messages.into());
@@ -97,51 +96,5 @@ impl<'a> Writer<'a> {
                 .collect(),
             other => other.clone(),
         }
-    }
-}
-
-/// For a template that knows no tools: writes tools, calls and results as ordinary messages.
-fn spell_out_tools(messages: Vec<Value>, tools: &[Value]) -> Vec<Value> {
-    let mut spelled: Vec<Value> = Vec::new();
-    let mut after_result = false;
-    for mut message in messages {
-        let is_result = message["role"] == "tool";
-        if is_result {
-            let result = message["content"].as_str().unwrap_or_default();
-            let text = format!("<tool_response>\n{result}\n</tool_response>");
-            // Many templates insist that user and assistant take turns.
-            match spelled.last_mut() {
-                Some(results) if after_result => append(results, "\n", &text),
-                _ => spelled.push(json!({"role": "user", "content": text})),
-            }
-        } else {
-            let calls = message.as_object_mut().and_then(|keys| keys.shift_remove("tool_calls"));
-            for call in calls.iter().filter_map(Value::as_array).flatten() {
-                let text = format!("<tool_call>\n{}\n</tool_call>", dumps(&call["function"]));
-                append(&mut message, "\n", &text);
-            }
-            spelled.push(message);
-        }
-        after_result = is_result;
-    }
-    if !tools.is_empty() {
-        let list: Vec<_> = tools.iter().map(|tool| dumps(&tool["function"])).collect();
-        let text = format!(
-            "You can call these functions:\n{}\n\nTo call one, reply in this form:\n<tool_call>\n\
-             {{\"name\": \"the function's name\", \"arguments\": {{its arguments}}}}\n</tool_call>",
-            list.join("\n")
-        );
-        match spelled.first_mut() {
-            Some(first) if first["role"] == "system" => append(first, "\n\n", &text),
-            _ => spelled.insert(0, json!({"role": "system", "content": text})),
-        }
-    }
-    spelled
-}
-
-fn append(message: &mut Value, separator: &str, text: &str) {
-    if let Value::String(content) = &mut message["content"] {
-        content.push_str(if content.is_empty() { "" } else { separator });
-        content.push_str(text);
     }
 }

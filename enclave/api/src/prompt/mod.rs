@@ -1,6 +1,7 @@
 //! From a request to the token ids that the engine reads.
 
 mod conversation;
+mod plain_tools;
 mod python;
 mod template;
 

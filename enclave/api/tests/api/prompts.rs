@@ -5,11 +5,13 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+/// The text, and a checksum of its ids under each tokenizer.
+type Rendered = (String, u32, u32);
+
 fn compare_with_transformers(folder: &Path) {
     let conversations = read_json(&data("conversations.json"));
     let rows = read_json(&folder.join("expected.json"));
-    let rows: Vec<(String, String, Option<(String, u32, u32)>)> =
-        serde_json::from_value(rows).unwrap();
+    let rows: Vec<(String, String, Option<Rendered>)> = serde_json::from_value(rows).unwrap();
     assert!(!rows.is_empty());
     for (file, name, expected) in rows {
         let source = std::fs::read_to_string(folder.join(&file)).unwrap();
@@ -91,7 +93,7 @@ fn case_07_only_the_template_makes_control_tokens() {
             {"role": "tool", "tool_call_id": "abcdefgh1", "content": text, "name": text},
         ]})
     };
-    for name in ["qwen3", "like_llama3", "like_mistral_tools"] {
+    for name in ["qwen3", "like_llama3", "like_mistral_tools", "smollm2"] {
         for kind in ["bytes", "pieces"] {
             let server = Server::new(&model_text(kind, Some(template(name))), Route::Chat);
             let controls = |text| {

@@ -48,6 +48,9 @@ fn text_may_stand_alone_or_before_a_call() {
     let answer = server.answer(&tools(), &format!("Let me <see>.\n\n{}", tagged("tide", BREST)));
     assert_eq!((answer.text(), answer.calls.len()), (("Let me <see>.", "tool_calls"), 1));
 
+    let answer = server.answer(&tools(), &format!("{}\n\n", tagged("tide", BREST)));
+    assert_eq!((answer.text(), answer.calls.len()), (("", "tool_calls"), 1));
+
     let mused = format!("<think>A <tool_call> then.</think>\n\n{}", tagged("time", "{}"));
     for choice in ["auto", "required"] {
         let answer = server.answer(&with(&tools(), json!({"tool_choice": choice})), &mused);
@@ -138,9 +141,18 @@ fn history_is_spelled_out_for_a_template_without_tools() {
     let results = "<tool_response>\n4 m\n</tool_response>\n<tool_response>\n4 m\n</tool_response>";
     for name in ["smollm2", "mistral"] {
         let prompt = Server::chat(name).prompt(&request);
-        assert!(prompt.contains(r#"{"name": "tide", "parameters": {"type": "object""#));
+        assert!(prompt.contains("Function tide\n- port: string"));
         assert!(prompt.contains(&tagged("tide", BREST)) && prompt.contains(results), "{prompt}");
     }
+    let port = json!({"type": "string", "description": "A name", "maxLength": 9});
+    let properties = json!({"port": port, "day": {"$ref": "#/$defs/d"}});
+    let rich =
+        tool("t", json!({"properties": properties, "required": ["port"], "$defs": {"d": {}}}));
+    let listed = r##"Function t
+- port: string. A name {"maxLength": 9}
+- day: value, optional {"$ref": "#/$defs/d"}
+The schema also says: {"$defs": {"d": {}}}"##;
+    assert!(Server::chat("smollm2").prompt(&json!({"tools": [rich]})).contains(listed));
     // Mistral's own template insists on short ids.
     let prompt = Server::chat("like_mistral_tools").prompt(&request);
     assert_eq!(prompt.matches("c00000000").count(), 3);
