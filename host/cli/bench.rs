@@ -31,6 +31,9 @@ pub struct Bench {
     /// Streams of each tenant
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=64))]
     streams: u16,
+    /// Requests that each stream sends, one after another
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    requests: u16,
     /// Random tokens in each prompt
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     prompt_tokens: u32,
@@ -91,10 +94,14 @@ impl Bench {
                 Instant::now(),
                 servers.iter().flat_map(|server| vec![server; self.streams.into()]),
             );
-            let all = try_join_all(
-                streams.map(|server| one(server, &model, self.prompt_tokens, self.max_tokens)),
-            )
-            .await?;
+            let in_turn = async |server| {
+                let mut rates = Vec::new();
+                for _ in 0..self.requests {
+                    rates.push(one(server, &model, self.prompt_tokens, self.max_tokens).await?);
+                }
+                anyhow::Ok(rates)
+            };
+            let all = try_join_all(streams.map(in_turn)).await?.concat();
             let output =
                 all.len() as f64 * f64::from(self.max_tokens) / started.elapsed().as_secs_f64();
             let (decode, prefill): (Vec<_>, Vec<_>) = all.into_iter().unzip();
