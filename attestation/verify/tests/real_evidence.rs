@@ -2,7 +2,7 @@
 //! the files that `evidence check` reads and an `expected.json`.
 //!
 //! Every byte of each report and quote is changed in turn, and a sample of the collateral's.
-//! `EVIDENCE_EVERY_BYTE=1` changes all of those too, which takes several minutes.
+//! `EVIDENCE_EVERY_BYTE=1` changes all of those too, which takes about half an hour of CPU time.
 
 use std::{
     fs,
