@@ -54,6 +54,14 @@ impl Verify {
         if let Some(folder) = &self.save_evidence {
             save(boot.attestation(), folder)
                 .with_context(|| format!("cannot save the evidence in {}", folder.display()))?;
+            // Certificates and collateral expire, so a later check must be made as of today.
+            let now = chrono::DateTime::<chrono::Utc>::from(SystemTime::now())
+                .to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
+            fs::write(folder.join("verified-at.txt"), format!("{now}\n"))?;
+            anchorite_host::note!(
+                "To check it again: anchorite evidence check {} --at {now} --policy FILE",
+                folder.display()
+            );
         }
         if let Some(path) = &self.save_ca {
             let other = fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() > 0)

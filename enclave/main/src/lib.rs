@@ -20,6 +20,11 @@ pub fn run_role() -> Option<ExitCode> {
     if role.is_none() && name != "supervisor" {
         return None;
     }
+    // A process that has panicked is ended, and so replaced. Only a cell unwinds, because the
+    // grammar library reports some bad schemas that way.
+    if role != Some(Role::Cell) {
+        std::panic::set_hook(Box::new(|_| std::process::exit(101)));
+    }
     // Started through `/proc/self/exe`, the process would be listed as `exe`.
     let _ = CString::new(format!("anchorite-{name}")).map(|name| rustix::thread::set_name(&name));
     let outcome = if rustix::net::sockopt::socket_type(io::stdin()).is_err() {

@@ -125,7 +125,7 @@ mod tests {
         for claims_to_be_busy in [true, false] {
             let engines = [(1, claims_to_be_busy), (1, true), (1, true), (1, true)];
             let used = simulate(2, &engines, Some(0));
-            assert!(used[0] <= 0.5 && used[1..].iter().all(|&cores| cores >= 0.5), "{used:?}");
+            assert!(used[1..].iter().all(|&honest| honest >= used[0].max(0.5)), "{used:?}");
         }
         assert_eq!(
             simulate(2, &[(1, false), (1, false)], Some(0)),
