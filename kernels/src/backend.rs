@@ -27,6 +27,9 @@ pub trait Backend {
 
     /// Takes bytes that `read_block` gave.
     fn write_block(&mut self, block: u32, bytes: &[u8]) -> io::Result<()>;
+
+    /// Erases these blocks, and all that earlier steps left in working memory.
+    fn wipe(&mut self, blocks: std::ops::Range<u32>) -> io::Result<()>;
 }
 
 /// One token of a step.

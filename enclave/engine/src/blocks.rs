@@ -1,6 +1,6 @@
 //! Who holds which KV block, and which full blocks can be found again. It touches no tensors.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use anchorite_wire::engine::BlockKey;
 
@@ -16,6 +16,8 @@ struct Block {
 
 #[derive(Default)]
 pub struct Blocks {
+    /// Pools that share a backend have ranges of ids that do not overlap.
+    first: u32,
     capacity: usize,
     /// Grows only when no earlier block is free, so that memory follows need.
     blocks: Vec<Block>,
@@ -29,8 +31,17 @@ pub struct Blocks {
 }
 
 impl Blocks {
-    pub fn new(capacity: usize) -> Self {
-        Self { capacity, ..Self::default() }
+    pub fn new(ids: Range<u32>) -> Self {
+        Self { first: ids.start, capacity: ids.len(), ..Self::default() }
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// The blocks that have ever been written.
+    pub fn used(&self) -> Range<u32> {
+        self.first..self.first + self.blocks.len() as u32
     }
 
     /// How many blocks `allocate` can give.
@@ -44,12 +55,12 @@ impl Blocks {
             id
         } else if self.blocks.len() < self.capacity {
             self.blocks.push(Block::default());
-            self.blocks.len() as u32 - 1
+            self.first + self.blocks.len() as u32 - 1
         } else {
             self.idle.pop_first()?.1
         };
         let old = std::mem::replace(
-            &mut self.blocks[id as usize],
+            &mut self.blocks[(id - self.first) as usize],
             Block { holders: 1, ..Block::default() },
         );
         if let Some(key) = old.key {
@@ -61,7 +72,7 @@ impl Blocks {
     /// Takes hold of the full block with this key.
     pub fn find(&mut self, key: &BlockKey) -> Option<u32> {
         let id = *self.by_digest.get(&key.digest)?;
-        let block = &mut self.blocks[id as usize];
+        let block = &mut self.blocks[(id - self.first) as usize];
         block.holders += 1;
         self.idle.remove(&block.released);
         Some(id)
@@ -75,7 +86,7 @@ impl Blocks {
             return twin;
         }
         self.clock += 1;
-        let block = &mut self.blocks[id as usize];
+        let block = &mut self.blocks[(id - self.first) as usize];
         (block.key, block.published) = (Some(key), self.clock);
         self.by_digest.insert(key.digest, id);
         if export {
@@ -85,7 +96,7 @@ impl Blocks {
     }
 
     pub fn release(&mut self, id: u32) {
-        let block = &mut self.blocks[id as usize];
+        let block = &mut self.blocks[(id - self.first) as usize];
         block.holders -= 1;
         if block.holders == 0 && block.key.is_some() {
             self.clock += 1;

@@ -1,18 +1,15 @@
-//! One tenant's scheduler, KV pool and sampler.
+//! The scheduler, KV pool and sampler of one tenant, or of each tenant of the `pooled` level.
 
 mod blocks;
+mod lanes;
 mod link;
 mod sampler;
 mod scheduler;
 mod sequence;
 
-use std::{io, os::unix::net::UnixStream, thread};
+use std::{io, os::unix::net::UnixStream};
 
-use anchorite_kernels::Backend;
 use anchorite_kernels::cpu::{Cpu, Isa};
-
-use link::{Inbound, Link};
-use scheduler::Scheduler;
 
 const _: () = assert!(anchorite_kernels::BLOCK_TOKENS == anchorite_wire::engine::BLOCK_TOKENS);
 
@@ -31,6 +28,9 @@ pub trait Pace {
     /// returns how many threads to use until the next call.
     fn checkpoint(&mut self) -> usize;
 
+    /// Called before each forward pass. A light one spends its time waiting for the weights.
+    fn begin_step(&mut self, _light: bool) {}
+
     /// Called before blocking with nothing to compute.
     fn rest(&mut self);
 }
@@ -46,6 +46,14 @@ impl Pace for Unpaced {
     fn rest(&mut self) {}
 }
 
+/// A cell that an engine is to serve.
+pub struct Member {
+    pub stream: UnixStream,
+    /// Its own KV quota, if that is less than a lane holds.
+    pub kv_bytes: u64,
+    pub export_blocks: bool,
+}
+
 /// Serves one cell on the CPU, until it closes the stream.
 pub fn serve(
     weights: &[u8],
@@ -53,38 +61,21 @@ pub fn serve(
     cell: UnixStream,
     pace: impl Pace,
 ) -> io::Result<()> {
-    let mut backend = Cpu::new(weights, Isa::detect(), settings.threads, settings.kv_bytes)?;
-    serve_on(&mut backend, settings.export_blocks, cell, pace)
+    let member =
+        Member { stream: cell, kv_bytes: settings.kv_bytes, export_blocks: settings.export_blocks };
+    serve_many(weights, settings.threads, (1, settings.kv_bytes), [member].into_iter(), pace)
 }
 
-/// As [`serve`], on any backend.
-pub fn serve_on(
-    backend: &mut dyn Backend,
-    export_blocks: bool,
-    cell: UnixStream,
-    mut pace: impl Pace,
+/// Serves cells as they come, in one batch. Each gets a lane: a scheduler and a KV pool of its
+/// own, wiped when it leaves. Returns when no more can come and the last has left.
+pub fn serve_many(
+    weights: &[u8],
+    threads: usize,
+    (lanes, lane_bytes): (usize, u64),
+    members: impl Iterator<Item = Member> + Send + 'static,
+    pace: impl Pace,
 ) -> io::Result<()> {
-    thread::scope(|scope| {
-        let link = Link::open(scope, &cell, backend.config().block_bytes())?;
-        let mut scheduler = Scheduler::new(backend, export_blocks);
-        let mut busy = false;
-        loop {
-            let mut next = link.poll();
-            if next.is_none() && !busy {
-                pace.rest();
-                next = Some(link.wait());
-            }
-            while let Some(inbound) = next {
-                match inbound {
-                    Inbound::Message(message, payload) => scheduler.receive(message, &payload)?,
-                    Inbound::Sent => {}
-                    Inbound::Ended(result) => return result,
-                }
-                next = link.poll();
-            }
-            // A cell that does not read holds up its own jobs, rather than filling our memory.
-            busy = !link.is_congested() && scheduler.advance(&mut pace, link.is_clear())?;
-            link.send(scheduler.take_frames());
-        }
-    })
+    let mut backend =
+        Cpu::new(weights, Isa::detect(), threads, lane_bytes.saturating_mul(lanes as u64))?;
+    lanes::serve(&mut backend, lanes.max(1), members, pace)
 }

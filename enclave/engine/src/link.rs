@@ -6,55 +6,68 @@
 use std::io::{self, BufReader, ErrorKind, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
-use std::thread::{Builder, Scope};
+use std::thread::Builder;
 use std::{net::Shutdown, os::unix::net::UnixStream};
 
 use anchorite_wire::{engine::ToEngine, frame};
 
+use crate::Member;
+
 /// Roughly the most bytes that wait in each direction.
 const BACKLOG_BYTES: usize = 8 << 20;
 
+/// What wakes the serving thread. Links are numbered, and no number is used twice.
 pub enum Inbound {
-    Message(ToEngine, Vec<u8>),
+    Join(Member),
+    NoMoreJoins,
+    Message(u64, ToEngine, Vec<u8>),
     /// There may be room to send more.
     Sent,
-    Ended(io::Result<()>),
+    Ended(u64, io::Result<()>),
 }
 
-pub struct Link<'a> {
-    cell: &'a UnixStream,
-    inbound: mpsc::Receiver<Inbound>,
+pub fn channel(block_bytes: usize) -> (mpsc::SyncSender<Inbound>, mpsc::Receiver<Inbound>) {
+    mpsc::sync_channel((BACKLOG_BYTES / block_bytes).clamp(2, 256))
+}
+
+pub struct Link {
+    pub number: u64,
+    cell: Arc<UnixStream>,
     outbound: mpsc::Sender<Vec<u8>>,
     unsent: Arc<AtomicUsize>,
     block_bytes: usize,
 }
 
-impl<'a> Link<'a> {
+impl Link {
     pub fn open(
-        scope: &'a Scope<'a, '_>,
-        cell: &'a UnixStream,
+        number: u64,
+        cell: UnixStream,
+        inbound: &mpsc::SyncSender<Inbound>,
         block_bytes: usize,
     ) -> io::Result<Self> {
-        let (reader, inbound) = mpsc::sync_channel((BACKLOG_BYTES / block_bytes).clamp(2, 256));
         let (outbound, frames) = mpsc::channel::<Vec<u8>>();
-        let (writer, unsent) = (reader.clone(), Arc::new(AtomicUsize::new(0)));
-        let link = Self { cell, inbound, outbound, unsent: unsent.clone(), block_bytes };
-        Builder::new().spawn_scoped(scope, move || {
-            let mut cell = BufReader::new(cell);
+        let link =
+            Self { number, cell: Arc::new(cell), outbound, unsent: Arc::default(), block_bytes };
+        let (cell, reader) = (link.cell.clone(), inbound.clone());
+        Builder::new().spawn(move || {
+            let mut cell = BufReader::new(&*cell);
             loop {
                 let sent = match frame::read(&mut cell) {
-                    Ok((message, payload)) => reader.send(Inbound::Message(message, payload)),
-                    Err(error) => return drop(reader.send(ended(error))),
+                    Ok((message, payload)) => {
+                        reader.send(Inbound::Message(number, message, payload))
+                    }
+                    Err(error) => return drop(reader.send(ended(number, error))),
                 };
                 if sent.is_err() {
                     return;
                 }
             }
         })?;
-        Builder::new().spawn_scoped(scope, move || {
+        let (cell, writer, unsent) = (link.cell.clone(), inbound.clone(), link.unsent.clone());
+        Builder::new().spawn(move || {
             for bytes in frames {
-                if let Err(error) = { cell }.write_all(&bytes) {
-                    return drop(writer.send(ended(error)));
+                if let Err(error) = (&*cell).write_all(&bytes) {
+                    return drop(writer.send(ended(number, error)));
                 }
                 unsent.fetch_sub(bytes.len(), SeqCst);
                 // A full channel wakes the serving thread anyway.
@@ -62,14 +75,6 @@ impl<'a> Link<'a> {
             }
         })?;
         Ok(link)
-    }
-
-    pub fn poll(&self) -> Option<Inbound> {
-        self.inbound.try_recv().ok()
-    }
-
-    pub fn wait(&self) -> Inbound {
-        self.inbound.recv().unwrap_or(Inbound::Ended(Ok(())))
     }
 
     pub fn send(&self, frames: Vec<u8>) {
@@ -90,16 +95,19 @@ impl<'a> Link<'a> {
     }
 }
 
-impl Drop for Link<'_> {
+impl Drop for Link {
     /// Wakes whichever thread is blocked on the stream, so that it ends.
     fn drop(&mut self) {
         let _ = self.cell.shutdown(Shutdown::Both);
     }
 }
 
-fn ended(error: io::Error) -> Inbound {
-    Inbound::Ended(match error.kind() {
-        ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => Ok(()),
-        _ => Err(error),
-    })
+fn ended(number: u64, error: io::Error) -> Inbound {
+    Inbound::Ended(
+        number,
+        match error.kind() {
+            ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => Ok(()),
+            _ => Err(error),
+        },
+    )
 }

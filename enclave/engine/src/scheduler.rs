@@ -1,6 +1,6 @@
 //! Decides what each step computes: continuous batching, chunked prefill and preemption.
 
-use std::{collections::VecDeque, io};
+use std::{collections::VecDeque, io, ops::Range};
 
 use anchorite_kernels::{Backend, Batch, MAX_OUTPUTS, MAX_ROWS};
 use anchorite_wire::engine::{BLOCK_TOKENS, BlockKey, Event, Finish, FromEngine, JobId, ToEngine};
@@ -47,8 +47,21 @@ struct Chunk {
     outputs: usize,
 }
 
-pub struct Scheduler<'a> {
-    backend: &'a mut dyn Backend,
+/// What is left of a step, for prompts.
+pub struct Room {
+    rows: usize,
+    outputs: usize,
+}
+
+impl Room {
+    pub fn beside(decoding: usize) -> Self {
+        let rows = if decoding == 0 { MAX_ROWS } else { PREFILL_BESIDE_DECODE };
+        Self { rows, outputs: MAX_OUTPUTS - decoding }
+    }
+}
+
+/// One cell's jobs and KV pool.
+pub struct Scheduler {
     export_blocks: bool,
     pool: Blocks,
     /// Both oldest first, and every running job is older than every waiting one.
@@ -56,27 +69,38 @@ pub struct Scheduler<'a> {
     waiting: VecDeque<Sequence>,
     jobs: u64,
     jobs_when_idle: u64,
-    batch: Batch,
+
     chunks: Vec<Chunk>,
     scratch: Scratch,
     outbox: Outbox,
 }
 
-impl<'a> Scheduler<'a> {
-    pub fn new(backend: &'a mut dyn Backend, export_blocks: bool) -> Self {
+impl Scheduler {
+    pub fn new(blocks: Range<u32>, export_blocks: bool) -> Self {
         Self {
-            pool: Blocks::new(backend.blocks()),
-            backend,
+            pool: Blocks::new(blocks),
             export_blocks,
             running: Vec::new(),
             waiting: VecDeque::new(),
             jobs: 0,
             jobs_when_idle: 0,
-            batch: Batch::default(),
+
             chunks: Vec::new(),
             scratch: Scratch::default(),
             outbox: Outbox::default(),
         }
+    }
+
+    pub fn used_blocks(&self) -> Range<u32> {
+        self.pool.used()
+    }
+
+    pub fn has_jobs(&self) -> bool {
+        !(self.running.is_empty() && self.waiting.is_empty())
+    }
+
+    pub fn decoding(&self) -> usize {
+        self.running.iter().filter(|job| job.phase == Phase::Started && job.pending() == 1).count()
     }
 
     pub fn take_frames(&mut self) -> Vec<u8> {
@@ -84,13 +108,18 @@ impl<'a> Scheduler<'a> {
     }
 
     /// A message about a job that has ended is no fault: the two may have crossed.
-    pub fn receive(&mut self, message: ToEngine, payload: &[u8]) -> io::Result<()> {
+    pub fn receive(
+        &mut self,
+        backend: &mut dyn Backend,
+        message: ToEngine,
+        payload: &[u8],
+    ) -> io::Result<()> {
         let mut sequences = self.running.iter_mut().chain(&mut self.waiting);
         let mut find = |id| sequences.find(|sequence| sequence.id == id);
         match message {
             ToEngine::Generate(job) => {
                 self.jobs += 1;
-                let (config, room) = (self.backend.config(), self.backend.blocks() * BLOCK_TOKENS);
+                let (config, room) = (backend.config(), self.pool.capacity() * BLOCK_TOKENS);
                 let mut sequence = Sequence::new(*job, config.vocab, config.context, room);
                 if self.waiting.len() >= MAX_WAITING {
                     sequence.phase = Phase::Finished(Finish::Failed);
@@ -107,7 +136,7 @@ impl<'a> Scheduler<'a> {
                     sequence.phase = Phase::Finished(Finish::Cancelled);
                 }
             }
-            ToEngine::Restored(job) => self.restore(job, payload)?,
+            ToEngine::Restored(job) => self.restore(backend, job, payload)?,
             ToEngine::RestoreEnded(job) => {
                 if let Some(sequence) =
                     find(job).filter(|found| matches!(found.phase, Phase::Restoring(_)))
@@ -119,41 +148,27 @@ impl<'a> Scheduler<'a> {
         self.retire()
     }
 
-    /// Does the next piece of work, and says whether there was one.
-    pub fn advance(&mut self, pace: &mut impl Pace, may_export: bool) -> io::Result<bool> {
-        if self.running.is_empty() && self.waiting.is_empty() {
-            return self.tidy(pace, may_export);
-        }
-        let unmasked = self.use_masks(pace)?;
-        self.admit()?;
-        // What is already owed goes out first: the cell can then work while we do.
-        if unmasked || !self.outbox.0.is_empty() {
-            return Ok(true);
-        }
-        self.plan()?;
-        if self.chunks.is_empty() {
-            return Ok(false);
-        }
-        self.step(pace)?;
-        Ok(true)
+    /// Does all that needs no forward pass: takes up masks, and starts waiting jobs.
+    pub fn prepare(&mut self, pace: &mut impl Pace) -> io::Result<()> {
+        self.use_masks(pace)?;
+        self.admit()
     }
 
-    /// With no job left, exports one block, or says that there is none.
-    fn tidy(&mut self, pace: &mut impl Pace, may_export: bool) -> io::Result<bool> {
-        if may_export && let Some((block, key)) = self.pool.take_unexported() {
-            pace.rest();
-            self.outbox.export(self.backend, block, key)?;
-            return Ok(true);
+    /// With no job left, exports up to `most` blocks, and says whether there was one.
+    pub fn tidy(&mut self, backend: &mut dyn Backend, most: usize) -> io::Result<bool> {
+        let mut exported = false;
+        for (block, key) in std::iter::from_fn(|| self.pool.take_unexported()).take(most) {
+            self.outbox.export(backend, block, key)?;
+            exported = true;
         }
         if !self.pool.has_unexported() && self.jobs_when_idle != self.jobs {
             self.jobs_when_idle = self.jobs;
             self.outbox.send(FromEngine::Idle { jobs: self.jobs })?;
         }
-        Ok(false)
+        Ok(exported)
     }
 
-    fn use_masks(&mut self, pace: &mut impl Pace) -> io::Result<bool> {
-        let mut any = false;
+    fn use_masks(&mut self, pace: &mut impl Pace) -> io::Result<()> {
         for sequence in
             self.running.iter_mut().filter(|job| job.mask.is_some() && !job.held.is_empty())
         {
@@ -163,9 +178,8 @@ impl<'a> Scheduler<'a> {
             logits.clear();
             sequence.held = logits;
             self.outbox.progress(sequence.id, event)?;
-            any = true;
         }
-        self.retire().map(|()| any)
+        self.retire()
     }
 
     /// Starts waiting jobs in order, while their tokens fit beside those of the running ones.
@@ -197,43 +211,39 @@ impl<'a> Scheduler<'a> {
     }
 
     /// A block that cannot be used is a miss, and so are all after it.
-    fn restore(&mut self, job: JobId, payload: &[u8]) -> io::Result<()> {
+    fn restore(&mut self, backend: &mut dyn Backend, job: JobId, payload: &[u8]) -> io::Result<()> {
         let Some(index) = self.running.iter().position(|sequence| sequence.id == job) else {
             return Ok(());
         };
         let sequence = &mut self.running[index];
         let Phase::Restoring(next) = &mut sequence.phase else { return Ok(()) };
         let fits =
-            *next == sequence.blocks.len() && payload.len() == self.backend.config().block_bytes();
+            *next == sequence.blocks.len() && payload.len() == backend.config().block_bytes();
         *next += 1;
         if let Some(&key) = sequence.reusable().first().filter(|_| fits)
-            && let Some(block) = self.allocate()?
+            && let Some(block) = self.allocate(backend)?
         {
-            self.backend.write_block(block, payload)?;
+            backend.write_block(block, payload)?;
             self.running[index].append_full(self.pool.publish(block, key, false));
         }
         Ok(())
     }
 
-    fn allocate(&mut self) -> io::Result<Option<u32>> {
+    fn allocate(&mut self, backend: &mut dyn Backend) -> io::Result<Option<u32>> {
         let Some((block, evicted)) = self.pool.allocate() else { return Ok(None) };
         if let Some(key) = evicted {
-            self.outbox.export(self.backend, block, key)?;
+            self.outbox.export(backend, block, key)?;
         }
         Ok(Some(block))
     }
 
     /// Gives every decoding job its row, and the oldest prompts the rest.
-    fn plan(&mut self) -> io::Result<()> {
-        self.batch.clear();
-        self.chunks.clear();
-        let decoding = self
-            .running
-            .iter()
-            .filter(|job| job.phase == Phase::Started && job.pending() == 1)
-            .count();
-        let mut spare_rows = if decoding == 0 { MAX_ROWS } else { PREFILL_BESIDE_DECODE };
-        let mut spare_outputs = MAX_OUTPUTS - decoding;
+    pub fn plan(
+        &mut self,
+        backend: &mut dyn Backend,
+        batch: &mut Batch,
+        room: &mut Room,
+    ) -> io::Result<()> {
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
             index += 1;
@@ -245,13 +255,13 @@ impl<'a> Scheduler<'a> {
                 // An older job may just have computed the same prompt.
                 sequence.reuse(&mut self.pool);
                 let silent = sequence.first_output() - sequence.computed;
-                rows = sequence.pending().min(spare_rows).min(silent + spare_outputs);
+                rows = sequence.pending().min(room.rows).min(silent + room.outputs);
                 outputs = rows.saturating_sub(silent);
-                (spare_rows, spare_outputs) = (spare_rows - rows, spare_outputs - outputs);
+                *room = Room { rows: room.rows - rows, outputs: room.outputs - outputs };
             }
-            if rows > 0 && self.grow(index - 1, rows)? {
+            if rows > 0 && self.grow(backend, index - 1, rows)? {
                 let Sequence { tokens, computed, blocks, .. } = &self.running[index - 1];
-                self.batch.push(&tokens[*computed..][..rows], *computed, blocks, outputs);
+                batch.push(&tokens[*computed..][..rows], *computed, blocks, outputs);
                 self.chunks.push(Chunk { index: index - 1, rows, outputs });
             }
         }
@@ -259,11 +269,11 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Finds blocks for more rows, preempting the youngest jobs. False if that reaches this one.
-    fn grow(&mut self, index: usize, rows: usize) -> io::Result<bool> {
+    fn grow(&mut self, backend: &mut dyn Backend, index: usize, rows: usize) -> io::Result<bool> {
         while let Some(sequence) = self.running.get(index) {
             if sequence.blocks.len() * BLOCK_TOKENS >= sequence.computed + rows {
                 return Ok(true);
-            } else if let Some(block) = self.allocate()? {
+            } else if let Some(block) = self.allocate(backend)? {
                 self.running[index].blocks.push(block);
             } else if let Some(mut youngest) = self.running.pop() {
                 youngest.release(&mut self.pool);
@@ -273,11 +283,13 @@ impl<'a> Scheduler<'a> {
         Ok(false)
     }
 
-    fn step(&mut self, pace: &mut impl Pace) -> io::Result<()> {
-        let vocab = self.backend.config().vocab;
-        let logits = self.backend.forward(&self.batch, &mut || pace.checkpoint())?;
-        let mut logits = logits.chunks_exact(vocab).enumerate();
-        for &Chunk { index, rows, outputs } in &self.chunks {
+    /// Takes the logits of the rows that `plan` added, and no more.
+    pub fn absorb<'a>(
+        &mut self,
+        logits: &mut impl Iterator<Item = (usize, &'a [f32])>,
+        pace: &mut impl Pace,
+    ) -> io::Result<()> {
+        for Chunk { index, rows, outputs } in self.chunks.drain(..) {
             let sequence = &mut self.running[index];
             let (start, end) = (sequence.computed, sequence.computed + rows);
             sequence.computed = end;
@@ -285,7 +297,7 @@ impl<'a> Scheduler<'a> {
                 let (block, key) = (sequence.blocks[full], sequence.keys[full]);
                 sequence.blocks[full] = self.pool.publish(block, key, self.export_blocks);
             }
-            for (position, (output, logits)) in (end - outputs..end).zip(&mut logits) {
+            for (position, (output, logits)) in (end - outputs..end).zip(&mut *logits) {
                 if output > 0 {
                     pace.checkpoint();
                 }

@@ -6,11 +6,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anchorite_engine::{Pace, Settings};
+use anchorite_engine::{Member, Pace};
 use anchorite_sandbox::Control;
 use anchorite_sys::SealedMap;
 use anchorite_wire::{
-    control::{Cores, EngineStart, Pulse},
+    control::{EngineStart, Grant, Join, Pulse},
     socket::{self, Incoming, Packet},
 };
 
@@ -19,40 +19,76 @@ const HEARTBEAT: Duration = Duration::from_millis(100);
 pub fn run(control: Control) -> io::Result<()> {
     let control = control.into_socket();
     let Packet { message: start, descriptors, .. } = socket::receive::<EngineStart>(&control)?;
-    let [weights, cell] = socket::exactly(descriptors)?;
+    let [weights, door] = socket::exactly(descriptors)?;
     let weights = SealedMap::new(weights)?;
-    let settings = Settings {
-        kv_bytes: start.kv_bytes,
-        threads: start.threads.into(),
-        export_blocks: start.export_blocks,
-    };
-    let pace = Supervised { control, incoming: Incoming::default(), cores: 0, said_busy: None };
-    anchorite_engine::serve(&weights, settings, cell.into(), pace)
+    let members = std::iter::from_fn(move || {
+        let Packet { message: Join { kv_bytes, export_blocks }, mut descriptors, .. } =
+            socket::receive(&door).ok()?;
+        Some(Member { stream: descriptors.pop()?.into(), kv_bytes, export_blocks })
+    });
+    let (incoming, grant, said) = Default::default();
+    let pace = Supervised { control, incoming, grant, said, said_at: Instant::now() };
+    anchorite_engine::serve_many(
+        &weights,
+        start.threads.into(),
+        (start.lanes.into(), start.lane_bytes),
+        members,
+        pace,
+    )
 }
 
 struct Supervised {
     control: OwnedFd,
-    incoming: Incoming<Cores>,
-    cores: u16,
-    said_busy: Option<Instant>,
+    incoming: Incoming<Grant>,
+    grant: Grant,
+    said: Pulse,
+    said_at: Instant,
+}
+
+impl Supervised {
+    fn say(&mut self, pulse: Pulse) {
+        (self.said, self.said_at) = (pulse, Instant::now());
+        let _ = socket::send(&self.control, pulse);
+    }
+
+    /// Reads all news, and waits for more for as long as the grant says to.
+    fn listen(&mut self, must_wait: impl Fn(Grant) -> bool) {
+        // An error is no news, or a supervisor that is about to end this process.
+        while let Ok(packet) = self.incoming.read(self.control.as_fd(), must_wait(self.grant)) {
+            self.grant = packet.message;
+        }
+    }
+
+    fn in_round(&self) -> bool {
+        self.said == Pulse::AtGate && self.grant.round.is_some()
+    }
 }
 
 impl Pace for Supervised {
+    fn begin_step(&mut self, light: bool) {
+        if light && self.grant.gated {
+            let last = self.grant.round;
+            self.say(Pulse::AtGate);
+            self.listen(|grant| grant.gated && (grant.round.is_none() || grant.round == last));
+        } else if self.said == Pulse::AtGate {
+            self.say(Pulse::Busy);
+        }
+    }
+
     fn checkpoint(&mut self) -> usize {
-        if self.said_busy.is_none_or(|time| time.elapsed() > HEARTBEAT) {
-            self.said_busy = Some(Instant::now());
-            let _ = socket::send(&self.control, Pulse::Busy);
+        if self.in_round() {
+            // The next engine finds the weights that this one has just read still in the cache.
+            std::thread::yield_now();
+        } else if self.said != Pulse::Busy || self.said_at.elapsed() > HEARTBEAT {
+            self.say(Pulse::Busy);
         }
-        // An error is no news, or a supervisor that is about to end this process.
-        while let Ok(packet) = self.incoming.read(self.control.as_fd(), self.cores == 0) {
-            self.cores = packet.message.0;
-        }
-        self.cores.max(1).into()
+        self.listen(|grant| grant.cores == 0);
+        self.grant.cores.max(1).into()
     }
 
     fn rest(&mut self) {
-        if self.said_busy.take().is_some() {
-            let _ = socket::send(&self.control, Pulse::Resting);
+        if self.said != Pulse::Resting {
+            self.say(Pulse::Resting);
         }
     }
 }

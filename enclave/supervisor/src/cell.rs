@@ -25,7 +25,7 @@ use crate::{
     backoff::Backoff,
     boot_ca::CellPoint,
     child::{Child, Post, fault_of},
-    engine::{self, Request},
+    lease::{self, Request},
     roster::Record,
 };
 
@@ -82,7 +82,7 @@ async fn run(
     cell.hand_over(first);
     tokio::select! {
         outcome = cell.watch(inbox, connections) => outcome?,
-        () = engine::serve(appliance, tenant, outbox, requests) => return Err(Fault::Strayed),
+        () = lease::serve(appliance, tenant, outbox, requests) => return Err(Fault::Strayed),
     }
     process.end(SECOND).await;
     Ok(())

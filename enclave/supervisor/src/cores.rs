@@ -2,7 +2,10 @@
 
 use std::{cell::RefCell, collections::HashMap, time::Duration};
 
-use anchorite_wire::{control, link::Outbox};
+use anchorite_wire::{
+    control::{Grant, Pulse},
+    link::Outbox,
+};
 use rustix::process::{self, Pid, Signal};
 use tokio::{
     sync::Notify,
@@ -14,8 +17,8 @@ use crate::shares::Shares;
 const SLICE: Duration = Duration::from_millis(10);
 
 struct Engine {
-    outbox: Outbox<control::Cores>,
-    told: u16,
+    outbox: Outbox<Grant>,
+    told: Grant,
     stopped: bool,
     cpu_time: Duration,
 }
@@ -38,20 +41,22 @@ pub struct Seat<'a> {
 }
 
 impl Cores {
-    pub fn new(cores: u16) -> Self {
+    pub fn new(cores: u16, read_in_step: bool) -> Self {
         let state = State {
-            shares: Shares::new(cores),
+            shares: Shares::new(cores, read_in_step),
             engines: HashMap::new(),
             charged_at: Instant::now(),
         };
         Self { state: RefCell::new(state), seated: Notify::new() }
     }
 
-    pub fn seat(&self, pid: u32, weight: u8, outbox: Outbox<control::Cores>) -> Seat<'_> {
+    pub fn seat(&self, pid: u32, outbox: Outbox<Grant>) -> Seat<'_> {
         self.update(|state| {
-            state.shares.add(pid, weight);
+            state.shares.add(pid, 1);
             let cpu_time = anchorite_sys::cpu_time(pid).unwrap_or_default();
-            state.engines.insert(pid, Engine { outbox, told: 0, stopped: false, cpu_time });
+            state
+                .engines
+                .insert(pid, Engine { outbox, told: Grant::default(), stopped: false, cpu_time });
         });
         self.seated.notify_one();
         Seat { cores: self, pid }
@@ -82,11 +87,13 @@ impl Cores {
         state.shares.allot(SLICE.as_secs_f64());
         for (&pid, share) in &state.shares.engines {
             let Some(engine) = state.engines.get_mut(&pid) else { continue };
-            if share.busy
-                && engine.told != share.granted
-                && engine.outbox.post(control::Cores(share.granted)).is_ok()
-            {
-                engine.told = share.granted;
+            let grant = state.shares.grant(share);
+            // One that rests reads nothing, and one at the gate need not be woken to go on waiting.
+            let listens = share.pulse == Pulse::Busy
+                || grant.round.is_some()
+                || (share.pulse == Pulse::AtGate && !grant.gated);
+            if listens && engine.told != grant && engine.outbox.post(grant).is_ok() {
+                engine.told = grant;
             }
             if std::mem::replace(&mut engine.stopped, share.stopped) != share.stopped
                 && let Some(pid) = Pid::from_raw(pid as i32)
@@ -101,20 +108,12 @@ impl Cores {
 }
 
 impl Seat<'_> {
-    pub fn set_busy(&self, busy: bool) {
-        if self
-            .cores
-            .state
-            .borrow()
-            .shares
-            .engines
-            .get(&self.pid)
-            .is_some_and(|share| share.busy != busy)
-        {
-            self.cores.update(|state| {
-                state.shares.engines.entry(self.pid).and_modify(|share| share.busy = busy);
-            });
-        }
+    pub fn hear(&self, pulse: Pulse) {
+        self.cores.update(|state| state.shares.hear(self.pid, pulse));
+    }
+
+    pub fn set_weight(&self, weight: i32) {
+        self.cores.update(|state| state.shares.set_weight(self.pid, weight));
     }
 }
 

@@ -1,24 +1,25 @@
-//! Leases engines to cells: a bounded number, in order of asking, each a new process.
+//! One engine's process, from its start until the last lease lets go of it.
 
-use std::{os::fd::OwnedFd, time::Duration};
+use std::{os::fd::OwnedFd, rc::Rc, time::Duration};
 
 use anchorite_wire::{
-    control::{EngineStart, Pulse, Role, ToCell, Urgency},
-    host::{Fault, Tenant},
-    link::{Link, Outbox},
+    control::{EngineStart, Join, Pulse, Role},
+    host::{Fault, Quota, Tenant},
+    link::{Inbox, Link},
     rate::Bucket,
     socket::{self, Packet},
 };
 use anyhow::Result;
 use tokio::{
-    sync::{Semaphore, SemaphorePermit, mpsc, watch},
+    sync::{mpsc, watch},
+    task,
     time::{self, Instant},
 };
 
 use crate::{
     Appliance,
-    backoff::Backoff,
     child::{Child, Post, fault_of},
+    cores::Seat,
 };
 
 /// What an engine may map beyond its KV quota: activations, logits, and stacks for each thread.
@@ -27,163 +28,137 @@ const THREAD_MEMORY: u64 = 16 << 20;
 /// How long a released engine has to wipe its memory and exit.
 const EXIT_WAIT: Duration = Duration::from_millis(100);
 
-pub enum Request {
-    Want,
-    Release,
-    Silent,
+enum Order {
+    /// Changes the engine's share of the cores.
+    AddWeight(i32),
+    EndIfSilentFor(Duration),
 }
 
-pub struct Leases {
-    free: Semaphore,
-    waiting: watch::Sender<usize>,
+/// Dropping the last handle ends the process.
+pub struct Engine {
+    door: Link,
+    orders: mpsc::UnboundedSender<Order>,
+    outcome: watch::Receiver<Option<Result<(), Fault>>>,
 }
 
-struct InQueue<'a>(&'a Leases);
+/// A cell's place in an engine, which lends the engine its tenant's weight.
+pub struct Place<'a>(&'a Engine, i32);
 
-impl Drop for InQueue<'_> {
+impl Drop for Place<'_> {
     fn drop(&mut self) {
-        self.0.waiting.send_modify(|waiting| *waiting -= 1);
+        let _ = self.0.orders.send(Order::AddWeight(-self.1));
     }
 }
 
-impl Leases {
-    pub fn new(engines: u16) -> Self {
-        Self { free: Semaphore::new(engines.into()), waiting: watch::Sender::new(0) }
-    }
-
-    async fn acquire(&self) -> Option<SemaphorePermit<'_>> {
-        if let Ok(permit) = self.free.try_acquire() {
-            return Some(permit);
-        }
-        self.waiting.send_modify(|waiting| *waiting += 1);
-        let _in_queue = InQueue(self);
-        self.free.acquire().await.ok()
-    }
-
-    /// Returns at `time`, or as soon after it as a tenant is waiting.
-    async fn wanted_after(&self, time: Instant) {
-        time::sleep_until(time).await;
-        let _ = self.waiting.subscribe().wait_for(|waiting| *waiting > 0).await;
-    }
-}
-
-/// Gives a cell one engine at a time. Returns only if the cell asks out of turn.
-pub async fn serve(
-    appliance: &Appliance,
-    tenant: Tenant,
-    cell: Outbox<ToCell>,
-    mut requests: mpsc::Receiver<Request>,
-) {
-    let mut backoff = Backoff::new(appliance.setup.timers.max_backoff);
-    while let Some(Request::Want) = requests.recv().await {
-        backoff.wait().await;
-        let permit = appliance.leases.acquire().await;
-        let mut lease = Lease {
-            appliance,
-            tenant,
-            cell: &cell,
-            requests: &mut requests,
-            last_word: Some(Request::Silent),
+impl Engine {
+    /// Without an owner, it is the pooled engine.
+    pub async fn start(
+        appliance: &Rc<Appliance>,
+        owner: Option<&Tenant>,
+        lanes: u16,
+        lane_bytes: u64,
+    ) -> Result<Rc<Self>> {
+        let threads = appliance.setup.threads;
+        let working = WORKING_MEMORY + THREAD_MEMORY * u64::from(threads + 2 * lanes);
+        let post = Post {
+            role: Role::Engine,
+            tenant: owner.map(|tenant| tenant.public_key.tenant_id()),
+            memory_bytes: Some(lane_bytes.saturating_mul(lanes.into()).saturating_add(working)),
+            weight: owner.map_or(lanes.min(100) as u8, |tenant| tenant.quota.weight),
         };
-        if let Err(fault) = lease.run().await {
-            appliance.fault(Role::Engine, Some(tenant.public_key.tenant_id()), fault);
-            backoff.failed(Instant::now());
-        }
-        drop(permit);
-        let mut last_word = lease.last_word;
-        while matches!(last_word, Some(Request::Silent)) {
-            last_word = requests.recv().await;
-        }
-        if !matches!(last_word, Some(Request::Release)) {
-            return;
-        }
-    }
-}
-
-struct Lease<'a> {
-    appliance: &'a Appliance,
-    tenant: Tenant,
-    cell: &'a Outbox<ToCell>,
-    requests: &'a mut mpsc::Receiver<Request>,
-    /// The request that ended the lease, or `Silent` if the cell has yet to release it.
-    last_word: Option<Request>,
-}
-
-impl Lease<'_> {
-    async fn run(&mut self) -> Result<(), Fault> {
-        // The cell gets its end first. If the start fails, it reads that as a crash.
-        let (cell_end, engine_end) =
-            socket::wide_pair().map_or((None, None), |(a, b)| (Some(a), Some(b)));
-        let _ = self
-            .cell
-            .send(Packet::with_descriptors(ToCell::Engine, Vec::from_iter(cell_end)))
-            .await;
-        let (mut process, link) =
-            self.start(engine_end.ok_or(Fault::Crashed)?).await.or(Err(Fault::Crashed))?;
-        let outcome = self.watch(process.pid, link).await;
-        // The cell and this task each learn of an engine's end by themselves, in either order.
-        match (outcome, process.end(EXIT_WAIT).await) {
-            (Ok(()) | Err(Fault::Crashed), Some(status)) => {
-                status.success().then_some(()).ok_or(Fault::Crashed)
-            }
-            (outcome, _) => outcome,
-        }
-    }
-
-    async fn start(&self, cell: OwnedFd) -> Result<(Child, Link)> {
-        let (quota, threads) = (self.tenant.quota, self.appliance.setup.threads);
-        let memory =
-            quota.kv_bytes.saturating_add(WORKING_MEMORY + THREAD_MEMORY * u64::from(threads));
-        let tenant = Some(self.tenant.public_key.tenant_id());
-        let post =
-            Post { role: Role::Engine, tenant, memory_bytes: Some(memory), weight: quota.weight };
-        let (process, link) = self.appliance.spawner.start(post).await?;
-        let start = EngineStart {
-            kv_bytes: quota.kv_bytes,
-            threads,
-            export_blocks: quota.sealed_bytes > 0,
-        };
+        let (process, link) = appliance.spawner.start(post).await?;
+        let (door, far_door) = socket::pair()?;
+        let descriptors = [appliance.model.weights.try_clone()?, far_door];
         link.send(Packet::with_descriptors(
-            start,
-            [self.appliance.model.weights.try_clone()?, cell],
+            EngineStart { threads, lanes, lane_bytes },
+            descriptors,
         ))
         .await?;
-        Ok((process, link))
+
+        let ((orders, received), (finished, outcome)) =
+            (mpsc::unbounded_channel(), watch::channel(None));
+        let (appliance, door) = (appliance.clone(), Link::new(door)?);
+        task::spawn_local(async move {
+            finished.send(Some(tend(&appliance, process, link, received).await))
+        });
+        Ok(Rc::new(Self { door, orders, outcome }))
     }
 
-    async fn watch(&mut self, pid: u32, link: Link) -> Result<(), Fault> {
-        let (timers, started) = (self.appliance.setup.timers, Instant::now());
-        let (mut inbox, outbox) = link.split(16);
-        let seat = self.appliance.cores.seat(pid, self.tenant.quota.weight, outbox);
-        let mut pulses = Bucket::new(2000, Duration::from_secs(1), started.into_std());
-        let (mut heard, mut asked, mut next_demand) = (started, None, started);
-        loop {
-            tokio::select! {
-                biased;
-                request = self.requests.recv() => match request {
-                    Some(Request::Silent) if heard.elapsed() < timers.hang / 2 => {}
-                    Some(Request::Silent) => return Err(Fault::Hung),
-                    request => {
-                        self.last_word = request;
-                        return Ok(());
-                    }
-                },
-                () = self.appliance.leases.wanted_after(next_demand) => {
-                    let (urgency, next) = match asked {
-                        None => (Urgency::WhenIdle, started + timers.engine_lease),
-                        Some(Urgency::WhenIdle) => (Urgency::Now, Instant::now() + timers.engine_grace),
-                        Some(Urgency::Now) => return Err(Fault::Overstayed),
-                    };
-                    (asked, next_demand) = (Some(urgency), next);
-                    let _ = self.cell.post(ToCell::Yield(urgency));
+    pub async fn join(&self, quota: &Quota, cell: &OwnedFd) -> Result<Place<'_>> {
+        let join = Join { kv_bytes: quota.kv_bytes, export_blocks: quota.sealed_bytes > 0 };
+        let place = Place(self, quota.weight.into());
+        self.orders.send(Order::AddWeight(place.1))?;
+        self.door.send(Packet::with_descriptors(join, [cell.try_clone()?])).await?;
+        Ok(place)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.outcome.borrow().is_none()
+    }
+
+    pub fn end_if_silent_for(&self, time: Duration) {
+        let _ = self.orders.send(Order::EndIfSilentFor(time));
+    }
+
+    pub fn ended(&self) -> impl Future<Output = Result<(), Fault>> + use<> {
+        let mut outcome = self.outcome.clone();
+        async move {
+            outcome
+                .wait_for(Option::is_some)
+                .await
+                .ok()
+                .and_then(|outcome| *outcome)
+                .unwrap_or(Ok(()))
+        }
+    }
+
+    /// The last to leave waits for the process to end.
+    pub async fn leave(self: Rc<Self>) -> Result<(), Fault> {
+        let ended = self.ended();
+        if Rc::into_inner(self).is_some() { ended.await } else { Ok(()) }
+    }
+}
+
+async fn tend(
+    appliance: &Appliance,
+    mut process: Child,
+    link: Link,
+    orders: mpsc::UnboundedReceiver<Order>,
+) -> Result<(), Fault> {
+    let (pulses, grants) = link.split(16);
+    let outcome = listen(appliance.cores.seat(process.pid, grants), pulses, orders).await;
+    match (outcome, process.end(EXIT_WAIT).await) {
+        (Ok(()) | Err(Fault::Crashed), Some(status)) => {
+            status.success().then_some(()).ok_or(Fault::Crashed)
+        }
+        (outcome, _) => outcome,
+    }
+}
+
+async fn listen(
+    seat: Seat<'_>,
+    mut pulses: Inbox<Pulse>,
+    mut orders: mpsc::UnboundedReceiver<Order>,
+) -> Result<(), Fault> {
+    let (mut heard, mut weight) = (Instant::now(), 0);
+    let mut allowance = Bucket::new(2000, Duration::from_secs(1), heard.into_std());
+    loop {
+        tokio::select! {
+            biased;
+            order = orders.recv() => match order {
+                Some(Order::AddWeight(change)) => {
+                    weight += change;
+                    seat.set_weight(weight);
                 }
-                packet = inbox.receive() => {
-                    let pulse: Pulse = packet.map_err(|error| fault_of(&error))?.message;
-                    heard = Instant::now();
-                    seat.set_busy(pulse == Pulse::Busy);
-                    if !pulses.take(heard.into_std()) {
-                        time::sleep(Duration::from_millis(1)).await;
-                    }
+                Some(Order::EndIfSilentFor(time)) if heard.elapsed() >= time => return Err(Fault::Hung),
+                Some(Order::EndIfSilentFor(_)) => {}
+                None => return Ok(()),
+            },
+            packet = pulses.receive() => {
+                seat.hear(packet.map_err(|error| fault_of(&error))?.message);
+                heard = Instant::now();
+                if !allowance.take(heard.into_std()) {
+                    time::sleep(Duration::from_millis(1)).await;
                 }
             }
         }

@@ -9,13 +9,20 @@ mod cgroup;
 mod child;
 mod cores;
 mod engine;
+mod lease;
 mod model;
 mod roster;
 mod router;
 mod shares;
 mod tenants;
 
-use std::{io, os::fd::OwnedFd, path::PathBuf, rc::Rc, time::Duration};
+use std::{
+    io,
+    os::fd::OwnedFd,
+    path::PathBuf,
+    rc::{Rc, Weak},
+    time::Duration,
+};
 
 use anchorite_platform::Attester;
 use anchorite_protocol::TenantId;
@@ -27,11 +34,14 @@ use anchorite_wire::{
 };
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
-use tokio::{sync::mpsc, task, time};
+use tokio::{
+    sync::{Mutex, mpsc},
+    task, time,
+};
 
 use crate::{
-    attest::Attestor, boot_ca::BootCa, child::Spawner, cores::Cores, engine::Leases, model::Model,
-    tenants::Tenants,
+    attest::Attestor, boot_ca::BootCa, child::Spawner, cores::Cores, engine::Engine, lease::Leases,
+    model::Model, tenants::Tenants,
 };
 
 /// How long the vault has to hand its last blocks to the host.
@@ -54,6 +64,9 @@ struct Appliance {
     ca: BootCa,
     attestor: Attestor,
     leases: Leases,
+    /// The lanes of the pooled engine, and that engine while any is leased.
+    pooled_leases: Leases,
+    pooled_engine: Mutex<Weak<Engine>>,
     cores: Cores,
     vault: Outbox<VaultOrder>,
 }
@@ -116,7 +129,9 @@ async fn boot(
         model: Model::load(&spawner, model_archive, setup.precision).await?,
         attestor: Attestor::new(attester),
         leases: Leases::new(setup.max_engines),
-        cores: Cores::new(setup.threads),
+        pooled_leases: Leases::new(setup.pooled_lanes),
+        pooled_engine: Mutex::default(),
+        cores: Cores::new(setup.threads, setup.read_in_step),
         setup,
         spawner,
         vault,
@@ -132,6 +147,7 @@ fn check(setup: &Setup) -> Result<()> {
     );
     ensure!((1..=512).contains(&setup.threads), "`threads` must be from 1 to 512");
     ensure!(setup.max_engines > 0, "`max_engines` must be at least 1");
+    ensure!((1..=256).contains(&setup.pooled_lanes), "`max_pooled` must be from 1 to 256");
     let name = &setup.model_name;
     ensure!(
         (1..=200).contains(&name.len()) && !name.contains(char::is_control),

@@ -32,7 +32,7 @@ impl Roster {
             return Ok(record.clone());
         }
         match tenant.terms.isolation {
-            Isolation::Mig | Isolation::Pooled => return Err(RosterRefusal::LevelNotOffered),
+            Isolation::Mig => return Err(RosterRefusal::LevelNotOffered),
             _ if self.dedicated => return Err(RosterRefusal::NotAlone),
             _ if self.admitted.len() >= MAX_EVER_ADMITTED => {
                 return Err(RosterRefusal::TooManyTenants);
@@ -41,7 +41,7 @@ impl Roster {
                 return Err(RosterRefusal::NotAlone);
             }
             Isolation::Dedicated => self.dedicated = true,
-            Isolation::Process => {}
+            Isolation::Process | Isolation::Pooled => {}
         }
         let record = Rc::new(Record { tenant: Cell::new(*tenant), clock_floor: Cell::new(0) });
         self.admitted.insert(id, record.clone());

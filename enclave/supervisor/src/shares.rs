@@ -1,59 +1,134 @@
 //! Decides who computes on how many cores, from weights and processor time alone.
+//!
+//! Engines that outnumber the cores would each fetch all the weights from memory for every token.
+//! So they wait at a gate, and then take one step together, in a round.
 
 use std::collections::BTreeMap;
+
+use anchorite_wire::control::{Grant, Pulse};
 
 /// An engine that has used this many core-seconds beyond its grants is stopped until it repays them.
 const TOLERATED_OVERRUN: f64 = 0.05;
 /// Forgiven each second, for the work of an engine that waits or rests.
 const FREE_USE: f64 = 0.03;
+/// An engine that is this many core-seconds ahead of the least served sits a round out.
+const TOLERATED_LEAD: f64 = 0.03;
+/// No round lasts more seconds than this, and one that most have finished lasts half as long again.
+const LONGEST_ROUND: f64 = 0.25;
+const STRAGGLING: f64 = 1.5;
+/// An engine that does not finish a round in time is kept out of rounds for this many seconds.
+const BAR: f64 = 0.5;
 
 #[derive(Default)]
 pub struct Share {
-    pub busy: bool,
-    pub granted: u16,
+    pub pulse: Pulse,
     pub stopped: bool,
+    granted: u16,
+    in_round: bool,
+    barred_for: f64,
     weight: f64,
-    /// Core-seconds granted, over the weight. The lowest is served first.
+    /// Core-seconds, over the weight. The lowest is served first.
     served: f64,
     overrun: f64,
 }
 
 impl Share {
     fn competes(&self) -> bool {
-        self.busy && !self.stopped
+        self.pulse != Pulse::Resting && !self.stopped
     }
+
+    fn takes_slices(&self) -> bool {
+        self.pulse == Pulse::Busy && !self.stopped
+    }
+
+    fn waits_at_gate(&self) -> bool {
+        self.pulse == Pulse::AtGate && !self.stopped && !self.in_round
+    }
+}
+
+#[derive(Default)]
+struct Round {
+    number: u32,
+    members: usize,
+    age: f64,
+    limit: f64,
 }
 
 pub struct Shares {
     cores: u16,
+    read_in_step: bool,
+    crowded: bool,
+    round: Round,
     /// By process id.
     pub engines: BTreeMap<u32, Share>,
 }
 
 impl Shares {
-    pub fn new(cores: u16) -> Self {
-        Self { cores, engines: BTreeMap::new() }
+    pub fn new(cores: u16, read_in_step: bool) -> Self {
+        Self {
+            cores,
+            read_in_step,
+            crowded: false,
+            round: Round::default(),
+            engines: BTreeMap::new(),
+        }
     }
 
-    pub fn add(&mut self, pid: u32, weight: u8) {
-        self.engines.insert(pid, Share { weight: weight.max(1).into(), ..Share::default() });
+    pub fn add(&mut self, pid: u32, weight: i32) {
+        self.engines.insert(pid, Share::default());
+        self.set_weight(pid, weight);
+    }
+
+    pub fn set_weight(&mut self, pid: u32, weight: i32) {
+        self.engines.entry(pid).and_modify(|share| share.weight = weight.max(1).into());
+    }
+
+    /// Whatever an engine says, its round is over.
+    pub fn hear(&mut self, pid: u32, pulse: Pulse) {
+        self.engines.entry(pid).and_modify(|share| (share.pulse, share.in_round) = (pulse, false));
+    }
+
+    pub fn grant(&self, share: &Share) -> Grant {
+        let gated = self.crowded && share.barred_for <= 0.0;
+        Grant { cores: share.granted, gated, round: share.in_round.then_some(self.round.number) }
+    }
+
+    fn those(&self, test: fn(&Share) -> bool) -> impl Iterator<Item = &Share> {
+        self.engines.values().filter(move |share| test(share))
+    }
+
+    fn least_served(&self, test: fn(&Share) -> bool) -> Option<f64> {
+        self.those(test).map(|share| share.served).reduce(f64::min)
     }
 
     /// Accounts for the seconds since the last call, in which each engine used `used(pid)`.
     pub fn charge(&mut self, elapsed: f64, mut used: impl FnMut(u32) -> f64) {
-        let competing: Vec<_> = self.engines.iter().filter(|(_, share)| share.competes()).collect();
-        let rivals = competing.len();
-        let rival_weight: f64 = competing.iter().map(|(_, share)| share.weight).sum();
-        let least_served = competing.iter().map(|(_, share)| share.served).reduce(f64::min);
+        let rivals = self.those(Share::competes).count();
+        let rival_weight: f64 = self.those(Share::competes).map(|share| share.weight).sum();
+        let least_served = self.least_served(Share::competes).unwrap_or_default();
+        let in_round = self.those(|share| share.in_round).count();
+        self.round.age += elapsed;
         for (&pid, share) in &mut self.engines {
-            let granted = f64::from(share.granted) * elapsed;
+            let (used, granted) = (used(pid), f64::from(share.granted) * elapsed);
+            // The members of a round divide its cores, and pay for their part even if they sleep.
+            let part = if share.in_round {
+                (f64::from(self.cores) / in_round as f64).min(1.0)
+            } else {
+                1.0
+            };
             // Rest earns no credit, or a newcomer could shut the others out.
-            share.served =
-                share.served.max(least_served.unwrap_or_default()) + granted / share.weight;
+            share.served = share.served.max(least_served) + granted * part / share.weight;
+            share.barred_for -= elapsed;
+
             let fair =
                 f64::from(self.cores) * share.weight / (share.weight + rival_weight) * elapsed;
-            let allowed = if share.stopped { fair } else { granted + FREE_USE * elapsed };
-            share.overrun = (share.overrun + used(pid) - allowed).max(0.0);
+            // The first in a round waits for memory on behalf of all, so it may use twice its part.
+            let allowed = if share.stopped {
+                fair
+            } else {
+                granted * (2.0 * part).min(1.0) + FREE_USE * elapsed
+            };
+            share.overrun = (share.overrun + used - allowed).max(0.0);
             if rivals == usize::from(share.competes()) {
                 // Nobody else wanted the cores.
                 share.overrun = 0.0;
@@ -62,21 +137,65 @@ impl Shares {
         }
     }
 
-    /// Each engine keeps the whole cores that its weight earns. The rest go round, a slice at a time.
     pub fn allot(&mut self, slice: f64) {
-        let total: f64 =
-            self.engines.values().filter(|share| share.competes()).map(|share| share.weight).sum();
-        let mut spare = self.cores;
+        self.crowded = self.read_in_step && self.those(Share::competes).count() > self.cores.into();
+        self.end_round();
+        if !self.engines.values().any(|share| share.in_round) {
+            self.begin_round();
+        }
+        let in_round = self.those(|share| share.in_round).count();
+        self.share_out(usize::from(self.cores).saturating_sub(in_round) as u16, slice);
+    }
+
+    /// A slow or hostile engine loses its place, and goes on in slices.
+    fn end_round(&mut self) {
+        if 2 * self.those(|share| share.in_round).count() < self.round.members {
+            self.round.limit = self.round.limit.min(STRAGGLING * self.round.age + 0.002);
+        }
+        let overdue = self.round.age > self.round.limit;
+        for share in self.engines.values_mut() {
+            if share.in_round && (overdue || share.stopped) {
+                share.barred_for = BAR;
+            }
+            if share.pulse == Pulse::AtGate && (!self.crowded || share.barred_for > 0.0) {
+                (share.pulse, share.in_round) = (Pulse::Busy, false);
+            }
+        }
+    }
+
+    /// A round starts when an engine at the gate is the least served.
+    fn begin_round(&mut self) {
+        let Some(least) = self.least_served(Share::waits_at_gate) else { return };
+        if self.least_served(Share::takes_slices).is_some_and(|other| other < least) {
+            return;
+        }
+        for share in self.engines.values_mut().filter(|share| share.waits_at_gate()) {
+            share.in_round = (share.served - least) * share.weight <= TOLERATED_LEAD;
+        }
+        let members = self.those(|share| share.in_round).count();
+        self.round = Round {
+            number: self.round.number.wrapping_add(1),
+            members,
+            age: 0.0,
+            limit: LONGEST_ROUND,
+        };
+    }
+
+    /// Each engine keeps the whole cores that its weight earns. The rest go round, a slice at a time.
+    fn share_out(&mut self, cores: u16, slice: f64) {
+        let total: f64 = self.those(Share::takes_slices).map(|share| share.weight).sum();
+        let mut spare = cores;
         for share in self.engines.values_mut() {
             let earned =
-                if share.competes() { f64::from(self.cores) * share.weight / total } else { 0.0 };
+                if share.takes_slices() { f64::from(cores) * share.weight / total } else { 0.0 };
             share.granted = (earned as u16).min(spare);
             spare -= share.granted;
+            share.granted += u16::from(share.in_round);
         }
         let after_slice =
             |share: &Share| share.served + f64::from(share.granted) * slice / share.weight;
         for _ in 0..spare {
-            let competing = self.engines.values_mut().filter(|share| share.competes());
+            let competing = self.engines.values_mut().filter(|share| share.takes_slices());
             if let Some(next) = competing.min_by(|a, b| after_slice(a).total_cmp(&after_slice(b))) {
                 next.granted += 1;
             }
@@ -92,10 +211,10 @@ mod tests {
 
     /// The mean cores that each engine uses. `rogue` takes all that it can unless it is stopped.
     fn simulate(cores: u16, engines: &[(u8, bool)], rogue: Option<u32>) -> Vec<f64> {
-        let mut shares = Shares::new(cores);
+        let mut shares = Shares::new(cores, true);
         for (pid, &(weight, busy)) in (0..).zip(engines) {
-            shares.add(pid, weight);
-            shares.engines.get_mut(&pid).unwrap().busy = busy;
+            shares.add(pid, weight.into());
+            shares.hear(pid, if busy { Pulse::Busy } else { Pulse::Resting });
         }
         let mut totals = vec![0.0; engines.len()];
         for _ in 0..2000 {
@@ -118,6 +237,58 @@ mod tests {
         assert_eq!(simulate(2, &[(3, true), (1, true)], None), [1.5, 0.5]);
         assert_eq!(simulate(2, &[(1, true); 5], None), [0.4; 5]);
         assert_eq!(simulate(7, &[(1, true), (2, true), (7, true)], None), [0.7, 1.4, 4.9]);
+    }
+
+    /// Runs engines whose steps each need 4 ms of one core; `sleeper` never finishes its own.
+    /// Returns each one's steps in ten seconds, and how many of those were in rounds.
+    fn decode(weights: &[i32], sleeper: Option<u32>) -> Vec<(f64, f64)> {
+        const TICK: f64 = 0.0005;
+        let mut shares = Shares::new(2, true);
+        for (pid, &weight) in (0..).zip(weights) {
+            shares.add(pid, weight);
+            shares.hear(pid, Pulse::Busy);
+        }
+        let (mut work, mut steps) = (vec![0.0; weights.len()], vec![(0.0, 0.0); weights.len()]);
+        for _ in 0..20_000 {
+            shares.allot(SLICE);
+            let grants: Vec<_> = shares.engines.values().map(|share| shares.grant(share)).collect();
+            let awake = |pid: u32| {
+                f64::from(grants[pid as usize].cores) * f64::from(u8::from(sleeper != Some(pid)))
+            };
+            let demand: f64 = (0..weights.len() as u32).map(awake).sum();
+            let used = |pid| awake(pid) * TICK * (2.0 / demand).min(1.0);
+            shares.charge(TICK, used);
+            for (pid, grant) in (0..).zip(&grants) {
+                let (work, steps) = (&mut work[pid as usize], &mut steps[pid as usize]);
+                *work += used(pid);
+                if *work >= 0.004 {
+                    (*work, *steps) = (
+                        0.0,
+                        (steps.0 + 1.0, steps.1 + f64::from(u8::from(grant.round.is_some()))),
+                    );
+                    shares.hear(pid, if grant.gated { Pulse::AtGate } else { Pulse::Busy });
+                } else if sleeper == Some(pid) && grant.gated && grant.round.is_none() {
+                    shares.hear(pid, Pulse::AtGate);
+                }
+            }
+        }
+        steps
+    }
+
+    #[test]
+    fn rounds_keep_to_the_weights() {
+        let steps = decode(&[1, 1, 1, 1, 2], None);
+        assert!(steps.iter().all(|(all, in_rounds)| *in_rounds > 0.95 * all), "{steps:?}");
+        assert!((1.8..2.2).contains(&(steps[4].0 / steps[0].0)), "{steps:?}");
+    }
+
+    #[test]
+    fn an_engine_that_sleeps_in_its_rounds_costs_the_others_no_more_than_one_that_works() {
+        let (honest, with_sleeper) = (decode(&[1; 6], None), decode(&[1; 6], Some(0)));
+        assert!(
+            with_sleeper[1..].iter().all(|(all, _)| *all >= 0.9 * honest[1].0),
+            "{with_sleeper:?} {honest:?}"
+        );
     }
 
     #[test]

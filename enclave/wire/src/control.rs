@@ -40,7 +40,8 @@ bounds! {
     ToCell: 64, 8 << 20, 1;
     FromCell: 256, 0, 0;
     EngineStart: 64, 0, 2;
-    Cores: 8, 0, 0;
+    Join: 16, 0, 1;
+    Grant: 16, 0, 0;
     Pulse: 8, 0, 0;
 }
 
@@ -194,22 +195,39 @@ pub enum FromCell {
     },
 }
 
-/// To a new engine, with the weights and the link to its cell.
+/// To a new engine, with the weights and the socket on which its cells [`Join`].
 #[derive(Serialize, Deserialize)]
 pub struct EngineStart {
-    pub kv_bytes: u64,
     pub threads: u16,
+    /// How many cells it serves at once: one, unless it is the pooled engine.
+    pub lanes: u16,
+    pub lane_bytes: u64,
+}
+
+/// To an engine, with the link to a cell.
+#[derive(Serialize, Deserialize)]
+pub struct Join {
+    pub kv_bytes: u64,
     /// Whether any tier would keep a sealed block.
     pub export_blocks: bool,
 }
 
-/// How many cores an engine may use from now on. With none, it waits.
-#[derive(Serialize, Deserialize)]
-pub struct Cores(pub u16);
+/// What an engine may do from now on.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    /// With none, it waits.
+    pub cores: u16,
+    /// Whether to wait at the gate before each light step.
+    pub gated: bool,
+    /// Names the round that it is in: one step on one core, giving way after each layer.
+    pub round: Option<u32>,
+}
 
 /// All that an engine can tell the supervisor. It repeats `Busy` to show that it is alive.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Pulse {
-    Busy,
+    #[default]
     Resting,
+    Busy,
+    AtGate,
 }

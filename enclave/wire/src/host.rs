@@ -112,6 +112,11 @@ pub struct Setup {
     pub domain: Option<String>,
     pub threads: u16,
     pub max_engines: u16,
+    /// How many `pooled` tenants compute at once, and the most KV memory of each.
+    pub pooled_lanes: u16,
+    pub pooled_lane_bytes: u64,
+    /// Whether engines that outnumber the cores read the weights together.
+    pub read_in_step: bool,
     /// The boot fails without these.
     pub require_sandbox: Vec<SandboxLayer>,
     pub timers: Timers,

@@ -121,7 +121,10 @@ impl Cast {
     async fn stage(&self, config: &Config, folder: &Path, booted: Booted) -> Result<Stage> {
         let endpoint: Endpoint = booted.address.to_string().parse().map_err(anyhow::Error::msg)?;
         let policy_file = folder.join("policy.toml");
-        let policy = policy_template(&policy_seed(&booted)?);
+        let mut policy = policy_template(&policy_seed(&booted)?);
+        if self.isolation == Isolation::Pooled {
+            policy = policy.replacen("\nisolation = [", "\nisolation = [\"pooled\", ", 1);
+        }
         if fs::read(&policy_file).is_ok_and(|earlier| earlier != policy.as_bytes()) {
             let aside = policy_file.with_extension("toml.old");
             fs::rename(&policy_file, &aside)?;

@@ -21,6 +21,21 @@ impl<T: Pod> Buffer<T> {
         self
     }
 
+    /// Zeroes the range, and gives its whole pages back.
+    pub fn erase(&mut self, range: std::ops::Range<usize>) {
+        const LARGEST_PAGE: usize = 64 << 10;
+        self[range.clone()].fill(T::zeroed());
+        let start = (range.start * size_of::<T>()).next_multiple_of(LARGEST_PAGE);
+        let bytes =
+            (range.end * size_of::<T>()).saturating_sub(start) / LARGEST_PAGE * LARGEST_PAGE;
+        if bytes > 0 {
+            // SAFETY: the pages are borrowed mutably, and read as zeros both before and after.
+            let _ = unsafe {
+                self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, bytes)
+            };
+        }
+    }
+
     pub fn split(&mut self) -> Split<'_, T> {
         Split { start: self.as_mut_ptr(), len: self.len(), borrow: PhantomData }
     }

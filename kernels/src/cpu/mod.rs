@@ -35,6 +35,7 @@ pub fn kv_layout(config: &Config, isa: Isa) -> String {
 
 pub struct Cpu<'w> {
     weights: &'w [u8],
+    isa: Isa,
     layout: Layout,
     blocks: usize,
     pool: Pool,
@@ -55,6 +56,7 @@ impl<'w> Cpu<'w> {
         let widest = config.hidden.max(config.intermediate).max(config.qkv_width());
         Ok(Self {
             weights,
+            isa,
             blocks,
             pool: Pool::new(threads)?,
             linear: Linear::new(isa, weights, widest)?,
@@ -170,6 +172,16 @@ impl Backend for Cpu<'_> {
             return Err(invalid("a KV block of the wrong size"));
         }
         block.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn wipe(&mut self, blocks: std::ops::Range<u32>) -> io::Result<()> {
+        let mut fresh = Self::new(self.weights, self.isa, 1, 0)?;
+        std::mem::swap(&mut fresh.pool, &mut self.pool);
+        std::mem::swap(&mut fresh.attention.cache, &mut self.attention.cache);
+        *self = Self { blocks: self.blocks, ..fresh };
+        let values = self.layout.config.block_bytes() / 2;
+        self.attention.cache.erase(blocks.start as usize * values..blocks.end as usize * values);
         Ok(())
     }
 }

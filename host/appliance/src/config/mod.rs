@@ -36,6 +36,8 @@ pub struct Config {
     pub domain: Option<String>,
     pub threads: Option<NonZeroU16>,
     pub max_engines: Option<NonZeroU16>,
+    pub max_pooled: Option<NonZeroU16>,
+    pub read_in_step: Option<bool>,
     pub require_sandbox: Option<Vec<SandboxLayer>>,
     pub cgroup: Option<PathBuf>,
     pub store: Option<StoreConfig>,
@@ -160,6 +162,9 @@ impl Config {
             domain: self.domain.as_ref().map(|domain| domain.trim().to_ascii_lowercase()),
             threads: self.threads.map_or(cores, NonZeroU16::get),
             max_engines: self.max_engines.map_or(8, NonZeroU16::get),
+            pooled_lanes: self.max_pooled.map_or(16, NonZeroU16::get),
+            pooled_lane_bytes: self.quota.kv_bytes(),
+            read_in_step: self.read_in_step.unwrap_or(true),
             require_sandbox: self.require_sandbox.clone().unwrap_or(basic.into()),
             timers: host::Timers {
                 cell_idle: or(self.timers.cell_idle, 30),

@@ -66,6 +66,12 @@ impl TryFrom<Span> for WipeDelay {
     }
 }
 
+impl Quotas {
+    pub(crate) fn kv_bytes(&self) -> u64 {
+        self.kv_memory.map_or(1 << 30, |size| size.0)
+    }
+}
+
 impl TenantConfig {
     pub fn id(&self) -> TenantId {
         self.public_key.tenant_id()
@@ -92,7 +98,7 @@ impl TenantConfig {
                 own.attestations_per_second.or(shared.attestations_per_second),
                 10,
             ),
-            kv_bytes: own.kv_memory.or(shared.kv_memory).map_or(1 << 30, |size| size.0),
+            kv_bytes: own.kv_memory.map_or(shared.kv_bytes(), |size| size.0),
             sealed_bytes: own
                 .sealed_memory
                 .or(shared.sealed_memory)

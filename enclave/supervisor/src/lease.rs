@@ -1,0 +1,181 @@
+//! Leases engines to cells: a bounded number, in order of asking, and for a limited time while
+//! others wait. Each lease is a new process, or a lane of the pooled engine.
+
+use std::{os::fd::OwnedFd, rc::Rc};
+
+use anchorite_protocol::Isolation;
+use anchorite_wire::{
+    control::{Role, ToCell, Urgency},
+    host::{Fault, Tenant},
+    link::Outbox,
+    socket::{self, Packet},
+};
+use anyhow::Result;
+use rustix::net::{self, Shutdown};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit, mpsc, watch},
+    time::{self, Instant},
+};
+
+use crate::{Appliance, backoff::Backoff, engine::Engine};
+
+pub enum Request {
+    Want,
+    Release,
+    Silent,
+}
+
+pub struct Leases {
+    free: Semaphore,
+    waiting: watch::Sender<usize>,
+}
+
+struct InQueue<'a>(&'a Leases);
+
+impl Drop for InQueue<'_> {
+    fn drop(&mut self) {
+        self.0.waiting.send_modify(|waiting| *waiting -= 1);
+    }
+}
+
+impl Leases {
+    pub fn new(engines: u16) -> Self {
+        Self { free: Semaphore::new(engines.into()), waiting: watch::Sender::new(0) }
+    }
+
+    async fn acquire(&self) -> Option<SemaphorePermit<'_>> {
+        if let Ok(permit) = self.free.try_acquire() {
+            return Some(permit);
+        }
+        self.waiting.send_modify(|waiting| *waiting += 1);
+        let _in_queue = InQueue(self);
+        self.free.acquire().await.ok()
+    }
+
+    /// Returns at `time`, or as soon after it as a tenant is waiting.
+    async fn wanted_after(&self, time: Instant) {
+        time::sleep_until(time).await;
+        let _ = self.waiting.subscribe().wait_for(|waiting| *waiting > 0).await;
+    }
+}
+
+/// Gives a cell one engine at a time. Returns only if the cell asks out of turn.
+pub async fn serve(
+    appliance: &Rc<Appliance>,
+    tenant: Tenant,
+    cell: Outbox<ToCell>,
+    mut requests: mpsc::Receiver<Request>,
+) {
+    let pooled = tenant.terms.isolation == Isolation::Pooled;
+    let leases = if pooled { &appliance.pooled_leases } else { &appliance.leases };
+    let mut backoff = Backoff::new(appliance.setup.timers.max_backoff);
+    while let Some(Request::Want) = requests.recv().await {
+        backoff.wait().await;
+        let permit = leases.acquire().await;
+        let mut lease = Lease {
+            appliance,
+            leases,
+            tenant,
+            cell: &cell,
+            requests: &mut requests,
+            last_word: Some(Request::Silent),
+        };
+        if let Err(fault) = lease.run().await {
+            appliance.fault(Role::Engine, Some(tenant.public_key.tenant_id()), fault);
+            backoff.failed(Instant::now());
+        }
+        drop(permit);
+        let mut last_word = lease.last_word;
+        while matches!(last_word, Some(Request::Silent)) {
+            last_word = requests.recv().await;
+        }
+        if !matches!(last_word, Some(Request::Release)) {
+            return;
+        }
+    }
+}
+
+/// A second handle on an engine's link to a cell. Dropping it parts the two, whatever either does.
+struct Tie(OwnedFd);
+
+impl Drop for Tie {
+    fn drop(&mut self) {
+        let _ = net::shutdown(&self.0, Shutdown::Both);
+    }
+}
+
+struct Lease<'a> {
+    appliance: &'a Rc<Appliance>,
+    leases: &'a Leases,
+    tenant: Tenant,
+    cell: &'a Outbox<ToCell>,
+    requests: &'a mut mpsc::Receiver<Request>,
+    /// The request that ended the lease, or `Silent` if the cell has yet to release it.
+    last_word: Option<Request>,
+}
+
+impl Lease<'_> {
+    async fn run(&mut self) -> Result<(), Fault> {
+        // The cell gets its end first. If the start fails, it reads that as a crash.
+        let (cell_end, engine_end) = socket::wide_pair().ok().unzip();
+        let _ = self
+            .cell
+            .send(Packet::with_descriptors(ToCell::Engine, Vec::from_iter(cell_end)))
+            .await;
+        let tie = Tie(engine_end.ok_or(Fault::Crashed)?);
+        let engine = self.engine().await.or(Err(Fault::Crashed))?;
+        let place = engine.join(&self.tenant.quota, &tie.0).await.or(Err(Fault::Crashed))?;
+        let outcome = self.watch(&engine).await;
+        drop((place, tie));
+        // The cell and this task each learn of an engine's end by themselves, in either order.
+        outcome.and(engine.leave().await)
+    }
+
+    async fn engine(&self) -> Result<Rc<Engine>> {
+        let setup = &self.appliance.setup;
+        if self.tenant.terms.isolation != Isolation::Pooled {
+            return Engine::start(
+                self.appliance,
+                Some(&self.tenant),
+                1,
+                self.tenant.quota.kv_bytes,
+            )
+            .await;
+        }
+        let mut current = self.appliance.pooled_engine.lock().await;
+        if let Some(engine) = current.upgrade().filter(|engine| engine.is_running()) {
+            return Ok(engine);
+        }
+        let engine =
+            Engine::start(self.appliance, None, setup.pooled_lanes, setup.pooled_lane_bytes)
+                .await?;
+        *current = Rc::downgrade(&engine);
+        Ok(engine)
+    }
+
+    async fn watch(&mut self, engine: &Engine) -> Result<(), Fault> {
+        let (timers, started) = (self.appliance.setup.timers, Instant::now());
+        let (mut asked, mut next_demand) = (None, started);
+        loop {
+            tokio::select! {
+                outcome = engine.ended() => return outcome,
+                request = self.requests.recv() => match request {
+                    Some(Request::Silent) => engine.end_if_silent_for(timers.hang / 2),
+                    request => {
+                        self.last_word = request;
+                        return Ok(());
+                    }
+                },
+                () = self.leases.wanted_after(next_demand) => {
+                    let (urgency, next) = match asked {
+                        None => (Urgency::WhenIdle, started + timers.engine_lease),
+                        Some(Urgency::WhenIdle) => (Urgency::Now, Instant::now() + timers.engine_grace),
+                        Some(Urgency::Now) => return Err(Fault::Overstayed),
+                    };
+                    (asked, next_demand) = (Some(urgency), next);
+                    let _ = self.cell.post(ToCell::Yield(urgency));
+                }
+            }
+        }
+    }
+}
