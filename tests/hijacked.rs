@@ -110,7 +110,7 @@ fn attack(attack: Attack, control: &OwnedFd, vault: &OwnedFd) -> io::Result<Vec<
         Attack::SendGarbage => drop(rustix::io::write(control, &[1, 0, 0, 0, 0, 0, 0, 0, 99])?),
         Attack::SendAHugeFrame => drop(rustix::io::write(control, &[255; 8])?),
         Attack::PoseAsRouter => {
-            let routed = Routed(keys(VICTIM).tenant_id());
+            let routed = Routed(Some(keys(VICTIM).tenant_id()));
             socket::send(control, Packet::with_descriptors(routed, [vault.try_clone()?]))?;
         }
         Attack::TakeTwoEngines => {

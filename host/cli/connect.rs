@@ -11,7 +11,7 @@ use anchorite_client::{
     VerifiedBoot,
 };
 use anchorite_host::{files, note};
-use anchorite_protocol::{MAX_USER_BYTES, Platform};
+use anchorite_protocol::{Isolation, MAX_USER_BYTES, Platform};
 use anchorite_text::Span;
 use anyhow::Result;
 
@@ -38,9 +38,12 @@ pub fn load_policy(path: Option<&Path>) -> Result<Option<Policy>> {
     path.map(|path| files::parse(path, Policy::from_file)).transpose()
 }
 
-fn warn_if_simulated(boot: &VerifiedBoot) {
+fn warn_of_weaknesses(boot: &VerifiedBoot) {
     if boot.claims().platform == Platform::Simulated {
         note!("{SIMULATED_WARNING}");
+    }
+    if boot.claims().isolation == Isolation::Pooled {
+        note!("warning: the engine is SHARED, and sees the tokens of every pooled tenant");
     }
 }
 
@@ -53,7 +56,7 @@ impl Target {
         let (keys, policy) = self.load()?;
         let connection =
             Unverified::connect(&self.url, keys.tenant_id()).await?.verify(&keys, &policy).await?;
-        warn_if_simulated(connection.boot());
+        warn_of_weaknesses(connection.boot());
         Ok((keys, connection))
     }
 
@@ -63,7 +66,7 @@ impl Target {
         let options = Options { user: usage.user.clone(), lease, clock: usage.clock };
         let client = Client::new(self.url.clone(), keys, policy, options);
         let boot = client.verify().await?;
-        warn_if_simulated(&boot);
+        warn_of_weaknesses(&boot);
         Ok((client, boot))
     }
 }

@@ -140,6 +140,7 @@ async fn the_proxy_needs_its_own_key_and_stays_on_loopback() {
         ("", CHAT, 401),
         (&token(&rig.keys(0)), CHAT, 401),
         (&own_key, CHAT, 200),
+        (&own_key, CHAT, 400),
         (&own_key, "/v1/tenant/key", 401),
     ] {
         let (mut http, driver) =
@@ -147,7 +148,10 @@ async fn the_proxy_needs_its_own_key_and_stays_on_loopback() {
                 .await
                 .unwrap();
         tokio::spawn(driver);
-        let request = Request::post(path).header("authorization", format!("Bearer {key}"));
+        let clock = if status == 400 { "soon" } else { "5" };
+        let request = Request::post(path)
+            .header("anchorite-clock-ms", clock)
+            .header("authorization", format!("Bearer {key}"));
         let response = http
             .send_request(request.body(Full::<Bytes>::from(prompt("hi", 1).to_string())).unwrap())
             .await;

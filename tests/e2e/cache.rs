@@ -146,7 +146,8 @@ async fn forget_deletes_a_tenants_blocks_and_rotate_keeps_its_id() {
     rig.restart().await;
     let run = |verb: &str| {
         let output = anchorite(rig.folder.path(), &format!("key {verb} {} --json", rig.target(0)));
-        serde_json::from_slice::<KeyStatus>(&output.stdout).expect(&text(&output.stderr))
+        serde_json::from_slice::<KeyStatus>(&output.stdout)
+            .unwrap_or_else(|_| panic!("{}", text(&output.stderr)))
     };
     let both = list(&store).await.len();
     assert!(mostly_cached(&ask(&rig.client(0), &request).await) && run("status").leased);

@@ -71,6 +71,7 @@ fn other_mistakes_give_one_line_and_status_1_and_usage_gives_2() {
         ("require_sandbox = ['cgroup']", "sandbox layer `cgroup`"),
         ("cgroup = '/tmp'", "not a cgroup v2 directory"),
         ("timers.hang = 0", "timer"),
+        ("model_name = 'a\"b'", "`model_name` must be"),
     ] {
         rig.plan.settings = settings.into();
         rig.write_config();

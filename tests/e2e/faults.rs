@@ -74,13 +74,17 @@ async fn a_hung_engine_or_cell_is_replaced() {
 
 #[tokio::test]
 async fn the_router_restarts_and_open_streams_go_on() {
-    let rig = Rig::new("");
+    let rig = Rig::new("timers.hang = '3s'");
     let open = stream(&rig.client(0), &prompt("hi", 500)).await;
     let router = rig.process("router", None).unwrap();
     processes::send(router, Signal::KILL);
     until("the router ends", || !processes::is_alive(router)).await;
     ask(&rig.client(1), &prompt("hi", 1)).await;
     assert!(choices(open).await.is_ok());
+
+    processes::send(rig.process("router", None).unwrap(), Signal::STOP);
+    ask(&rig.client(1), &prompt("hi", 1)).await;
+    until("the log says so", || rig.log().contains("the router stopped answering")).await;
 }
 
 #[tokio::test]
@@ -116,6 +120,32 @@ async fn tenants_take_turns_at_too_few_engines() {
         hogs.try_join_next().is_none() && !rig.log().contains("of tenant"),
         "no request failed"
     );
+}
+
+#[tokio::test]
+async fn a_brief_waiter_does_not_hold_up_a_busy_tenants_next_request() {
+    let settings = "max_engines = 2\ntimers.engine_lease = '10ms'".into();
+    let rig = Rig::from(Plan {
+        settings,
+        tenants: vec![Some("wipe_delay = '1m'"); 3],
+        ..Plan::default()
+    });
+    let _busy = stream(&rig.client(0), &endless()).await;
+    let engine = rig.process("engine", Some(0));
+    for tenant in [1, 2, 0] {
+        ask(&rig.client(tenant), &prompt("hi", 1)).await;
+    }
+    assert_eq!(rig.process("engine", Some(0)), engine);
+}
+
+#[tokio::test]
+async fn a_stop_seals_what_a_request_that_cannot_finish_has_computed() {
+    let mut rig = Rig::new("");
+    let mut request = endless();
+    request["n"] = 128.into();
+    let open = stream(&rig.client(0), &request).await;
+    let (_, chunks) = tokio::join!(rig.stop(Signal::TERM), choices(open));
+    assert!(chunks.is_err() && !rig.stored().is_empty());
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@ mod cache;
 mod command_line;
 mod credentials;
 mod faults;
+mod pooled;
 mod quotas;
 mod refusals;
 mod support;

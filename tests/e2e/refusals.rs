@@ -4,7 +4,7 @@ use std::{fs, sync::Arc};
 
 use anchorite_client::{Call, Client, Error, Options, Policy, TenantKeys, Unverified};
 use anchorite_platform::{Attester, Simulator};
-use anchorite_protocol::{ATTEST_PATH, Claims, Hex, Isolation, TenantId};
+use anchorite_protocol::{ATTEST_PATH, Claims, Device, Hex, Isolation, TenantId, WeightPlacement};
 use anchorite_verify::{Attestation, Refusal};
 use serde_json::json;
 
@@ -185,13 +185,51 @@ async fn a_client_attests_again_after_a_restart_and_refuses_a_changed_model() {
 }
 
 #[tokio::test]
+async fn a_policy_that_requires_a_gpu_takes_only_this_exchanges_gpu_evidence() {
+    let rig = Rig::new("attest_gpu = true");
+    let boot = rig.attested(0).await.unwrap().boot().clone();
+    assert!(boot.claims().gpu.is_some() && boot.attestation().evidence.gpu.is_some());
+    rig.edit_policy("\nrequired = false", "\nrequired = true");
+    assert!(matches!(rig.attested(0).await, Err(Error::Refused(_))), "it computes on the CPU");
+
+    for case in ["this exchange's", "another exchange's", "none"] {
+        let simulator =
+            Simulator::from_file(&fs::read(rig.path("simulator.key")).unwrap()).unwrap();
+        let attester = Attester::simulated_with_gpu(simulator).unwrap();
+        let on_gpu = Claims {
+            device: Device::Cuda,
+            weight_placement: WeightPlacement::Private,
+            gpu: attester.gpu_claim(),
+            ..boot.claims().clone()
+        };
+        let stand_in =
+            StandIn::start(on_gpu.tenant, move |Question { binding, cell_key, boot_ca }| {
+                let claims = json!(Claims { cell_key, boot_ca, ..on_gpu.clone() }).to_string();
+                let mut evidence = attester.evidence(&binding.report_data(&claims)).unwrap();
+                match case {
+                    "another exchange's" => evidence.gpu = attester.evidence(&[0; 64]).unwrap().gpu,
+                    "none" => evidence.gpu = None,
+                    _ => {}
+                }
+                std::future::ready(json!(Attestation::new(binding, claims, evidence)).to_string())
+            });
+        if case == "this exchange's" {
+            assert_eq!(chat(&rig, &stand_in.await, rig.policy()).await.1, [true; 3], "the control");
+        } else {
+            let reasons = refused(&rig, stand_in.await, rig.policy()).await;
+            assert!(reasons[0].code().contains("Gpu"), "{case}: {reasons:?}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn saved_evidence_of_either_platform_is_judged_again_offline() {
     for platform in ["simulated", "simulated-tdx"] {
         let mut rig = Rig::from(Plan { platform, ..Plan::default() });
         let run = |rig: &Rig, arguments: &str| {
             let output = anchorite(rig.folder.path(), arguments);
-            let verdict: serde_json::Value =
-                serde_json::from_slice(&output.stdout).expect(&text(&output.stderr));
+            let verdict: serde_json::Value = serde_json::from_slice(&output.stdout)
+                .unwrap_or_else(|_| panic!("{}", text(&output.stderr)));
             assert_eq!(output.status.code(), Some(if verdict["accepted"] == true { 0 } else { 1 }));
             verdict
         };

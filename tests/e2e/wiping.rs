@@ -192,6 +192,25 @@ async fn plaintext_is_only_in_its_tenants_processes_and_nowhere_after_the_wipe_d
 }
 
 #[tokio::test]
+async fn the_pooled_engine_wipes_a_tenant_that_leaves_while_it_serves_another() {
+    let Some((mut rig, store)) = readable_rig("max_pooled = 2", "") else { return };
+    rig.plan.tenants =
+        vec![Some("isolation = 'pooled'"), Some("isolation = 'pooled'\nwipe_delay = '10m'")];
+    rig.restart().await;
+    rig.accept_pooled();
+    ask(&rig.client(1), &prompt("a neighbour", 4)).await;
+    let (engine, request) =
+        (rig.process("engine", None), prompt(&format!("{MARKER} {}", "and so on ".repeat(20)), 4));
+    let needles = plant(&rig, &request).await;
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    assert_eq!(search(&rig, &store, &needles).await, BTreeSet::new());
+    assert!(engine.is_some() && engine == rig.process("engine", None));
+
+    ask(&rig.client(1), &request).await;
+    assert!(search(&rig, &store, &needles).await.contains("kv in anchorite engine"), "the control");
+}
+
+#[tokio::test]
 async fn control_with_a_long_wipe_delay_the_plaintext_is_still_there() {
     let Some((rig, store)) = readable_rig("", "wipe_delay = '10m'") else { return };
     let needles = plant(&rig, &prompt(&format!("{MARKER} {}", "and so on ".repeat(20)), 4)).await;

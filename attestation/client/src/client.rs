@@ -118,8 +118,8 @@ impl Client {
             ready.connection.lend_key(&ready.keys, *lease).await?;
             ready.lent = Instant::now();
         }
-        let response =
-            self.renewing(ready.connection.send(&ready.keys, user, *clock, call)).await?;
+        let call = Call { clock: call.clock.or(*clock), ..call.clone() };
+        let response = self.renewing(ready.connection.send(&ready.keys, user, &call)).await?;
         let client = self.clone();
         tokio::spawn(async move {
             if client.renewing(ready.connection.reusable()).await {

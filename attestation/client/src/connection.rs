@@ -213,11 +213,13 @@ pub struct Call {
     pub method: Method,
     pub path: String,
     pub body: Bytes,
+    /// Asks for one streamed frame in each such interval.
+    pub clock: Option<Duration>,
 }
 
 impl Call {
     pub fn post(path: &str, json: &serde_json::Value) -> Self {
-        Self { method: Method::POST, path: path.into(), body: json.to_string().into() }
+        Self { method: Method::POST, path: path.into(), body: json.to_string().into(), clock: None }
     }
 }
 
@@ -261,13 +263,11 @@ impl Attested {
         serde_json::from_slice(&answer).or(Err(Error::Malformed("a key status")))
     }
 
-    /// Sends a call under a short-lived token that is good for this boot alone. With a `clock`,
-    /// a streamed reply comes at one frame a tick.
+    /// Sends a call under a short-lived token that is good for this boot alone.
     pub async fn send(
         &mut self,
         keys: &TenantKeys,
         user: &str,
-        clock: Option<Duration>,
         call: &Call,
     ) -> Result<Response<Incoming>, Error> {
         let (claims, issued) = (self.boot.claims(), unix_now());
@@ -283,7 +283,7 @@ impl Attested {
             .method(&call.method)
             .uri(&call.path)
             .header(header::AUTHORIZATION, bearer);
-        if let Some(clock) = clock {
+        if let Some(clock) = call.clock {
             head = head.header(CLOCK_HEADER, clock.as_millis().to_string());
         }
         self.wire.send(head, padded(&call.body)).await

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
-use anchorite_protocol::{Hex, MAX_BODY_BYTES, random, sha256};
+use anchorite_protocol::{CLOCK_HEADER, Hex, MAX_BODY_BYTES, random, sha256};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Either, Full, LengthLimitError, Limited};
 use hyper::{
@@ -105,7 +105,13 @@ async fn forward(client: &Arc<Client>, key_hash: Hex<32>, request: Request<Incom
     // A base URL works with or without its `/v1`.
     let path = head.uri.path();
     let path = format!("/v1{}", path.strip_prefix("/v1").unwrap_or(path));
-    match client.send(&Call { method: head.method, path, body }).await {
+    // What is no number goes on as zero, for the cell to refuse.
+    let milliseconds = |value: &HeaderValue| value.to_str().ok()?.parse().ok();
+    let clock = head
+        .headers
+        .get(CLOCK_HEADER)
+        .map(|value| Duration::from_millis(milliseconds(value).unwrap_or(0)));
+    match client.send(&Call { method: head.method, path, body, clock }).await {
         Ok(mut response) => {
             response.headers_mut().remove(header::CONNECTION);
             response.map(Either::Left)

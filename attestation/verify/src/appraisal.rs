@@ -157,6 +157,15 @@ impl Display for Appraisal {
                 }
             }
         }
+        if self
+            .claims()
+            .is_some_and(|claims| claims.isolation == anchorite_protocol::Isolation::Pooled)
+        {
+            writeln!(
+                f,
+                "Warning: the engine is SHARED. It sees the tokens of every pooled tenant."
+            )?;
+        }
         if self.simulated() {
             writeln!(
                 f,

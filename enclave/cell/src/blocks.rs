@@ -25,6 +25,8 @@ use crate::{Cell, lease::with_sealer};
 const PUT_WAIT: Duration = Duration::from_millis(200);
 /// Longer than the vault's own patience with the host.
 const READ_WAIT: Duration = Duration::from_secs(10);
+/// How long a restore waits behind the tenant's others, or behind a deletion.
+const TURN_WAIT: Duration = Duration::from_secs(3);
 const DELETE_WAIT: Duration = Duration::from_secs(90);
 
 pub struct Blocks {
@@ -107,7 +109,10 @@ pub async fn store(cell: &Cell, block: &BlockKey, plain: &[u8]) -> Option<()> {
 /// Gives the engine the blocks that it wants, up to the first that does not open.
 pub async fn restore(cell: Rc<Cell>, engine: Outbox<ToEngine>, job: JobId, wanted: Vec<BlockKey>) {
     let blocks = &cell.blocks;
-    let mut inbox = blocks.inbox.lock().await;
+    let Ok(mut inbox) = time::timeout(TURN_WAIT, blocks.inbox.lock()).await else {
+        blocks.counts.borrow_mut().missed += wanted.len() as u64;
+        return drop(engine.send(ToEngine::RestoreEnded(job)).await);
+    };
     let names =
         with_sealer(&cell, |sealer| wanted.iter().map(|block| sealer.name(block)).collect());
     blocks.ask(|request| ToVault::Get { request, names, reach: cell.lease.reach() }).await;

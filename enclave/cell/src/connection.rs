@@ -26,7 +26,11 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use crate::{Cell, http::Failure, routes};
+use crate::{
+    Cell,
+    http::{Failure, Request, WRITE_WAIT},
+    routes,
+};
 
 /// Past this many connections that have not authenticated, the oldest is closed.
 const MAX_STRANGERS: usize = 256;
@@ -67,6 +71,9 @@ impl Connections {
 pub struct Connection {
     pub cell: Rc<Cell>,
     trusted: Value<bool>,
+    /// Whether it has carried more than attestation.
+    used: Value<bool>,
+    speaks_http1: Value<bool>,
     /// Authenticated requests that are running. Only they hold off the deadline.
     running: Value<usize>,
     deadline: Value<Instant>,
@@ -79,13 +86,14 @@ pub struct Running(Rc<Connection>);
 impl Drop for Running {
     fn drop(&mut self) {
         self.0.running.update(|running| running - 1);
-        self.0.set_deadline(Instant::now() + self.0.cell.linger());
+        let wait = if self.0.used.get() { self.0.cell.linger() } else { GREETING_WAIT };
+        self.0.set_deadline(Instant::now() + wait);
     }
 }
 
 impl Connection {
     /// Counts the connection as the tenant's, once it has shown a token or a proof.
-    pub fn trust(&self) -> Result<(), Failure> {
+    fn trust(&self) -> Result<(), Failure> {
         let count = &self.cell.connections.trusted;
         if !self.trusted.get() {
             if count.get() >= self.cell.start.tenant.quota.connections {
@@ -93,7 +101,6 @@ impl Connection {
             }
             count.update(|count| count + 1);
             self.trusted.set(true);
-            self.set_deadline(Instant::now() + GREETING_WAIT);
         }
         Ok(())
     }
@@ -106,6 +113,7 @@ impl Connection {
 
     /// Even a request that is refused may have brought a prompt into this connection's buffers.
     pub fn may_hold_plaintext(&self) {
+        self.used.set(true);
         let wiped = Instant::now() + self.cell.linger();
         self.set_deadline(if self.trusted.get() { wiped } else { wiped.min(self.deadline.get()) });
     }
@@ -129,6 +137,8 @@ pub fn accept(cell: &Rc<Cell>, socket: OwnedFd) {
     let connection = Rc::new(Connection {
         cell: cell.clone(),
         trusted: Value::new(false),
+        used: Value::new(false),
+        speaks_http1: Value::new(false),
         running: Value::new(0),
         deadline: Value::new(Instant::now() + GREETING_WAIT),
         changed: Notify::new(),
@@ -151,10 +161,7 @@ async fn live(
 ) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     let spare = socket.try_clone()?;
-    let served = tokio::select! {
-        _ = Box::pin(serve(&connection, socket, draining)) => true,
-        () = connection.expired() => false,
-    };
+    let served = Box::pin(serve(&connection, socket, draining)).await.unwrap_or(false);
     let cell = &connection.cell;
     cell.connections.trusted.update(|count| count - u16::from(connection.trusted.replace(false)));
     cell.connections.last_closed.set(Instant::now());
@@ -168,28 +175,44 @@ async fn live(
     Ok(())
 }
 
+/// True if the client may still be sending.
 async fn serve(
     connection: &Rc<Connection>,
     socket: net::TcpStream,
     mut draining: watch::Receiver<bool>,
-) -> io::Result<()> {
-    let tls = connection.cell.connections.tls.accept(TcpStream::from_std(socket)?).await?;
+) -> io::Result<bool> {
+    let tls = tokio::select! {
+        tls = connection.cell.connections.tls.accept(TcpStream::from_std(socket)?) => tls?,
+        () = connection.expired() => return Ok(false),
+    };
     let exporter = tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None);
     let exporter = Hex(exporter.map_err(io::Error::other)?);
 
     let mut builder = auto::Builder::new(OnThisThread);
     builder.http1().max_buf_size(2 * MAX_HEADER_BYTES);
     builder.http2().max_header_list_size(MAX_HEADER_BYTES as u32).max_concurrent_streams(128);
-    let service = service_fn(|request| {
+    let service = service_fn(|request: Request| {
+        connection.speaks_http1.set(request.version() < hyper::Version::HTTP_2);
         let answer = routes::answer(connection.clone(), exporter, request);
         async { Ok::<_, Infallible>(answer.await) }
     });
     let mut http = pin!(builder.serve_connection(TokioIo::new(tls), service));
-    tokio::select! {
-        outcome = http.as_mut() => return outcome.map_err(io::Error::other),
-        _ = draining.wait_for(|draining| *draining) => http.as_mut().graceful_shutdown(),
+    let mut closing = false;
+    loop {
+        tokio::select! {
+            _ = http.as_mut() => return Ok(true),
+            () = connection.expired() => break,
+            _ = draining.wait_for(|draining| *draining), if !closing => closing = true,
+        }
+        http.as_mut().graceful_shutdown();
     }
-    http.await.map_err(io::Error::other)
+    // An idle HTTP/1 connection now closes at once, and a slow reader gets the end of its reply.
+    // HTTP/2 would wait on an idle client, and buffers only what that client has room for.
+    if connection.trusted.get() && connection.speaks_http1.get() {
+        http.as_mut().graceful_shutdown();
+        let _ = time::timeout(WRITE_WAIT, http).await;
+    }
+    Ok(false)
 }
 
 #[derive(Clone)]

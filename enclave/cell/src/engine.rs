@@ -28,7 +28,9 @@ pub enum Command {
     Mask(JobId, Vec<u32>),
     Cancel(JobId),
     Granted(Option<OwnedFd>),
-    GiveBack(Urgency),
+    Wanted(Option<Urgency>),
+    Retire,
+    AbandonJobs,
 }
 
 pub struct Engine {
@@ -59,8 +61,19 @@ impl Engine {
         let _ = self.commands.send(Command::Granted(link));
     }
 
-    pub fn give_back(&self, urgency: Urgency) {
-        let _ = self.commands.send(Command::GiveBack(urgency));
+    /// Says how badly other tenants want this engine.
+    pub fn wanted(&self, urgency: Option<Urgency>) {
+        let _ = self.commands.send(Command::Wanted(urgency));
+    }
+
+    /// The present engine finishes its jobs, and gets no more.
+    pub fn retire(&self) {
+        let _ = self.commands.send(Command::Retire);
+    }
+
+    /// Fails every request, which leaves the engine free to hand over its blocks.
+    pub fn abandon_jobs(&self) {
+        let _ = self.commands.send(Command::AbandonJobs);
     }
 
     pub async fn gone(&self) {
@@ -116,7 +129,8 @@ impl Waiting {
                     let _ = listener.send((id, Some(Event::Finished(Finish::Cancelled))));
                 }
             }
-            Command::Granted(_) | Command::GiveBack(_) => {}
+            Command::AbandonJobs => self.0.clear(),
+            Command::Granted(_) | Command::Wanted(_) | Command::Retire => {}
         }
     }
 }
@@ -163,9 +177,10 @@ async fn work(
 ) -> io::Result<()> {
     // The queue is never the limit: the tenant's quota bounds the jobs, and each has few messages.
     let (mut inbox, engine) = link.split::<FromEngine, ToEngine>(1 << 20);
-    let (mut urgency, mut submitted, mut all_sealed) = (None, 0, true);
+    let (mut wanted, mut retiring, mut submitted, mut all_sealed) = (None, false, 0, true);
     let mut last_work = Instant::now();
     loop {
+        let urgency = if retiring { Some(Urgency::Now) } else { wanted };
         if urgency != Some(Urgency::Now) && !waiting.0.is_empty() {
             if listeners.is_empty() {
                 last_work = Instant::now();
@@ -183,8 +198,22 @@ async fn work(
         tokio::select! {
             Some(command) = commands.recv() => match command {
                 Command::Mask(job, allowed) if listeners.contains_key(&job) => engine.post(ToEngine::Mask { job, allowed })?,
-                Command::Cancel(job) if listeners.contains_key(&job) => engine.post(ToEngine::Cancel(job))?,
-                Command::GiveBack(asked) => urgency = urgency.max(Some(asked)),
+                // The job ends here and now, so that a slow engine cannot put off the wipe.
+                Command::Cancel(job) if listeners.contains_key(&job) => {
+                    let cancelled = Some(Event::Finished(Finish::Cancelled));
+                    let _ = listeners.remove(&job).map(|listener| listener.send((job, cancelled)));
+                    last_work = Instant::now();
+                    engine.post(ToEngine::Cancel(job))?;
+                }
+                Command::AbandonJobs => {
+                    waiting.0.clear();
+                    for (job, listener) in listeners.drain() {
+                        let _ = (listener.send((job, None)), engine.post(ToEngine::Cancel(job)));
+                        last_work = Instant::now();
+                    }
+                }
+                Command::Wanted(urgency) => wanted = urgency,
+                Command::Retire => retiring = true,
                 command => waiting.apply(command),
             },
             packet = inbox.receive() => {
@@ -192,7 +221,7 @@ async fn work(
                 match message {
                     FromEngine::Progress { job, event } => {
                         let finished = matches!(event, Event::Finished(_));
-                        let listener = listeners.get(&job).ok_or(io::ErrorKind::InvalidData)?;
+                        let Some(listener) = listeners.get(&job) else { continue };
                         let _ = listener.send((job, Some(event)));
                         if finished {
                             listeners.remove(&job);

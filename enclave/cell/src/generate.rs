@@ -49,11 +49,16 @@ pub async fn answer(
     let model = cell.text.model().await?;
     let context =
         Context { id: random(), created: cell.clock.now(), seed: u64::from_le_bytes(random()) };
+    let (bytes, thread) = (body.trim_ascii().len(), cell.gate.thread().await);
+    // The places go along, because this work cannot be stopped if the client leaves.
     let prepare = move || {
+        let _thread = thread;
         let mut exchange = Exchange::begin(&model, route, &body, context)?;
-        exchange.first_masks().map(|masks| (exchange, masks))
+        exchange.first_masks().map(|masks| (exchange, masks, admitted))
     };
-    let (mut exchange, masks) = aside(prepare).await??;
+    // A refused request has cost about as much to read as one that runs.
+    let (mut exchange, masks, admitted) =
+        aside(prepare).await?.inspect_err(|_| cell.gate.charge(bytes / 4))?;
 
     let turn = cell.gate.turn().await;
     let specs = exchange.take_jobs();
@@ -86,6 +91,7 @@ pub async fn answer(
         while !body.is_empty()
             && writer.write(body.split_to(PIECE_BYTES.min(body.len()))).await.is_some()
         {}
+        writer.finish().await;
         drop(running);
     });
     Ok(response)
@@ -164,5 +170,5 @@ async fn stream(
         }
         client.write(frame).await?;
     }
-    Some(())
+    client.finish().await
 }

@@ -23,8 +23,9 @@ pub type Response = hyper::Response<Body>;
 
 const BODY_WAIT: Duration = Duration::from_secs(60);
 /// A client that takes nothing of its reply for this long has left.
-const WRITE_WAIT: Duration = Duration::from_secs(15);
+pub const WRITE_WAIT: Duration = Duration::from_secs(15);
 
+/// An empty piece ends it.
 pub struct Body(mpsc::Receiver<Bytes>);
 
 impl hyper::body::Body for Body {
@@ -35,7 +36,9 @@ impl hyper::body::Body for Body {
         mut self: Pin<&mut Self>,
         context: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        self.0.poll_recv(context).map(|piece| piece.map(|piece| Ok(Frame::data(piece))))
+        self.0.poll_recv(context).map(|piece| {
+            piece.filter(|piece| !piece.is_empty()).map(|piece| Ok(Frame::data(piece)))
+        })
     }
 }
 
@@ -46,6 +49,12 @@ impl Writer {
     /// `None` if the client has left.
     pub async fn write(&self, piece: Bytes) -> Option<()> {
         self.0.send_timeout(piece, WRITE_WAIT).await.ok()
+    }
+
+    /// Ends the body, and waits until all of it has been taken.
+    pub async fn finish(self) -> Option<()> {
+        self.write(Bytes::new()).await?;
+        time::timeout(WRITE_WAIT, self.abandoned()).await.ok()
     }
 
     pub async fn abandoned(&self) {

@@ -4,7 +4,7 @@ use std::{cell::RefCell, io, rc::Rc, time::Duration};
 
 use anchorite_protocol::{KeyLease, KeyStatus, MAX_LEASE_SECONDS, random};
 use anchorite_sys::LockedKey;
-use anchorite_wire::{blocks::Reach, control::Urgency};
+use anchorite_wire::blocks::Reach;
 use hyper::Method;
 use tokio::{
     sync::Notify,
@@ -92,7 +92,7 @@ pub async fn answer(cell: &Cell, request: Request) -> Result<Response, Failure> 
         }
         Method::DELETE => {
             cell.lease.forget();
-            cell.engine.give_back(Urgency::Now);
+            cell.engine.retire();
             if !cell.blocks.delete_all().await {
                 let message = "the key is wiped, but the host did not confirm that it deleted the sealed blocks";
                 return Err(Failure::new(502, "store_failed", message));

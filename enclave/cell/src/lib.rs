@@ -21,7 +21,7 @@ use std::{io, os::fd::OwnedFd, rc::Rc, time::Duration};
 use anchorite_protocol::{Hex, sha256};
 use anchorite_sandbox::Control;
 use anchorite_wire::{
-    control::{CellStart, FromCell, ToCell, Urgency},
+    control::{CellStart, FromCell, ToCell},
     link::{self, Inbox, Link, Outbox},
     socket::{self, Packet},
 };
@@ -125,7 +125,7 @@ async fn obey(cell: &Rc<Cell>, mut orders: Inbox<ToCell>) -> io::Result<()> {
                 cell.attestations.deliver(signed, outcome, payload)
             }
             ToCell::Engine => cell.engine.granted(descriptor),
-            ToCell::Yield(urgency) => cell.engine.give_back(urgency),
+            ToCell::Yield(urgency) => cell.engine.wanted(urgency),
             ToCell::Ping => cell.supervisor.send(FromCell::Pong).await?,
             ToCell::Drain => drop(draining.spawn_local(drain(cell.clone()))),
         }
@@ -134,7 +134,8 @@ async fn obey(cell: &Rc<Cell>, mut orders: Inbox<ToCell>) -> io::Result<()> {
 
 async fn drain(cell: Rc<Cell>) {
     cell.connections.drain(DRAIN_WAIT).await;
-    cell.engine.give_back(Urgency::Now);
+    cell.engine.abandon_jobs();
+    cell.engine.retire();
     let _ = time::timeout(DRAIN_WAIT / 2, async {
         cell.engine.gone().await;
         cell.blocks.flush().await;

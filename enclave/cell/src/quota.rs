@@ -11,10 +11,14 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::http::Failure;
 
+/// A cell computes outside the fair share, so it may prepare only this many requests at once.
+const PREPARING: usize = 2;
+
 pub struct Gate {
     /// Running and queued requests together.
     admitted: Arc<Semaphore>,
     running: Arc<Semaphore>,
+    preparing: Arc<Semaphore>,
     tokens: RefCell<Option<Bucket>>,
 }
 
@@ -25,6 +29,7 @@ impl Gate {
         Self {
             admitted: Arc::new(Semaphore::new(running + usize::from(quota.queued_requests))),
             running: Arc::new(Semaphore::new(running)),
+            preparing: Arc::new(Semaphore::new(PREPARING)),
             tokens: RefCell::new(quota.tokens_per_minute.map(bucket)),
         }
     }
@@ -36,6 +41,10 @@ impl Gate {
         }
         let full = |_| Failure::over_quota("running and queued requests", Duration::ZERO);
         self.admitted.clone().try_acquire_owned().map_err(full)
+    }
+
+    pub async fn thread(&self) -> Option<OwnedSemaphorePermit> {
+        self.preparing.clone().acquire_owned().await.ok()
     }
 
     /// Waits in the queue, in order of arrival.

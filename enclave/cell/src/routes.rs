@@ -28,8 +28,8 @@ async fn dispatch(
     if path == ATTEST_PATH {
         allow(&method, Method::POST)?;
         let signed = auth::proof(cell, request.headers(), Purpose::Attest, &exporter);
+        let _running = signed.then(|| connection.begin_request()).transpose()?;
         if signed {
-            connection.trust()?;
             cell.text.warm_up();
         }
         return attest::answer(cell, request, exporter, signed).await;

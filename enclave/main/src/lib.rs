@@ -3,9 +3,9 @@
 mod engine;
 mod loader;
 
-use std::{ffi::CString, io, process::ExitCode};
+use std::{error::Error, ffi::CString, io, process::ExitCode};
 
-use anchorite_platform::{Attester, Simulator};
+use anchorite_platform::{Attester, Nvml, Simulator};
 use anchorite_supervisor::Inputs;
 use anchorite_sys::WipingAllocator;
 use anchorite_wire::{control::Role, host::Launch, socket};
@@ -59,12 +59,18 @@ fn run_confined(role: Role) -> io::Result<()> {
 fn supervise() -> io::Result<()> {
     let launch = socket::receive::<Launch>(io::stdin())?;
     let [listener, model_archive, host_channel] = socket::exactly(launch.descriptors)?;
-    let attester = match launch.message.simulator {
-        Some(file) => {
-            Attester::simulated(Simulator::from_file(file.as_bytes()).map_err(io::Error::other)?)
-        }
-        None => Attester::hardware().map_err(io::Error::other)?,
-    };
+    let attester = attester(&launch.message).map_err(io::Error::other)?;
     let cgroup = launch.message.cgroup.map(Into::into);
     anchorite_supervisor::run(Inputs { attester, cgroup, listener, model_archive, host_channel })
+}
+
+fn attester(launch: &Launch) -> Result<Attester, Box<dyn Error + Send + Sync>> {
+    let simulator =
+        launch.simulator.as_ref().map(|file| Simulator::from_file(file.as_bytes())).transpose()?;
+    Ok(match (simulator, launch.attest_gpu) {
+        (Some(simulator), false) => Attester::simulated(simulator),
+        (Some(simulator), true) => Attester::simulated_with_gpu(simulator)?,
+        (None, false) => Attester::hardware()?,
+        (None, true) => Attester::hardware()?.with_gpu(Nvml::open()?)?,
+    })
 }

@@ -31,8 +31,15 @@ pub fn run(control: Control) -> io::Result<()> {
     listener.set_nonblocking(true)?;
     link::run(async {
         let (_, supervisor) = Link::new(control)?.split::<Listen, Routed>(64);
+        tokio::spawn(beat(supervisor.clone()));
         accept_all(TcpListener::from_std(listener)?, supervisor).await
     })
+}
+
+async fn beat(supervisor: Outbox<Routed>) {
+    while supervisor.send(Routed(None)).await.is_ok() {
+        time::sleep(Duration::from_secs(1)).await;
+    }
 }
 
 async fn accept_all(listener: TcpListener, supervisor: Outbox<Routed>) -> io::Result<()> {
@@ -58,7 +65,9 @@ async fn route(client: TcpStream, supervisor: Outbox<Routed>) -> io::Result<()> 
         return Ok(());
     };
     client.set_nodelay(true)?;
-    supervisor.send(Packet::with_descriptors(Routed(tenant), [client.into_std()?.into()])).await
+    supervisor
+        .send(Packet::with_descriptors(Routed(Some(tenant)), [client.into_std()?.into()]))
+        .await
 }
 
 async fn peek_tenant(client: &TcpStream) -> io::Result<Option<TenantId>> {

@@ -13,6 +13,7 @@ use rustix::{
 
 /// Far above any account. Adding the process id makes a uid that no live process shares.
 const FIRST_UID: u32 = 2_000_000_000;
+const MAX_DESCRIPTORS: u64 = 16 << 10;
 const MAX_THREADS: u64 = 1024;
 
 fn limit(resource: Resource, most: u64) -> io::Result<()> {
@@ -20,9 +21,12 @@ fn limit(resource: Resource, most: u64) -> io::Result<()> {
     Ok(process::setrlimit(resource, Rlimit { current: most, maximum: most })?)
 }
 
-/// Holds with or without a cgroup: seccomp refuses the kinds of mapping that it does not count.
+/// Holds with or without a cgroup. It counts addresses, since memory that is made read-only
+/// escapes every other limit.
 pub fn limit_memory(bytes: Option<u64>) -> io::Result<()> {
-    bytes.map_or(Ok(()), |bytes| limit(Resource::Data, bytes))
+    anchorite_sys::limit_heap_arenas();
+    limit(Resource::Nofile, MAX_DESCRIPTORS)?;
+    bytes.map_or(Ok(()), |bytes| limit(Resource::As, bytes))
 }
 
 /// No network, no shared IPC objects, and an empty, read-only root.

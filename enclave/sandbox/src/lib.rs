@@ -14,7 +14,7 @@ use std::{
 use anchorite_protocol::SandboxLayer;
 use anchorite_wire::{
     control::{Confine, Confined, Role},
-    socket,
+    link, socket,
 };
 use rustix::process::{self, Signal};
 
@@ -30,6 +30,8 @@ impl Control {
 /// Confines this process as the supervisor on standard input asks. It must have one thread.
 pub fn enter(role: Role) -> io::Result<Control> {
     anchorite_sys::close_inherited_descriptors()?;
+    // Tokio makes a socket pair for signals once in a process, which seccomp would refuse later.
+    link::run(async { Ok(()) })?;
     let control = io::stdin().as_fd().try_clone_to_owned()?;
     let request = socket::receive::<Confine>(&control)?.message;
     let outcome = confine(role, &request);

@@ -18,7 +18,7 @@ const WHOLE: c_int = !0;
 const NOT_EXECUTABLE: Test = (2, PROT_EXEC, 0);
 
 const EVERY_ROLE: &[Allow] = &[
-    // The heap and thread stacks: never code, and only of kinds that the memory limit counts.
+    // The heap and thread stacks: private, and never code.
     (SYS_brk, &[]),
     (SYS_mmap, &[NOT_EXECUTABLE, (3, MAP_SHARED | MAP_GROWSDOWN, 0)]),
     (SYS_mprotect, &[NOT_EXECUTABLE]),
@@ -67,8 +67,6 @@ const EVENT_LOOP: &[Allow] = &[
     (SYS_epoll_wait, &[]),
     (SYS_epoll_pwait, &[]),
     (SYS_eventfd2, &[]),
-    // Its signal pipe. The two ends reach only each other.
-    (SYS_socketpair, &[(0, WHOLE, AF_UNIX), (1, 0xf, SOCK_STREAM)]),
 ];
 
 const THREADS: &[Allow] = &[

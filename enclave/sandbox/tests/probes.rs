@@ -39,6 +39,7 @@ const PROBES: &[Probe] = &[
     ("open_a_tcp_socket", |_| TcpListener::bind("127.0.0.1:0").is_ok()),
     ("open_a_udp_socket", |_| UdpSocket::bind("127.0.0.1:0").is_ok()),
     ("open_a_unix_socket", |_| UnixDatagram::unbound().is_ok()),
+    ("open_a_socket_pair", |_| std::os::unix::net::UnixStream::pair().is_ok()),
     ("become_a_program", |_| Command::new("/bin/true").exec().kind() == io::ErrorKind::Interrupted),
     ("fork", |_| fork()),
     ("signal_a_sibling", |aims| signal(aims.sibling)),
@@ -53,6 +54,9 @@ const PROBES: &[Probe] = &[
     ("make_the_weights_writable", make_writable),
     ("map_code", |_| map(4096, libc::PROT_EXEC, libc::MAP_PRIVATE)),
     ("pass_the_memory_limit", |_| map(2 * MEMORY_LIMIT, libc::PROT_WRITE, libc::MAP_PRIVATE)),
+    ("pass_it_with_read_only_memory", |_| {
+        map(2 * MEMORY_LIMIT, libc::PROT_READ, libc::MAP_PRIVATE)
+    }),
     ("pass_it_with_shared_memory", |_| map(2 * MEMORY_LIMIT, libc::PROT_WRITE, libc::MAP_SHARED)),
 ];
 

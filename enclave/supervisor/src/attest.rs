@@ -17,17 +17,20 @@ pub struct Attestor {
     attester: Arc<Attester>,
     /// The hardware makes one report at a time. Cells take their turns in order.
     turn: Mutex<()>,
+    /// Strangers queue here first, so that all of them together delay a tenant by one report.
+    strangers_turn: Mutex<()>,
 }
 
 impl Attestor {
     pub fn new(attester: Attester) -> Self {
-        Self { attester: Arc::new(attester), turn: Mutex::new(()) }
+        Self { attester: Arc::new(attester), turn: Mutex::new(()), strangers_turn: Mutex::new(()) }
     }
 
     /// The reply to a client, as JSON.
-    pub async fn attest(&self, binding: Binding, claims: &Claims) -> Result<Vec<u8>> {
+    pub async fn attest(&self, binding: Binding, claims: &Claims, signed: bool) -> Result<Vec<u8>> {
         let claims = serde_json::to_string(claims)?;
         let (attester, report_data) = (self.attester.clone(), binding.report_data(&claims));
+        let _strangers_turn = if signed { None } else { Some(self.strangers_turn.lock().await) };
         let _turn = self.turn.lock().await;
         let evidence = task::spawn_blocking(move || attester.evidence(&report_data)).await??;
         Ok(serde_json::to_vec(&Attestation::new(binding, claims, evidence))?)
@@ -64,6 +67,6 @@ pub fn claims(appliance: &Appliance, tenant: &Tenant, cell_key: Hex<32>) -> Clai
         traffic_shaping: tenant.terms.traffic_shaping,
         device: Device::Cpu,
         weight_placement: WeightPlacement::Sealed,
-        gpu: None,
+        gpu: appliance.attestor.attester.gpu_claim(),
     }
 }

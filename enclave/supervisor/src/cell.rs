@@ -197,7 +197,7 @@ impl Cell<'_> {
             let answer = if allowed {
                 appliance
                     .attestor
-                    .attest(binding, &claims)
+                    .attest(binding, &claims, signed)
                     .await
                     .or(Err(AttestOutcome::HardwareFailed))
             } else {

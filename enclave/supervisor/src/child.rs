@@ -39,7 +39,11 @@ impl Child {
 
 /// What a failed read from a child says about it.
 pub fn fault_of(error: &io::Error) -> Fault {
-    if error.kind() == io::ErrorKind::InvalidData { Fault::Strayed } else { Fault::Crashed }
+    match error.kind() {
+        io::ErrorKind::InvalidData => Fault::Strayed,
+        io::ErrorKind::TimedOut => Fault::Hung,
+        _ => Fault::Crashed,
+    }
 }
 
 /// What a child is started as.

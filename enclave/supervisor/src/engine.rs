@@ -59,7 +59,9 @@ impl Engine {
         lane_bytes: u64,
     ) -> Result<Rc<Self>> {
         let threads = appliance.setup.threads;
-        let working = WORKING_MEMORY + THREAD_MEMORY * u64::from(threads + 2 * lanes);
+        let working = appliance.model.weight_bytes
+            + WORKING_MEMORY
+            + THREAD_MEMORY * u64::from(threads + 2 * lanes);
         let post = Post {
             role: Role::Engine,
             tenant: owner.map(|tenant| tenant.public_key.tenant_id()),

@@ -52,6 +52,10 @@ impl Leases {
         self.free.acquire().await.ok()
     }
 
+    async fn unwanted(&self) {
+        let _ = self.waiting.subscribe().wait_for(|waiting| *waiting == 0).await;
+    }
+
     /// Returns at `time`, or as soon after it as a tenant is waiting.
     async fn wanted_after(&self, time: Instant) {
         time::sleep_until(time).await;
@@ -158,24 +162,27 @@ impl Lease<'_> {
         let (mut asked, mut next_demand) = (None, started);
         loop {
             tokio::select! {
-                outcome = engine.ended() => return outcome,
-                request = self.requests.recv() => match request {
-                    Some(Request::Silent) => engine.end_if_silent_for(timers.hang / 2),
-                    request => {
-                        self.last_word = request;
-                        return Ok(());
-                    }
-                },
-                () = self.leases.wanted_after(next_demand) => {
-                    let (urgency, next) = match asked {
-                        None => (Urgency::WhenIdle, started + timers.engine_lease),
-                        Some(Urgency::WhenIdle) => (Urgency::Now, Instant::now() + timers.engine_grace),
-                        Some(Urgency::Now) => return Err(Fault::Overstayed),
-                    };
-                    (asked, next_demand) = (Some(urgency), next);
-                    let _ = self.cell.post(ToCell::Yield(urgency));
-                }
-            }
+                            outcome = engine.ended() => return outcome,
+                            request = self.requests.recv() => match request {
+                                Some(Request::Silent) => engine.end_if_silent_for(timers.hang / 2),
+                                request => {
+                                    self.last_word = request;
+                                    return Ok(());
+                                }
+                            },
+                            () = self.leases.wanted_after(next_demand) => {
+                                let (urgency, next) = match asked {
+                                    None => (Urgency::WhenIdle, started + timers.engine_lease),
+                                    Some(Urgency::WhenIdle) => (Urgency::Now, Instant::now() + timers.engine_grace),
+                                    Some(Urgency::Now) => return Err(Fault::Overstayed),
+                                };
+                                (asked, next_demand) = (Some(urgency), next);
+                                let _ = self.cell.post(ToCell::Yield(asked)); }
+            () = self.leases.unwanted(), if asked.is_some() => {
+                                (asked, next_demand) = (None, started);
+                                let _ = self.cell.post(ToCell::Yield(None));
+                            }
+                        }
         }
     }
 }

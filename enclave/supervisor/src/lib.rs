@@ -25,7 +25,7 @@ use std::{
 };
 
 use anchorite_platform::Attester;
-use anchorite_protocol::TenantId;
+use anchorite_protocol::{Platform, SandboxLayer, TenantId};
 use anchorite_wire::{
     control::{Role, VaultOrder},
     host::{Fault, HOST_VERSION, Order, Report, Setup},
@@ -117,12 +117,15 @@ async fn boot(
         bail!("the host sent no setup")
     };
     check(&setup)?;
-    if let Some(layer) =
-        setup.require_sandbox.iter().find(|layer| !spawner.layers().contains(layer))
-    {
-        bail!(
-            "this kernel does not grant the sandbox layer `{layer}`, which `require_sandbox` lists"
-        );
+    use SandboxLayer::{Cgroup, Landlock, Namespaces, NoDumps, Seccomp, Uid};
+    let (required, by): (&[_], _) = match attester.platform() {
+        Platform::Simulated => (&setup.require_sandbox, "`require_sandbox` lists"),
+        Platform::Snp | Platform::Tdx => {
+            (&[Seccomp, Landlock, NoDumps, Uid, Namespaces, Cgroup], "a confidential VM requires")
+        }
+    };
+    if let Some(layer) = required.iter().find(|layer| !spawner.layers().contains(layer)) {
+        bail!("the sandbox layer `{layer}`, which {by}, is not available here");
     }
     Ok(Appliance {
         ca: BootCa::generate(setup.domain.clone()).context("cannot make the boot CA")?,
@@ -148,10 +151,12 @@ fn check(setup: &Setup) -> Result<()> {
     ensure!((1..=512).contains(&setup.threads), "`threads` must be from 1 to 512");
     ensure!(setup.max_engines > 0, "`max_engines` must be at least 1");
     ensure!((1..=256).contains(&setup.pooled_lanes), "`max_pooled` must be from 1 to 256");
+    // Each streamed chunk carries the name. A long one would push long tokens into a second frame.
     let name = &setup.model_name;
     ensure!(
-        (1..=200).contains(&name.len()) && !name.contains(char::is_control),
-        "the model's name must be 1 to 200 bytes of printable text"
+        (1..=120).contains(&name.len())
+            && !name.contains(|c: char| c.is_control() || "\"\\".contains(c)),
+        "`model_name` must be 1 to 120 bytes of printable text, without `\"` or `\\`"
     );
     let in_host_name = |byte: u8| byte.is_ascii_alphanumeric() || b".-".contains(&byte);
     let domain = setup.domain.as_deref().unwrap_or("localhost");

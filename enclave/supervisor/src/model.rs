@@ -22,6 +22,7 @@ pub struct Model {
     /// Sealed memfds: the one for engines, and the one for cells.
     pub weights: OwnedFd,
     pub text: OwnedFd,
+    pub weight_bytes: u64,
 }
 
 impl Model {
@@ -42,7 +43,13 @@ impl Model {
         anchorite_sys::seal(&weights)
             .and(anchorite_sys::seal(&text))
             .context("cannot seal the model")?;
-        Ok(Self { digest: pump.await?.context("cannot read the model")?, weights, text })
+        let weight_bytes = rustix::fs::fstat(&weights)?.st_size as u64;
+        Ok(Self {
+            weight_bytes,
+            digest: pump.await?.context("cannot read the model")?,
+            weights,
+            text,
+        })
     }
 }
 

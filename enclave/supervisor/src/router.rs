@@ -1,15 +1,24 @@
 //! Keeps a router running. The listening socket stays here, so a restart refuses nobody.
 
-use std::{convert::Infallible, io, os::fd::OwnedFd, rc::Rc};
+use std::{convert::Infallible, io, os::fd::OwnedFd, rc::Rc, time::Duration};
 
 use anchorite_protocol::TenantId;
 use anchorite_wire::{
     control::{Listen, Role, Routed},
     socket::{self, Packet},
 };
-use tokio::{sync::mpsc, time::Instant};
+use tokio::{
+    sync::mpsc,
+    time::{self, Instant},
+};
 
-use crate::{Appliance, backoff::Backoff, child::fault_of};
+use crate::{
+    Appliance,
+    backoff::Backoff,
+    child::{Post, fault_of},
+};
+
+const ROUTER_MEMORY: u64 = 1 << 30;
 
 type Connections = mpsc::Sender<(TenantId, OwnedFd)>;
 
@@ -29,12 +38,16 @@ async fn run(
     listener: &OwnedFd,
     connections: &Connections,
 ) -> io::Result<Infallible> {
-    let (_router, link) =
-        appliance.spawner.start(Role::Router.into()).await.map_err(io::Error::other)?;
+    let post = Post { memory_bytes: Some(ROUTER_MEMORY), ..Role::Router.into() };
+    let (_router, link) = appliance.spawner.start(post).await.map_err(io::Error::other)?;
     link.send(Packet::with_descriptors(Listen, [listener.try_clone()?])).await?;
+    let patience = appliance.setup.timers.hang.max(Duration::from_secs(3));
     loop {
-        let Packet { message: Routed(tenant), descriptors, .. } = link.receive().await?;
-        let [client] = socket::exactly(descriptors)?;
-        connections.send((tenant, client)).await.map_err(io::Error::other)?;
+        let Packet { message: Routed(tenant), descriptors, .. } =
+            time::timeout(patience, link.receive()).await??;
+        if let Some(tenant) = tenant {
+            let [client] = socket::exactly(descriptors)?;
+            connections.send((tenant, client)).await.map_err(io::Error::other)?;
+        }
     }
 }

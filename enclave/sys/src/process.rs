@@ -31,3 +31,12 @@ pub fn cpu_time(pid: u32) -> Option<Duration> {
     };
     read.then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
+
+/// Keeps the allocator from reserving 64 MiB of addresses for each thread.
+pub fn limit_heap_arenas() {
+    // SAFETY: this sets one number in the allocator.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 2)
+    };
+}

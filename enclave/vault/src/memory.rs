@@ -1,6 +1,9 @@
 //! One tenant's sealed blocks in guest memory. The least recently used go first.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashMap},
+};
 
 use anchorite_wire::blocks::{BlockName, Reach};
 use bytes::Bytes;
@@ -12,17 +15,21 @@ pub fn cost(sealed: &Bytes) -> u64 {
     sealed.len() as u64 + OVERHEAD
 }
 
+/// A lookup, and the order within it. A prompt is of no use without its first blocks, so of those
+/// read or written since one lookup, the last go first.
+type Use = (u64, Reverse<u64>);
+
 struct Stored {
     sealed: Bytes,
     reach: Reach,
-    used_at: u64,
+    used_at: Use,
 }
 
 #[derive(Default)]
 pub struct MemoryTier {
     blocks: HashMap<BlockName, Stored>,
-    by_use: BTreeMap<u64, BlockName>,
-    clock: u64,
+    by_use: BTreeMap<Use, BlockName>,
+    clock: Use,
     bytes: u64,
     quota: u64,
 }
@@ -33,9 +40,13 @@ impl MemoryTier {
         self.evict();
     }
 
+    pub fn begin_lookup(&mut self) {
+        self.clock.0 += 1;
+    }
+
     pub fn insert(&mut self, name: BlockName, sealed: Bytes, reach: Reach) {
         self.remove(&name);
-        self.clock += 1;
+        self.clock.1.0 += 1;
         self.bytes += cost(&sealed);
         self.by_use.insert(self.clock, name);
         self.blocks.insert(name, Stored { sealed, reach, used_at: self.clock });
@@ -82,9 +93,12 @@ mod tests {
         tier.set_quota(2 * cost(&block));
         tier.insert([1; 32], block.clone(), Reach::Cell);
         tier.insert([2; 32], block.clone(), Reach::Guest);
+        tier.begin_lookup();
         tier.get(&[1; 32]);
         tier.insert([3; 32], block.clone(), Reach::Guest);
         assert_eq!([1, 2, 3].map(|n| tier.get(&[n; 32]).is_some()), [true, false, true]);
+        tier.insert([4; 32], block.clone(), Reach::Guest);
+        assert!(tier.get(&[4; 32]).is_none(), "a prompt that does not fit keeps its start");
 
         tier.remove_where(|reach| reach == Reach::Cell);
         assert_eq!([1, 3].map(|n| tier.get(&[n; 32]).is_some()), [false, true]);

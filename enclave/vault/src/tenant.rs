@@ -117,6 +117,7 @@ impl Shelf {
         cell: &Outbox<FromVault>,
     ) -> Option<()> {
         let started = Instant::now();
+        self.memory.borrow_mut().begin_lookup();
         let (mut reads, mut asked) = (VecDeque::new(), 0);
         for (index, name) in names.iter().enumerate() {
             // The window opens with each hit, so a new prompt costs the host one lookup.

@@ -99,9 +99,9 @@ pub struct Loaded(pub Result<(), String>);
 #[derive(Serialize, Deserialize)]
 pub struct Listen;
 
-/// From the router, with a connection that names this tenant.
+/// From the router, with a connection that names this tenant. `None` only shows that it is alive.
 #[derive(Serialize, Deserialize)]
-pub struct Routed(pub TenantId);
+pub struct Routed(pub Option<TenantId>);
 
 /// To the vault, which answers with the host's [`Order`]s.
 #[derive(Serialize, Deserialize)]
@@ -152,8 +152,8 @@ pub enum ToCell {
     },
     /// With the link to a new engine.
     Engine,
-    /// Others are waiting for an engine.
-    Yield(Urgency),
+    /// How badly others want the engine; `None` once nobody waits any more.
+    Yield(Option<Urgency>),
     Ping,
     /// Finish running requests, seal, and end.
     Drain,

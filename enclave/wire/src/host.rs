@@ -24,6 +24,8 @@ pub const MAX_TENANTS: usize = 4096;
 pub struct Launch {
     /// The simulator's file. Without one, the hardware attests.
     pub simulator: Option<String>,
+    /// Whether to admit a confidential GPU, and bind its evidence into every report.
+    pub attest_gpu: bool,
     /// A cgroup v2 directory that the supervisor may fill.
     pub cgroup: Option<String>,
 }

@@ -206,7 +206,7 @@ mod tests {
     fn descriptors_arrive_only_with_messages_that_may_carry_them() {
         let (near, far) = pair().unwrap();
         let descriptor = || [pair().unwrap().0];
-        let routed = Routed("a".repeat(32).parse().unwrap());
+        let routed = Routed("a".repeat(32).parse().ok());
         send(&near, Packet::with_descriptors(routed, descriptor())).unwrap();
         assert_eq!(receive::<Routed>(&far).unwrap().descriptors.len(), 1);
         send(&near, Packet::with_descriptors(FromCell::Pong, descriptor())).unwrap();

@@ -87,6 +87,7 @@ impl Appliance {
             .context("cannot start the supervisor")?;
         let launch = Launch {
             simulator: simulator.as_ref().map(|simulator| simulator.expose_file().to_string()),
+            attest_gpu: config.attest_gpu,
             cgroup: config.cgroup.as_ref().map(|path| path.to_string_lossy().into()),
         };
         socket::send(

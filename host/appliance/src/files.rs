@@ -68,7 +68,8 @@ pub fn replace(path: &Path, contents: &str, readers: Readers) -> Result<()> {
         fs::write(path, contents)
     } else {
         let target = path.canonicalize().unwrap_or_else(|_| path.into());
-        staged(&target, contents, readers).and_then(|file| Ok(drop(file.persist(&target)?)))
+        staged(&target, contents, readers)
+            .and_then(|file| file.persist(&target).map(drop).map_err(Into::into))
     };
     written.with_context(|| format!("cannot write {}", path.display()))
 }

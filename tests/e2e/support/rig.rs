@@ -172,6 +172,17 @@ impl Rig {
         Policy::from_file(&fs::read(self.path("policy.toml")).unwrap()).unwrap()
     }
 
+    /// Changes the policy that the appliance wrote, until the next start.
+    pub fn edit_policy(&self, from: &str, to: &str) {
+        let policy = fs::read_to_string(self.path("policy.toml")).unwrap();
+        assert!(policy.contains(from), "{policy}");
+        fs::write(self.path("policy.toml"), policy.replace(from, to)).unwrap();
+    }
+
+    pub fn accept_pooled(&self) {
+        self.edit_policy("\nisolation = [", "\nisolation = ['pooled', ");
+    }
+
     pub fn endpoint(&self) -> Endpoint {
         format!("127.0.0.1:{}", self.port).parse().unwrap()
     }

@@ -30,6 +30,8 @@ pub struct Config {
     pub model: String,
     #[serde(default = "loopback", deserialize_with = "address")]
     pub listen: SocketAddr,
+    #[serde(default)]
+    pub attest_gpu: bool,
     pub simulator: Option<PathBuf>,
     pub model_name: Option<String>,
     pub precision: Option<Precision>,
