@@ -28,6 +28,9 @@ pub struct Bench {
     /// Their isolation level
     #[arg(long, value_name = "LEVEL", default_value = "process")]
     isolation: Isolation,
+    /// Do not let engines read the weights in step, to see what that gains
+    #[arg(long)]
+    out_of_step: bool,
     /// Streams of each tenant
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=64))]
     streams: u16,
@@ -73,6 +76,7 @@ impl Bench {
             isolation,
             dir: self.dir.clone(),
             usual_ports: false,
+            read_in_step: !self.out_of_step,
         };
         cast.perform(false, async |stage: &Stage| {
             let targets = stage

@@ -49,6 +49,7 @@ impl Demo {
             isolation: Isolation::Process,
             dir,
             usual_ports: !json,
+            read_in_step: true,
         };
         cast.perform(!once, async |stage: &Stage| {
             if !json {

@@ -34,6 +34,7 @@ pub struct Cast {
     /// Keeps keys, policy and sealed blocks. Without it nothing outlives the run.
     pub dir: Option<PathBuf>,
     pub usual_ports: bool,
+    pub read_in_step: bool,
 }
 
 pub struct Tenant {
@@ -112,6 +113,7 @@ impl Cast {
         Ok(Config {
             model: self.model.trim().into(),
             precision: Some(self.precision),
+            read_in_step: Some(self.read_in_step),
             simulator: Some(folder.join("simulator.key")),
             store: Some(StoreConfig::Folder(folder.join("blocks"))),
             ..Config::from_file(text.as_bytes())?

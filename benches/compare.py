@@ -1,0 +1,214 @@
+"""Runs Anchorite interleaved with llama.cpp, and prints the tables of docs/performance.md.
+
+LLAMA_BIN is the folder of a native build, with llama-server and llama-bench. Make NAME-F16.gguf,
+NAME-Q8_0.gguf and NAME-Q4_0.gguf from the same model with llama.cpp's own tools. Build Anchorite
+with `cargo build --release --bins --examples`.
+"""
+
+import argparse
+import json
+import os
+import socket
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.request import urlopen
+
+from harness import PROGRAM, ROOT, bench, ratios, summary
+
+THREADS = str(os.cpu_count())
+RIVAL_FORMAT = {"bf16": "F16", "q8": "Q8_0", "q4": "Q4_0"}
+Run = Callable[[], float]
+
+
+@dataclass
+class Contest:
+    model: str
+    gguf: str
+
+    def ours(self, figure: str, precision: str, *flags: str | int) -> Run:
+        """Through the proxy, attested, sandboxed, and sealing to a folder."""
+
+        def run() -> float:
+            with tempfile.TemporaryDirectory() as folder:
+                own = ["--model", self.model, "--precision", precision, "--dir", folder]
+                return bench(*own, *flags)[f"{figure}_tokens_per_second"]
+
+        return run
+
+    def bare(self, work: str) -> Run:
+        command = [str(ROOT / "target/release/examples/bench"), self.model, "q8", THREADS, work]
+        return lambda: json.loads(subprocess.check_output(command))["tokens_per_second"]
+
+    def llama(self, program: str, precision: str) -> list[str]:
+        weights = f"{self.gguf}-{RIVAL_FORMAT[precision]}.gguf"
+        return [str(Path(os.environ["LLAMA_BIN"], program)), "-m", weights]
+
+    def llama_bench(self, precision: str, flags: str) -> Run:
+        """Its engine alone, which spares it a server's costs. The faster setting counts."""
+        command = [*self.llama("llama-bench", precision), "-t", THREADS, "-r", "1", "-o", "json"]
+
+        def run() -> float:
+            output = subprocess.check_output(command + flags.split(), stderr=subprocess.DEVNULL)
+            return float(max(result["avg_ts"] for result in json.loads(output)))
+
+        return run
+
+    @contextmanager
+    def llama_server(self, threads: str, slots: int, context: int = 512) -> Iterator[list[str]]:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        flags = (
+            f"--host 127.0.0.1 --port {port} -t {threads} -np {slots} -c {slots * context} -fa on"
+        )
+        command = self.llama("llama-server", "q8") + flags.split()
+        with subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as server:
+            try:
+                while not is_up(port):
+                    if server.poll() is not None:
+                        raise SystemExit(f"this failed: {' '.join(command)}")
+                    time.sleep(0.05)
+                yield ["--target", f"http://127.0.0.1:{port}/v1,none"]
+            finally:
+                server.kill()
+
+    def shared(self, streams: int) -> Run:
+        def run() -> float:
+            with self.llama_server(THREADS, streams) as target:
+                return bench(*target, "--streams", streams)["output_tokens_per_second"]
+
+        return run
+
+    def separate(self, count: int) -> Run:
+        def run() -> float:
+            threads = str(max(1, int(THREADS) // count))
+            with ExitStack() as stack:
+                servers = [stack.enter_context(self.llama_server(threads, 1)) for _ in range(count)]
+                return bench(*(flag for target in servers for flag in target))[
+                    "output_tokens_per_second"
+                ]
+
+        return run
+
+    def crowd(self, tenants: int) -> dict[str, Run]:
+        return {
+            "process": self.ours("output", "q8", "--tenants", tenants),
+            "shared llama-server": self.shared(tenants),
+            "pooled": self.ours("output", "q8", "--tenants", tenants, "--isolation", "pooled"),
+            "llama-server each": self.separate(tenants),
+        }
+
+    def groups(self) -> dict[str, dict[str, Run]]:
+        """The runs of a group take turns."""
+        decode: tuple[str | int, ...] = ("--prompt-tokens", 1)
+        prefill: tuple[str | int, ...] = ("--prompt-tokens", 512, "--max-tokens", 1)
+        groups = {f"tenants-{count}": self.crowd(count) for count in (1, 2, 4, 8)}
+        groups["tenants-8"] |= {
+            "one tenant": self.ours("output", "q8", "--streams", 8),
+            "process, not in step": self.ours("output", "q8", "--tenants", 8, "--out-of-step"),
+        }
+        for precision in RIVAL_FORMAT:
+            groups[f"decode-{precision}"] = {
+                "Anchorite": self.ours("decode", precision, *decode),
+                "llama.cpp": self.llama_bench(precision, "-p 0 -n 128 -fa 0,1"),
+            }
+        groups["depth-q8"] = {
+            "Anchorite": self.ours("decode", "q8", "--prompt-tokens", 2048),
+            "llama.cpp": self.llama_bench("q8", "-p 0 -n 128 -d 2048 -fa 0"),
+        }
+        for precision in "q8", "bf16":
+            groups[f"prefill-{precision}"] = {
+                "Anchorite": self.ours("prefill", precision, *prefill),
+                "llama.cpp": self.llama_bench(precision, "-p 512 -n 0 -fa 1"),
+            }
+        groups["overhead"] = {
+            "Anchorite": self.ours("decode", "q8", *decode),
+            "bare engine": self.bare("decode"),
+        }
+        return groups
+
+
+def is_up(port: int) -> bool:
+    try:
+        urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
+    except OSError:
+        return False
+    return True
+
+
+def interleave(runs: dict[str, Run], rounds: int) -> dict[str, list[float]]:
+    rates: dict[str, list[float]] = {name: [] for name in runs}
+    for number in range(rounds):
+        for name in list(runs)[:: -1 if number % 2 else 1]:
+            rates[name].append(runs[name]())
+    return rates
+
+
+def chart(results: dict[str, dict[str, list[float]]]) -> str:
+    """Throughput against tenants, as SVG."""
+    counts = [count for count in (1, 2, 4, 8) if f"tenants-{count}" in results]
+    names = ["process", "pooled", "shared llama-server", "llama-server each"]
+    lines = {n: [statistics.median(results[f"tenants-{c}"][n]) for c in counts] for n in names}
+    top = (int(max(max(rates) for rates in lines.values())) // 50 + 1) * 50
+
+    def x(count: int) -> int:
+        return 60 + 55 * (count - 1)
+
+    def y(rate: float) -> int:
+        return round(270 - 240 * rate / top)
+
+    parts = ['<rect width="640" height="320" fill="white"/>']
+    parts += ['<text x="10" y="16">output tokens/s</text><text x="230" y="310">tenants</text>']
+    for rate in range(0, top + 1, 50):
+        parts += [
+            f'<path d="M60 {y(rate)}H445" stroke="#ddd"/><text x="24" y="{y(rate) + 4}">{rate}</text>'
+        ]
+    parts += [f'<text x="{x(count) - 4}" y="290">{count}</text>' for count in counts]
+    for index, colour in enumerate(["#0072b2", "#009e73", "#d55e00", "#777"]):
+        rates = zip(counts, lines[names[index]], strict=True)
+        points = " ".join(f"{x(count)},{y(rate)}" for count, rate in rates)
+        parts += [f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>']
+        parts += [f'<text x="470" y="{40 + 20 * index}" fill="{colour}">{names[index]}</text>']
+    head = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 320" font-family="sans-serif" '
+    return head + 'font-size="13">\n' + "\n".join(parts) + "\n</svg>\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="the model's folder")
+    parser.add_argument("gguf", help="NAME, with its folder")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", help="groups, such as decode-q8 or tenants-8")
+    parser.add_argument("--chart", type=Path, help="write the chart of the tenants-N groups here")
+    parser.add_argument("--audit", action="store_true", help="instead, audit a shared llama-server")
+    options = parser.parse_args()
+    if "LLAMA_BIN" not in os.environ:
+        parser.error("set LLAMA_BIN to the folder that holds llama-server and llama-bench")
+    contest = Contest(options.model, options.gguf)
+    if options.audit:
+        with contest.llama_server(THREADS, 4, context=4096) as target:
+            raise SystemExit(subprocess.call([PROGRAM, "audit", *target, *target]))
+
+    groups, results = contest.groups(), {}
+    if unknown := set(options.only or []) - set(groups):
+        parser.error(f"there is no group {', '.join(unknown)}; there are {', '.join(groups)}")
+    for group in options.only or groups:
+        rates = results[group] = interleave(groups[group], options.rounds)
+        rivals = [name for name in rates if "llama" in name or "bare" in name]
+        for name, values in rates.items():
+            against = [] if name in rivals else rivals
+            times = [f"{summary(ratios(values, rates[rival]), 2)} x {rival}" for rival in against]
+            print(f"{group:<13} {name:<21} {summary(values):<22}", *times, flush=True)
+    if options.chart:
+        options.chart.write_text(chart(results))
+
+
+if __name__ == "__main__":
+    main()
