@@ -39,7 +39,7 @@ impl Matrix {
 }
 
 /// Native `f32`s. Empty where the architecture has no such tensor.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Vector {
     offset: usize,
     pub len: usize,
@@ -52,6 +52,12 @@ impl Vector {
 
     pub fn write(&self, weights: &mut [u8], values: &[f32]) {
         weights[self.bytes()].copy_from_slice(bytemuck::cast_slice(values));
+    }
+
+    pub fn scale(&self, weights: &mut [u8], factors: &[f32]) {
+        for (bytes, factor) in weights[self.bytes()].as_chunks_mut().0.iter_mut().zip(factors) {
+            *bytes = (f32::from_ne_bytes(*bytes) * factor).to_ne_bytes();
+        }
     }
 
     fn bytes(&self) -> Range<usize> {

@@ -41,7 +41,6 @@ impl Source {
     }
 
     /// Converts little-endian numbers. False if one is NaN or beyond [`MAX_WEIGHT`].
-    #[must_use]
     pub fn widen(self, bytes: &[u8], values: &mut [f32]) -> bool {
         fn each<const N: usize>(bytes: &[u8], values: &mut [f32], read: impl Fn([u8; N]) -> f32) {
             values.iter_mut().zip(bytes.as_chunks().0).for_each(|(to, from)| *to = read(*from));
@@ -53,6 +52,14 @@ impl Source {
         }
         magnitude(values) <= MAX_WEIGHT
     }
+}
+
+pub fn add_squares(sums: &mut [f32], values: &[f32]) {
+    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value * value);
+}
+
+pub fn divide(values: &mut [f32], divisors: &[f32]) {
+    values.iter_mut().zip(divisors).for_each(|(value, divisor)| *value /= divisor);
 }
 
 /// Stores one row in a panel that began as zeros.

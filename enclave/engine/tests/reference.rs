@@ -70,22 +70,33 @@ fn compare(variable: &str, file: &str, precision: Precision) -> Errors {
     errors
 }
 
-/// The bounds on the mean are llama.cpp's errors in Q8_0 and Q4_0, measured the same way.
-fn check(variable: &str, file: &str, q8_mean: f32, q4_mean: f32) {
-    let exact = compare(variable, file, Precision::Bf16);
-    assert!(exact.largest < 0.05 && exact.margin < 0.12);
-    assert!(compare(variable, file, Precision::Q8).mean < q8_mean);
-    assert!(compare(variable, file, Precision::Q4).mean < q4_mean);
+/// The bounds on the mean are llama.cpp's errors in Q8_0 and Q4_0, from `llama_error.py`.
+macro_rules! model {
+    ($name:ident, $variable:literal, $file:literal, $q8:literal, $q4:literal) => {
+        mod $name {
+            use super::*;
+
+            #[test]
+            #[ignore = "needs the model"]
+            fn bf16_matches_transformers() {
+                let errors = compare($variable, $file, Precision::Bf16);
+                assert!(errors.largest < 0.05 && errors.margin < 0.12);
+            }
+
+            #[test]
+            #[ignore = "needs the model"]
+            fn q8_errs_less_than_llama_cpp() {
+                assert!(compare($variable, $file, Precision::Q8).mean < $q8);
+            }
+
+            #[test]
+            #[ignore = "needs the model"]
+            fn q4_errs_less_than_llama_cpp() {
+                assert!(compare($variable, $file, Precision::Q4).mean < $q4);
+            }
+        }
+    };
 }
 
-#[test]
-#[ignore = "needs SmolLM2-135M-Instruct in the folder MODEL_135M"]
-fn smollm2_135m_matches_transformers() {
-    check("MODEL_135M", "smollm2-135m.json", 0.033, 1.0);
-}
-
-#[test]
-#[ignore = "needs SmolLM2-360M-Instruct in the folder MODEL_360M"]
-fn smollm2_360m_matches_transformers() {
-    check("MODEL_360M", "smollm2-360m.json", 0.033, 1.0);
-}
+model!(smollm2_135m, "MODEL_135M", "smollm2-135m.json", 0.029, 0.32);
+model!(smollm2_360m, "MODEL_360M", "smollm2-360m.json", 0.029, 0.225);

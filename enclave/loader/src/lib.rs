@@ -1,5 +1,6 @@
 //! Turns a model's files into packed weights, in one pass over an untrusted archive.
 
+mod balance;
 mod config;
 mod error;
 mod safetensors;

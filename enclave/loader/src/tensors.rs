@@ -2,21 +2,24 @@
 
 use std::{collections::BTreeMap, io::Read};
 
+use anchorite_kernels::Format;
 use anchorite_kernels::layout::{Layout, Matrix, Vector};
 use anchorite_kernels::panel::{self, PANEL, Source};
 
+use crate::balance::{Balancer, Norm, Part};
 use crate::{LoadError, read_exact, safetensors::Tensor};
 
 pub enum Place {
     Vector(Vector),
-    Matrix(Matrix),
+    /// With the norm before it, if its columns are to be balanced.
+    Matrix(Matrix, Option<Norm>),
 }
 
 impl Place {
     pub fn shape(&self) -> Vec<u64> {
         match self {
             Self::Vector(vector) => vec![vector.len as u64],
-            Self::Matrix(matrix) => vec![matrix.rows as u64, matrix.columns as u64],
+            Self::Matrix(matrix, _) => vec![matrix.rows as u64, matrix.columns as u64],
         }
     }
 }
@@ -24,12 +27,16 @@ impl Place {
 /// Every tensor that the model must have, by its name in transformers.
 pub fn places(layout: &Layout) -> BTreeMap<String, Place> {
     let (config, inner) = (&layout.config, layout.config.intermediate);
+    let normed = |gains, whole: Matrix, start, rows| {
+        let norm = (whole.format == Format::Q4).then_some(Norm { gains, rows: whole.rows });
+        Place::Matrix(whole.part(start, rows), norm)
+    };
     let mut places = BTreeMap::from([
-        ("model.embed_tokens.weight".into(), Place::Matrix(layout.embedding)),
+        ("model.embed_tokens.weight".into(), Place::Matrix(layout.embedding, None)),
         ("model.norm.weight".into(), Place::Vector(layout.final_norm)),
     ]);
     if !config.tied {
-        places.insert("lm_head.weight".into(), Place::Matrix(layout.output));
+        places.insert("lm_head.weight".into(), Place::Matrix(layout.output, None));
     }
     for (index, layer) in layout.layers.iter().enumerate() {
         let mut add =
@@ -41,7 +48,7 @@ pub fn places(layout: &Layout) -> BTreeMap<String, Place> {
         {
             add(
                 &format!("self_attn.{name}_proj.weight"),
-                Place::Matrix(layer.qkv.part(start, rows)),
+                normed(layer.attention_norm, layer.qkv, start, rows),
             );
             if config.qkv_bias {
                 add(
@@ -55,11 +62,11 @@ pub fn places(layout: &Layout) -> BTreeMap<String, Place> {
             add("self_attn.q_norm.weight", Place::Vector(layer.query_norm));
             add("self_attn.k_norm.weight", Place::Vector(layer.key_norm));
         }
-        add("self_attn.o_proj.weight", Place::Matrix(layer.attention_out));
+        add("self_attn.o_proj.weight", Place::Matrix(layer.attention_out, None));
         add("post_attention_layernorm.weight", Place::Vector(layer.mlp_norm));
-        add("mlp.gate_proj.weight", Place::Matrix(layer.gate_up.part(0, inner)));
-        add("mlp.up_proj.weight", Place::Matrix(layer.gate_up.part(inner, inner)));
-        add("mlp.down_proj.weight", Place::Matrix(layer.down));
+        add("mlp.gate_proj.weight", normed(layer.mlp_norm, layer.gate_up, 0, inner));
+        add("mlp.up_proj.weight", normed(layer.mlp_norm, layer.gate_up, inner, inner));
+        add("mlp.down_proj.weight", Place::Matrix(layer.down, None));
     }
     places
 }
@@ -68,6 +75,7 @@ pub struct Packer<'a> {
     weights: &'a mut [u8],
     /// `None` once filled.
     places: BTreeMap<String, Option<Place>>,
+    balancer: Balancer,
 }
 
 impl<'a> Packer<'a> {
@@ -75,7 +83,7 @@ impl<'a> Packer<'a> {
         layout.write_header(weights);
         layout.frequencies.write(weights, frequencies);
         let places = places(layout).into_iter().map(|(name, place)| (name, Some(place))).collect();
-        Self { weights, places }
+        Self { weights, places, balancer: Balancer::default() }
     }
 
     /// Consumes the tensor's bytes.
@@ -114,9 +122,15 @@ impl<'a> Packer<'a> {
 
         let (rows, columns) = match place {
             Place::Vector(vector) => (1, vector.len),
-            Place::Matrix(matrix) => (matrix.rows, matrix.columns),
+            Place::Matrix(matrix, _) => (matrix.rows, matrix.columns),
         };
         let (mut bytes, mut values) = (Vec::new(), vec![0.0; columns]);
+        let mut held = Vec::new();
+        if let Place::Matrix(_, Some(_)) = place {
+            let bytes = tensor.bytes as usize;
+            held.try_reserve_exact(bytes)
+                .map_err(|error| LoadError::Memory { bytes, cause: error.into() })?;
+        }
         for (index, start) in (0..rows).step_by(PANEL).enumerate() {
             bytes.resize(PANEL.min(rows - start) * columns * source.bytes(), 0);
             read_exact(archive, file, &mut bytes)?;
@@ -126,17 +140,22 @@ impl<'a> Packer<'a> {
                 }
                 match place {
                     Place::Vector(vector) => vector.write(self.weights, &values),
-                    Place::Matrix(matrix) => {
+                    Place::Matrix(_, Some(_)) => held.extend_from_slice(bytes),
+                    Place::Matrix(matrix, None) => {
                         let panel = &mut self.weights[matrix.panel(index)];
                         panel::pack_row(matrix.format, panel, row, &values);
                     }
                 }
             }
         }
+        if let Place::Matrix(matrix, Some(norm)) = place {
+            self.balancer.add(norm, Part { matrix, source, bytes: held }, self.weights);
+        }
         Ok(())
     }
 
     pub fn finish(self) -> Result<(), LoadError> {
+        self.balancer.finish(self.weights);
         let missing = self.places.into_iter().find(|(_, place)| place.is_some());
         missing.map_or(Ok(()), |(name, _)| Err(LoadError::MissingTensor(name)))
     }

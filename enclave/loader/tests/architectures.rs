@@ -116,9 +116,11 @@ fn chunking_changes_no_bit() {
 fn source_type_and_sharding_change_no_byte() {
     let expected = Expected::read();
     for model in &expected.models {
-        let whole = expected.pack(&model.config, Precision::Q8, "BF16", 1);
-        for (dtype, shards) in [("F16", 3), ("F32", 2)] {
-            assert!(expected.pack(&model.config, Precision::Q8, dtype, shards) == whole);
+        for precision in [Precision::Bf16, Precision::Q8, Precision::Q4] {
+            let whole = expected.pack(&model.config, precision, "BF16", 1);
+            for (dtype, shards) in [("F16", 3), ("F32", 2)] {
+                assert!(expected.pack(&model.config, precision, dtype, shards) == whole);
+            }
         }
     }
 }

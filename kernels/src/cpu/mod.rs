@@ -27,7 +27,7 @@ use crate::{BLOCK_TOKENS, Backend, Batch, Checkpoint, Config, MAX_OUTPUTS, MAX_R
 const MAX_KV_BYTES: u64 = 1 << 40;
 
 /// Names all that decides a KV block's bytes, other than the model's files and the tokens.
-/// Raise the version with any change to the order of a sum, to rounding, or to `cache.rs`.
+/// Raise the version with any change to packing, to the order of a sum, or to `cache.rs`.
 pub fn kv_layout(config: &Config, isa: Isa) -> String {
     let Config { format, layers, kv_heads, head_dim, .. } = config;
     format!("cpu-1/{}/{format:?}/f16-{layers}x{kv_heads}x{head_dim}", isa.name()).to_lowercase()
