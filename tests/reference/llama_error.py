@@ -26,9 +26,7 @@ def logprob(url: str, prompt: list[int], token: int) -> float:
     if not steps:
         return float("nan")
     return next(
-        float(entry["logprob"])
-        for entry in steps[0]["top_logprobs"]
-        if entry["id"] == token
+        float(entry["logprob"]) for entry in steps[0]["top_logprobs"] if entry["id"] == token
     )
 
 

@@ -88,19 +88,13 @@ def weights(name: str) -> Iterator[float]:
     while True:
         state = step(state)
         byte = state >> 56
-        yield (
-            0.5 + byte // 2 / 128
-            if name.endswith("norm.weight")
-            else (byte - 128) / 512
-        )
+        yield (0.5 + byte // 2 / 128 if name.endswith("norm.weight") else (byte - 128) / 512)
 
 
 def logits(config: dict[str, Any]) -> list[list[float]]:
     # transformers rewrites the nested settings that it is given.
     settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
-    model = transformers.AutoModelForCausalLM.from_config(
-        settings, attn_implementation="eager"
-    )
+    model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager")
     with torch.no_grad():
         for name, tensor in model.named_parameters():
             values = list(islice(weights(name), tensor.numel()))
@@ -120,9 +114,7 @@ def main() -> None:
         "positions": POSITIONS,
     }
     lines = [
-        json.dumps(
-            {"name": name, "config": BASE | changes, "logits": logits(BASE | changes)}
-        )
+        json.dumps({"name": name, "config": BASE | changes, "logits": logits(BASE | changes)})
         for name, changes in MODELS.items()
     ]
     text = json.dumps(head)[:-1] + ', "models": [\n' + ",\n".join(lines) + "\n]}\n"

@@ -99,4 +99,4 @@ macro_rules! model {
 }
 
 model!(smollm2_135m, "MODEL_135M", "smollm2-135m.json", 0.029, 0.32);
-model!(smollm2_360m, "MODEL_360M", "smollm2-360m.json", 0.029, 0.225);
+model!(smollm2_360m, "MODEL_360M", "smollm2-360m.json", 0.025, 0.225);
