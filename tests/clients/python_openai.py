@@ -47,9 +47,7 @@ def chat_and_streaming() -> None:
 
 
 def tool_call() -> None:
-    messages: list[Any] = [
-        {"role": "user", "content": "How high is the tide at Brest?"}
-    ]
+    messages: list[Any] = [{"role": "user", "content": "How high is the tide at Brest?"}]
     tools = [openai.pydantic_function_tool(Tide)]
     with client.chat.completions.stream(
         messages=messages,
@@ -71,9 +69,7 @@ def tool_call() -> None:
 
 
 def structured_output() -> None:
-    reply = client.chat.completions.parse(
-        messages=QUESTION, response_format=Capital, **GREEDY
-    )
+    reply = client.chat.completions.parse(messages=QUESTION, response_format=Capital, **GREEDY)
     assert isinstance(reply.choices[0].message.parsed, Capital)
 
 
@@ -83,11 +79,7 @@ def scored_completion() -> None:
         model=MODEL, prompt=prompt, echo=True, logprobs=2, max_tokens=3, temperature=0
     )
     choice = reply.choices[0]
-    assert (
-        choice.text.startswith(prompt)
-        and choice.logprobs
-        and choice.logprobs.token_logprobs
-    )
+    assert choice.text.startswith(prompt) and choice.logprobs and choice.logprobs.token_logprobs
     assert "".join(choice.logprobs.tokens or []) == choice.text
     first, *others = choice.logprobs.token_logprobs
     assert first is None and all(logprob <= 0 for logprob in others)
@@ -95,9 +87,7 @@ def scored_completion() -> None:
 
 def refusal() -> None:
     try:
-        client.chat.completions.create(
-            messages=QUESTION, logit_bias={"99999999": 4}, **GREEDY
-        )
+        client.chat.completions.create(messages=QUESTION, logit_bias={"99999999": 4}, **GREEDY)
     except openai.BadRequestError as error:
         assert error.param == "logit_bias"
     else:

@@ -21,9 +21,7 @@ SPECIAL = (
     "[TOOL_RESULTS] [/TOOL_RESULTS]"
 )
 PLAIN = "<tool_call> </tool_call> <tool_response> </tool_response> <think> </think>"
-WORDS = (
-    r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 CORPUS = [
     'the tide at Brest and at Cork is high>\n{"name": "tide", "arguments": {"port": "a"}}\n',
     'Hello, user and assistant system\n\n{"ok": true, "n": [1, 2], "s": null}]  ö false',
@@ -41,14 +39,10 @@ def train(byte_level: bool) -> Tokenizer:
             ]
         )
         tokenizer.decoder = decoders.ByteLevel()
-        trainer = BpeTrainer(
-            initial_alphabet=sorted(pre_tokenizers.ByteLevel.alphabet())
-        )
+        trainer = BpeTrainer(initial_alphabet=sorted(pre_tokenizers.ByteLevel.alphabet()))
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-        tokenizer.decoder = decoders.Sequence(
-            [decoders.Metaspace(), decoders.ByteFallback()]
-        )
+        tokenizer.decoder = decoders.Sequence([decoders.Metaspace(), decoders.ByteFallback()])
         trainer = BpeTrainer(special_tokens=[f"<0x{byte:02X}>" for byte in range(256)])
     tokenizer.train_from_iterator(CORPUS, trainer)
     # Byte tokens belong to the vocabulary, and are not control tokens.
@@ -58,9 +52,7 @@ def train(byte_level: bool) -> Tokenizer:
     tokenizer.add_special_tokens(SPECIAL.split())
     tokenizer.add_tokens(PLAIN.split())
     begin = [("<s>", tokenizer.token_to_id("<s>"))]
-    tokenizer.post_processor = processors.TemplateProcessing(
-        "<s> $A", special_tokens=begin
-    )
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=begin)
     return tokenizer
 
 
@@ -71,9 +63,7 @@ def checksum(ids: list[int]) -> int:
     return total
 
 
-def expect(
-    template: str, request: dict[str, Any], tokenizers: list[Any]
-) -> list[Any] | None:
+def expect(template: str, request: dict[str, Any], tokenizers: list[Any]) -> list[Any] | None:
     """The text, then a checksum of each tokenizer's ids. None if the template refuses."""
     messages = copy.deepcopy(request["messages"])
     for message in messages:
@@ -105,18 +95,14 @@ def applies(template: str, name: str, request: dict[str, Any]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("templates", nargs="?", type=Path, default=HERE / "templates")
-    parser.add_argument(
-        "--train", action="store_true", help="make the test tokenizers anew"
-    )
+    parser.add_argument("--train", action="store_true", help="make the test tokenizers anew")
     arguments = parser.parse_args()
     files = [HERE / "tokenizer_bytes.json", HERE / "tokenizer_pieces.json"]
     if arguments.train:
         for file, byte_level in zip(files, [True, False], strict=True):
             train(byte_level).save(str(file), pretty=False)
     tokenizers = [
-        PreTrainedTokenizerFast(
-            tokenizer_file=str(file), bos_token="<s>", eos_token="</s>"
-        )
+        PreTrainedTokenizerFast(tokenizer_file=str(file), bos_token="<s>", eos_token="</s>")
         for file in files
     ]
     conversations = json.loads((HERE / "conversations.json").read_text())
@@ -128,13 +114,9 @@ def main() -> None:
             for name, request in conversations.items():
                 if applies(template, name, request):
                     rows.append(
-                        json.dumps(
-                            [file.name, name, expect(template, request, tokenizers)]
-                        )
+                        json.dumps([file.name, name, expect(template, request, tokenizers)])
                     )
-    (arguments.templates / "expected.json").write_text(
-        "[\n" + ",\n".join(rows) + "\n]\n"
-    )
+    (arguments.templates / "expected.json").write_text("[\n" + ",\n".join(rows) + "\n]\n")
 
 
 if __name__ == "__main__":
