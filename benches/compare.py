@@ -97,6 +97,21 @@ class Contest:
 
         return run
 
+    def limit(self, group: str, machine: dict[str, float]) -> float | None:
+        """Tokens a second, if decoding only read the weights and prefill only multiplied."""
+        work, _, precision = group.partition("-")
+        if work in ("decode", "depth"):
+            weight_bytes = os.path.getsize(f"{self.gguf}-{RIVAL_FORMAT[precision]}.gguf")
+            return machine["bytes_per_second"] / weight_bytes
+        if work == "prefill":
+            # A prompt skips the output matrix, and a vector holds twice as many 16-bit integers.
+            config = json.loads(Path(self.model, "config.json").read_text())
+            tables = 1 if config.get("tie_word_embeddings") else 2
+            weights = os.path.getsize(f"{self.gguf}-F16.gguf") / 2
+            weights -= tables * config["vocab_size"] * config["hidden_size"]
+            return machine["f32_products_per_second"] * (1 if precision == "bf16" else 2) / weights
+        return None
+
     def crowd(self, tenants: int) -> dict[str, Run]:
         return {
             "process": self.ours("output", "q8", "--tenants", tenants),
@@ -199,12 +214,16 @@ def main() -> None:
     groups, results = contest.groups(), {}
     if unknown := set(options.only or []) - set(groups):
         parser.error(f"there is no group {', '.join(unknown)}; there are {', '.join(groups)}")
+    machine = json.loads(subprocess.check_output(ROOT / "target/release/examples/limits"))
+    print(*(f"{name}: {value / 1e9:.1f} G" for name, value in machine.items()))
     for group in options.only or groups:
         rates = results[group] = interleave(groups[group], options.rounds)
         rivals = [name for name in rates if "llama" in name or "bare" in name]
         for name, values in rates.items():
             against = [] if name in rivals else rivals
             times = [f"{summary(ratios(values, rates[rival]), 2)} x {rival}" for rival in against]
+            if limit := contest.limit(group, machine):
+                times.append(f"{statistics.median(values) / limit:.0%} of the limit")
             print(f"{group:<13} {name:<21} {summary(values):<22}", *times, flush=True)
     if options.chart:
         options.chart.write_text(chart(results))
