@@ -108,7 +108,7 @@ class Contest:
             config = json.loads(Path(self.model, "config.json").read_text())
             tables = 1 if config.get("tie_word_embeddings") else 2
             weights = os.path.getsize(f"{self.gguf}-F16.gguf") / 2
-            weights -= tables * config["vocab_size"] * config["hidden_size"]
+            weights -= tables * int(config["vocab_size"] * config["hidden_size"])
             return machine["f32_products_per_second"] * (1 if precision == "bf16" else 2) / weights
         return None
 

@@ -28,6 +28,7 @@ fn main() {
         let mut sum = [0; 8];
         for index in 0..quarter {
             for line in [0, 1, 2, 3].map(|stream| &lines[stream * quarter + index]) {
+                _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_add(64).cast());
                 sum = std::array::from_fn(|n| sum[n] ^ line[n]);
             }
         }
@@ -46,7 +47,10 @@ fn main() {
     }
 
     assert!(is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"), "this needs AVX2");
-    let memory = vec![1u64; 1 << 26];
+    let mut pages = memmap2::MmapMut::map_anon(1 << 29).expect("half a gibibyte is free");
+    let _ = pages.advise(memmap2::Advice::HugePage);
+    pages.fill(1);
+    let memory: &[u64] = bytemuck::cast_slice(&pages);
     // SAFETY: the processor has the features.
     let bytes = rate(|n, threads| unsafe {
         read(&memory[n * memory.len() / threads..][..memory.len() / threads])
