@@ -8,7 +8,7 @@ use std::{
 };
 
 use anchorite_text::{MAX_FILE_BYTES, TextError};
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use tempfile::NamedTempFile;
 
 /// Reads one byte more than `limit` at most, so that the parser can say that the file is too large.
@@ -21,9 +21,16 @@ pub fn read_up_to(path: &Path, limit: usize) -> Result<Vec<u8>> {
 }
 
 /// An error names the file.
-pub fn parse<T>(path: &Path, parser: impl FnOnce(&[u8]) -> Result<T, TextError>) -> Result<T> {
-    parser(&read_up_to(path, MAX_FILE_BYTES)?)
-        .map_err(|error| anyhow!("{}: {error}", path.display()))
+pub fn parse<T>(path: &Path, parser: impl Fn(&[u8]) -> Result<T, TextError>) -> Result<T> {
+    let bytes = read_up_to(path, MAX_FILE_BYTES)?;
+    // A policy that a failed copy left empty would otherwise read as the default one.
+    ensure!(!bytes.trim_ascii().is_empty(), "{} is empty", path.display());
+    // Text pasted from a web page often has no-break spaces.
+    let parsed = parser(&bytes).or_else(|error| match std::str::from_utf8(&bytes) {
+        Ok(text) if text.contains('\u{a0}') => parser(text.replace('\u{a0}', " ").as_bytes()),
+        _ => Err(error),
+    });
+    parsed.map_err(|error| anyhow!("{}: {error}", path.display()))
 }
 
 #[derive(Clone, Copy)]
@@ -72,4 +79,19 @@ pub fn replace(path: &Path, contents: &str, readers: Readers) -> Result<()> {
             .and_then(|file| file.persist(&target).map(drop).map_err(Into::into))
     };
     written.with_context(|| format!("cannot write {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    #[test]
+    fn no_break_spaces_are_spaces_and_an_empty_file_is_an_error() {
+        let file = NamedTempFile::new().unwrap();
+        let read =
+            |text| fs::write(&file, text).map(|()| parse(file.path(), Config::from_file)).unwrap();
+        assert_eq!(read("platform\u{a0}= 'simulated'\nmodel =\u{a0}'m'").unwrap().model, "m");
+        assert!(read(" \r\n").err().unwrap().to_string().ends_with("is empty"));
+    }
 }
