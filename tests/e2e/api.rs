@@ -129,6 +129,44 @@ async fn a_cell_speaks_http2_and_answers_mistakes_in_openais_shape() {
 }
 
 #[tokio::test]
+async fn ten_thousand_damaged_requests_give_no_5xx_restart_nothing_and_leave_a_stream_untouched() {
+    let rig = Rig::from(Plan { tenants: vec![Some("wipe_delay = '10m'")], ..Plan::default() });
+    let (client, steady) = (rig.client(0), prompt("a steady stream", 200));
+    let expected = choices(stream(&client, &steady).await).await.unwrap();
+    let processes = || ["cell", "engine"].map(|role| rig.process(role, Some(0)));
+    let before = processes();
+
+    let alongside = stream(&client, &steady).await;
+    let endless_schema =
+        json!({"name": "v", "schema": {"type": "string", "minLength": 1_000_000_000}});
+    for refused in [
+        json!({"logit_bias": {"99999999": 4}}),
+        json!({"ignore_eos": false, "response_format": {"type": "json_schema", "json_schema": endless_schema}}),
+    ] {
+        assert_eq!(call(&client, &with(prompt("hi", 1), refused)).await.0, 400);
+    }
+    assert_eq!(choices(alongside).await.unwrap(), expected);
+
+    let good = with(prompt("hi", 1), json!({"stop": ["a"], "top_p": 0.5, "logit_bias": {"7": 1}}))
+        .to_string();
+    let mut rng = fastrand::Rng::with_seed(9);
+    for _ in 0..10_000 {
+        let mut body = good.clone().into_bytes();
+        for _ in 0..rng.usize(1..4) {
+            let at = rng.usize(..body.len());
+            body[at] = *rng.choice(b"{}[]\":,-09e\\\0\xff").unwrap();
+        }
+        let response = client
+            .send(&Call { body: body.into(), ..Call::post(CHAT, &Value::Null) })
+            .await
+            .unwrap();
+        assert!(!response.status().is_server_error());
+        response.into_body().collect().await.unwrap();
+    }
+    assert_eq!(processes(), before);
+}
+
+#[tokio::test]
 async fn the_proxy_needs_its_own_key_and_stays_on_loopback() {
     let rig = Rig::new("");
     assert!(Proxy::bind("0.0.0.0:0".parse().unwrap(), None).await.is_err());
