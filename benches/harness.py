@@ -116,22 +116,29 @@ def family(pid: int) -> list[int]:
     return [pid, *(member for child in children for member in family(child))]
 
 
-def footprint(pid: int) -> tuple[float, int]:
-    """The proportional memory in MiB, and the descriptors, of a family. This needs root."""
-    memory, descriptors = 0.0, 0
+def footprints(pid: int) -> dict[str, list[tuple[float, int]]]:
+    """By program name, each process's proportional memory in MiB and its descriptors. Needs root."""
+    found: dict[str, list[tuple[float, int]]] = {}
     for member in family(pid):
+        folder = Path(f"/proc/{member}")
         try:
-            lines = Path(f"/proc/{member}/smaps_rollup").read_text().splitlines()
-            memory += sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
-            descriptors += len(list(Path(f"/proc/{member}/fd").iterdir()))
+            lines = (folder / "smaps_rollup").read_text().splitlines()
+            memory = sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+            descriptors = len(list((folder / "fd").iterdir()))
+            found.setdefault((folder / "comm").read_text().strip(), []).append(
+                (memory, descriptors)
+            )
         except (FileNotFoundError, ProcessLookupError):
             continue
         except PermissionError:
-            if Path(f"/proc/{member}/cmdline").read_bytes():
-                raise SystemExit(
-                    "the appliance's processes show their memory only to root"
-                ) from None
-    return memory, descriptors
+            raise SystemExit("the appliance's processes show their memory only to root") from None
+    return found
+
+
+def footprint(pid: int) -> tuple[float, int]:
+    """The same, summed."""
+    each = [process for processes in footprints(pid).values() for process in processes]
+    return sum(memory for memory, _ in each), sum(descriptors for _, descriptors in each)
 
 
 def summary(values: Sequence[float], digits: int = 1) -> str:

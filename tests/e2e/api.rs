@@ -149,11 +149,13 @@ async fn ten_thousand_damaged_requests_give_no_5xx_restart_nothing_and_leave_a_s
 
     let good = with(prompt("hi", 1), json!({"stop": ["a"], "top_p": 0.5, "logit_bias": {"7": 1}}))
         .to_string();
+    // This part is spared, so that a request that is still valid is short.
+    const LIMIT: &[u8] = br#"{"max_completion_tokens":1,"#;
     let mut rng = fastrand::Rng::with_seed(9);
     for _ in 0..10_000 {
-        let mut body = good.clone().into_bytes();
+        let mut body = [LIMIT, &good.as_bytes()[1..]].concat();
         for _ in 0..rng.usize(1..4) {
-            let at = rng.usize(..body.len());
+            let at = rng.usize(LIMIT.len()..body.len());
             body[at] = *rng.choice(b"{}[]\":,-09e\\\0\xff").unwrap();
         }
         let response = client
