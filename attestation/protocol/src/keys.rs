@@ -58,12 +58,7 @@ impl TenantKeys {
 
     pub fn from_file(bytes: &[u8]) -> Result<Self, TextError> {
         let file: KeyFile = anchorite_text::from_toml(bytes)?;
-        if file.version != KEY_FILE_VERSION {
-            return Err(TextError::new(format!(
-                "this release reads key files of version {KEY_FILE_VERSION}, not {}",
-                file.version
-            )));
-        }
+        anchorite_text::check_version("key files", file.version, KEY_FILE_VERSION)?;
         let seed = Box::new(Zeroizing::new(file.identity.0));
         Ok(Self { seed, kv_key: KvKey::new(file.kv_key.0) })
     }

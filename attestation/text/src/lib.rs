@@ -55,6 +55,14 @@ pub fn from_toml<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, TextError> {
     })
 }
 
+/// Refuses a file of another version. `kind` is a plural, such as "key files".
+pub fn check_version(kind: &str, found: u32, known: u32) -> Result<(), TextError> {
+    if found == known {
+        return Ok(());
+    }
+    Err(TextError::new(format!("this release reads {kind} of version {known}, not {found}")))
+}
+
 /// Rewrites serde's "unknown field `a`, expected one of `b`, `c`" around the nearest valid word.
 fn suggest(message: &str) -> String {
     let kind = match message {

@@ -51,12 +51,11 @@ pub fn serve(
     let mut all = Lanes { backend, parts, lanes, waiting, links_opened: 0, batch, outcome: Ok(()) };
     let (mut busy, mut open) = (false, true);
     while open || !all.lanes.is_empty() {
-        let first = inbound.try_recv().ok().or_else(|| {
-            (!busy).then(|| {
-                pace.rest();
-                inbound.recv().ok()
-            })?
-        });
+        let mut first = inbound.try_recv().ok();
+        if first.is_none() && !busy {
+            pace.rest();
+            first = inbound.recv().ok();
+        }
         for next in first.into_iter().chain(inbound.try_iter()).take(MAX_MESSAGES) {
             match next {
                 Inbound::Join(member) => all.waiting.push_back(member),

@@ -162,27 +162,28 @@ impl Lease<'_> {
         let (mut asked, mut next_demand) = (None, started);
         loop {
             tokio::select! {
-                            outcome = engine.ended() => return outcome,
-                            request = self.requests.recv() => match request {
-                                Some(Request::Silent) => engine.end_if_silent_for(timers.hang / 2),
-                                request => {
-                                    self.last_word = request;
-                                    return Ok(());
-                                }
-                            },
-                            () = self.leases.wanted_after(next_demand) => {
-                                let (urgency, next) = match asked {
-                                    None => (Urgency::WhenIdle, started + timers.engine_lease),
-                                    Some(Urgency::WhenIdle) => (Urgency::Now, Instant::now() + timers.engine_grace),
-                                    Some(Urgency::Now) => return Err(Fault::Overstayed),
-                                };
-                                (asked, next_demand) = (Some(urgency), next);
-                                let _ = self.cell.post(ToCell::Yield(asked)); }
-            () = self.leases.unwanted(), if asked.is_some() => {
-                                (asked, next_demand) = (None, started);
-                                let _ = self.cell.post(ToCell::Yield(None));
-                            }
-                        }
+                outcome = engine.ended() => return outcome,
+                request = self.requests.recv() => match request {
+                    Some(Request::Silent) => engine.end_if_silent_for(timers.hang / 2),
+                    request => {
+                        self.last_word = request;
+                        return Ok(());
+                    }
+                },
+                () = self.leases.wanted_after(next_demand) => {
+                    let (urgency, next) = match asked {
+                        None => (Urgency::WhenIdle, started + timers.engine_lease),
+                        Some(Urgency::WhenIdle) => (Urgency::Now, Instant::now() + timers.engine_grace),
+                        Some(Urgency::Now) => return Err(Fault::Overstayed),
+                    };
+                    (asked, next_demand) = (Some(urgency), next);
+                    let _ = self.cell.post(ToCell::Yield(asked));
+                }
+                () = self.leases.unwanted(), if asked.is_some() => {
+                    (asked, next_demand) = (None, started);
+                    let _ = self.cell.post(ToCell::Yield(None));
+                }
+            }
         }
     }
 }

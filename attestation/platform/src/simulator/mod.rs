@@ -118,12 +118,7 @@ impl Simulator {
 
     pub fn from_file(bytes: &[u8]) -> Result<Self, TextError> {
         let file: SimulatorFile = anchorite_text::from_toml(bytes)?;
-        if file.version != FILE_VERSION {
-            return Err(TextError::new(format!(
-                "this release reads simulator files of version {FILE_VERSION}, not {}",
-                file.version
-            )));
-        }
+        anchorite_text::check_version("simulator files", file.version, FILE_VERSION)?;
         let damaged = |name| TextError::new(format!("`{name}` is damaged"));
         let decode = |text: &str| BASE64.decode(text.trim().as_bytes()).ok().map(Zeroizing::new);
         let key = |name, text| {

@@ -91,13 +91,9 @@ pub(crate) struct GpuPolicy {
 impl Policy {
     pub fn from_file(bytes: &[u8]) -> Result<Self, TextError> {
         let policy: Self = anchorite_text::from_toml(bytes)?;
+        anchorite_text::check_version("policies", policy.version, POLICY_VERSION)?;
         let MinimumTcbs { milan, genoa, .. } = &policy.snp.min_tcb;
-        let fault = if policy.version != POLICY_VERSION {
-            &format!(
-                "this release reads policies of version {POLICY_VERSION}, not {}",
-                policy.version
-            )
-        } else if policy.tdx.tcb_statuses.contains(&TcbStatus::Revoked) {
+        let fault = if policy.tdx.tcb_statuses.contains(&TcbStatus::Revoked) {
             "`tdx.tcb_statuses` cannot allow Revoked"
         } else if milan.iter().chain(genoa).any(|minimum| minimum.fmc != 0) {
             "in `snp.min_tcb`, only turin has `fmc`"

@@ -127,11 +127,11 @@ impl Config {
     pub fn from_file(bytes: &[u8]) -> Result<Self, TextError> {
         let config: Self = anchorite_text::from_toml(bytes)?;
         let refuse = |message: String| Err(TextError::new(message));
-        if let Some(version) = config.version.filter(|&version| version != CONFIG_VERSION) {
-            return refuse(format!(
-                "this release reads configs of version {CONFIG_VERSION}, not {version}"
-            ));
-        }
+        anchorite_text::check_version(
+            "configs",
+            config.version.unwrap_or(CONFIG_VERSION),
+            CONFIG_VERSION,
+        )?;
         if config.tenants.len() > MAX_TENANTS {
             return refuse(format!("there are more than {MAX_TENANTS} tenants"));
         }
