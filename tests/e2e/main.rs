@@ -4,6 +4,7 @@ mod api;
 mod audit;
 mod cache;
 mod command_line;
+mod compat;
 mod credentials;
 mod faults;
 mod operations;

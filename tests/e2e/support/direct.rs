@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use anchorite_client::Attested;
 use anchorite_protocol::{EXPORTER_LABEL, Hex};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
@@ -37,7 +38,11 @@ pub struct Answer {
 
 impl Direct {
     pub async fn to(rig: &Rig, tenant: usize) -> Self {
-        let (cell, mut roots) = (rig.attested(tenant).await.unwrap(), RootCertStore::empty());
+        Self::trusting(&rig.attested(tenant).await.unwrap(), rig.port)
+    }
+
+    pub fn trusting(cell: &Attested, port: u16) -> Self {
+        let mut roots = RootCertStore::empty();
         roots
             .add(CertificateDer::from_pem_slice(cell.boot().ca_pem().as_bytes()).unwrap())
             .unwrap();
@@ -49,11 +54,7 @@ impl Direct {
             .unwrap()
             .with_root_certificates(roots)
             .with_no_client_auth();
-        Self {
-            config: config.into(),
-            name: rig.keys(tenant).tenant_id().server_name(),
-            port: rig.port,
-        }
+        Self { config: config.into(), name: cell.boot().claims().tenant.server_name(), port }
     }
 
     pub async fn tls(&self) -> TlsStream<TcpStream> {
