@@ -24,6 +24,8 @@ pub async fn ask(arguments: &[String]) -> Result<String, Box<dyn Error>> {
     let keys = TenantKeys::from_file(&fs::read(key_file)?)?;
     let policy = Policy::from_file(&fs::read(policy_file)?)?;
     let client = Client::new(url.parse()?, keys, policy.clone(), Options::default());
+    // A proxy of this tenant's may be running, whose lease this should not change.
+    client.join_lease();
 
     // Nothing secret is sent unless the appliance meets the policy.
     let request = json!({"messages": [{"role": "user", "content": question}], "max_tokens": 64});

@@ -1,7 +1,10 @@
 //! Keeps verified connections to the replicas behind one address, and the KV key lent while they are in use.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -11,9 +14,17 @@ use hyper::{Response, body::Incoming};
 use tokio::time;
 
 use crate::{
-    Attested, Call, DEFAULT_USER, Endpoint, Error, Lease, Unverified, VerifiedBoot, boots::Boots,
-    replicas::Way, retry::Attempts,
+    Attested, Call, DEFAULT_USER, Endpoint, Error, Lease, Unverified, VerifiedBoot, lock,
+    metrics::{self, Metrics},
+    pool::Pool,
+    replicas::Way,
+    retry::Attempts,
+    verdicts::Verdicts,
 };
+
+const LONGEST_IDLE: Duration = Duration::from_secs(60);
+/// Reading the cell's lease before a loan costs a round trip, so it is not done for each.
+const LEASE_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
 /// What holds for all of a [`Client`]'s calls.
 #[derive(Debug, Clone)]
@@ -32,32 +43,44 @@ impl Default for Options {
     }
 }
 
+/// What [`Client::on_notice`] tells.
+#[non_exhaustive]
+pub enum Notice<'a> {
+    /// A cell's evidence met the policy.
+    Verified(&'a VerifiedBoot),
+    /// Another client had lent the key with the opposite setting. This one now holds for both.
+    HostStorageChanged(bool),
+    /// This client did not ask for host storage, but [joined](Client::join_lease) a lease with it.
+    HostStorageKept,
+}
+
 /// A connection whose cell holds these keys.
 struct Ready {
     connection: Attested,
     keys: Arc<TenantKeys>,
+    /// Those that admitted it.
+    verdicts: Arc<Verdicts>,
     way: Way,
     lent: Instant,
-    used: Instant,
 }
 
 /// One tenant's way to an appliance, or to the replicas behind one address.
 pub struct Client {
     endpoint: Endpoint,
-    policy: Policy,
     options: Options,
+    verdicts: Mutex<Arc<Verdicts>>,
     keys: Mutex<Arc<TenantKeys>>,
     latest_keys: Mutex<Box<dyn Fn() -> Option<TenantKeys> + Send>>,
-    idle: Mutex<Vec<Ready>>,
-    boots: Boots,
+    joins_lease: AtomicBool,
+    lease_checked: Mutex<Option<Instant>>,
+    idle: Pool<Ready>,
     on_detour: Mutex<DetourListener>,
+    on_notice: Mutex<Option<NoticeListener>>,
+    pub(crate) metrics: Metrics,
 }
 
 type DetourListener = Box<dyn FnMut(&Error) + Send>;
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+type NoticeListener = Box<dyn FnMut(Notice<'_>) + Send>;
 
 impl Client {
     /// Connects to nothing yet.
@@ -67,16 +90,18 @@ impl Client {
         policy: Policy,
         options: Options,
     ) -> Arc<Self> {
-        let (idle, boots) = Default::default();
         Arc::new(Self {
             endpoint,
-            policy,
             options,
+            verdicts: Mutex::new(Verdicts::new(policy)),
             keys: Mutex::new(Arc::new(keys)),
             latest_keys: Mutex::new(Box::new(|| None)),
-            idle,
-            boots,
+            joins_lease: AtomicBool::new(false),
+            lease_checked: Mutex::new(None),
+            idle: Pool::new(),
             on_detour: Mutex::new(Box::new(|_| ())),
+            on_notice: Mutex::new(None),
+            metrics: Metrics::new(),
         })
     }
 
@@ -89,6 +114,42 @@ impl Client {
     /// Tells `listener` each time that a replica failed the policy and another took its place.
     pub fn on_detour(&self, listener: impl FnMut(&Error) + Send + 'static) {
         *lock(&self.on_detour) = Box::new(listener);
+    }
+
+    /// Tells `listener` what a person would want to know. One loan of the key a minute then takes
+    /// one more round trip, to see the lease that it replaces.
+    pub fn on_notice(&self, listener: impl FnMut(Notice<'_>) + Send + 'static) {
+        *lock(&self.on_notice) = Some(Box::new(listener));
+    }
+
+    /// Lends the key on terms [joined](Lease::joining) with the cell's present ones, as suits a
+    /// short-lived program that may run beside a proxy.
+    pub fn join_lease(&self) {
+        self.joins_lease.store(true, Relaxed);
+    }
+
+    /// Binds every later call to this policy: all verdicts and idle connections are dropped, so
+    /// each cell is attested again. Calls that were already sent run on.
+    pub fn set_policy(&self, policy: Policy) {
+        *lock(&self.verdicts) = Verdicts::new(policy);
+        self.idle.clear();
+        self.metrics.count(metrics::POLICY_RELOADS, "ok");
+        self.metrics.set(metrics::POLICY_STALE, 0);
+    }
+
+    /// As [`set_policy`](Self::set_policy), if the policy could be read. Otherwise the old one
+    /// stays, and the [metrics](Self::metrics) show it as stale.
+    pub fn reload_policy<E>(&self, read: Result<Policy, E>) -> Result<(), E> {
+        read.map(|policy| self.set_policy(policy)).inspect_err(|_| {
+            self.metrics.count(metrics::POLICY_RELOADS, "failed");
+            self.metrics.set(metrics::POLICY_STALE, 1);
+        })
+    }
+
+    /// What this client and its [`Proxy`](crate::Proxy) have counted, in Prometheus's text format.
+    pub fn metrics(&self) -> String {
+        self.metrics.set(metrics::IDLE_CONNECTIONS, self.idle.len() as u64);
+        self.metrics.render()
     }
 
     fn keys(&self) -> Arc<TenantKeys> {
@@ -106,7 +167,7 @@ impl Client {
     pub async fn verify(&self) -> Result<Arc<VerifiedBoot>, Error> {
         let ready = self.persist(|way| self.open(way)).await?;
         let boot = ready.connection.boot().clone();
-        lock(&self.idle).push(ready);
+        self.keep(ready);
         Ok(boot)
     }
 
@@ -132,7 +193,10 @@ impl Client {
         loop {
             let pause = match attempt(attempts.way).await {
                 Ok(outcome) => {
-                    attempts.distrust.inspect(|error| lock(&self.on_detour)(error));
+                    if let Some(error) = &attempts.distrust {
+                        self.metrics.count(metrics::DETOURS, "");
+                        lock(&self.on_detour)(error);
+                    }
                     return Ok(outcome);
                 }
                 Err(error) => attempts.after(error)?,
@@ -148,7 +212,7 @@ impl Client {
     ) -> Result<Response<Incoming>, Error> {
         let Options { user, lease, clock } = &self.options;
         if ready.lent.elapsed() > lease.ttl / 3 {
-            ready.connection.lend_key(&ready.keys, *lease).await?;
+            self.lend(&mut ready.connection, &ready.keys).await?;
             ready.lent = Instant::now();
         }
         let call = Call { clock: call.clock.or(*clock), ..call.clone() };
@@ -160,7 +224,7 @@ impl Client {
         let client = self.clone();
         tokio::spawn(async move {
             if client.renewing(ready.way, ready.connection.reusable()).await {
-                lock(&client.idle).push(Ready { used: Instant::now(), ..ready });
+                client.keep(ready);
             }
         });
         Ok(response)
@@ -180,26 +244,88 @@ impl Client {
         }
     }
 
+    fn is_current(&self, verdicts: &Arc<Verdicts>) -> bool {
+        Arc::ptr_eq(verdicts, &lock(&self.verdicts))
+    }
+
+    fn keep(&self, ready: Ready) {
+        let boot = ready.connection.boot();
+        // The cell closes a used connection before its wipe delay is over.
+        let still_open = Duration::from_millis(boot.claims().wipe_delay_ms.into()) / 2;
+        let life = still_open.min(boot.reuse_left()).min(LONGEST_IDLE);
+        if self.is_current(&ready.verdicts) {
+            self.idle.put(ready, life);
+        }
+    }
+
     fn take_idle(&self) -> Option<Ready> {
-        let (keys, mut idle) = (self.keys(), lock(&self.idle));
-        idle.retain(|ready| {
-            let boot = ready.connection.boot();
-            // The cell closes a used connection before its wipe delay is over.
-            let still_open = ready.used.elapsed()
-                < Duration::from_millis(boot.claims().wipe_delay_ms.into()) / 2;
-            still_open
-                && Arc::ptr_eq(&ready.keys, &keys)
-                && (boot.is_fresh() || self.policy.max_age().is_zero())
-        });
-        idle.pop()
+        let keys = self.keys();
+        self.idle.take(|ready| {
+            Arc::ptr_eq(&ready.keys, &keys)
+                && self.is_current(&ready.verdicts)
+                && !ready.connection.boot().reuse_left().is_zero()
+                && !ready.connection.is_closed()
+        })
     }
 
     /// The cell behind a new connection may itself be new, so each is lent the key.
     async fn open(&self, way: Way) -> Result<Ready, Error> {
-        let keys = self.keys();
-        let unverified = Unverified::connect_by(&self.endpoint, keys.tenant_id(), way).await?;
-        let mut connection = self.boots.admit(unverified, &keys, &self.policy).await?;
-        connection.lend_key(&keys, self.options.lease).await?;
-        Ok(Ready { connection, keys, way, lent: Instant::now(), used: Instant::now() })
+        loop {
+            let (keys, verdicts) = (self.keys(), lock(&self.verdicts).clone());
+            let unverified = Unverified::connect_by(&self.endpoint, keys.tenant_id(), way).await?;
+            let mut connection =
+                verdicts.admit(unverified, &keys, |outcome| self.attested(outcome)).await?;
+            // The policy may have been replaced meanwhile.
+            if self.is_current(&verdicts) {
+                self.lend(&mut connection, &keys).await?;
+                self.metrics.count(metrics::CONNECTIONS, "");
+                return Ok(Ready { connection, keys, verdicts, way, lent: Instant::now() });
+            }
+        }
+    }
+
+    async fn lend(&self, connection: &mut Attested, keys: &TenantKeys) -> Result<(), Error> {
+        let (wanted, joins) = (self.options.lease, self.joins_lease.load(Relaxed));
+        if !joins && !self.lease_check_is_due() {
+            return connection.lend_key(keys, wanted).await.map(drop);
+        }
+        let present = connection.key_status(keys).await?;
+        let lease = if joins { wanted.joining(&present) } else { wanted };
+        connection.lend_key(keys, lease).await?;
+        *lock(&self.lease_checked) = Some(Instant::now());
+        if present.leased && present.host_storage != lease.host_storage {
+            self.notify(Notice::HostStorageChanged(lease.host_storage));
+        } else if lease.host_storage != wanted.host_storage {
+            self.notify(Notice::HostStorageKept);
+        }
+        Ok(())
+    }
+
+    fn lease_check_is_due(&self) -> bool {
+        let is_heard = lock(&self.on_notice).is_some();
+        is_heard && lock(&self.lease_checked).is_none_or(|at| at.elapsed() > LEASE_CHECK_INTERVAL)
+    }
+
+    fn attested(&self, outcome: &Result<Attested, Error>) {
+        let verdict = match outcome {
+            Ok(connection) => {
+                self.notify(Notice::Verified(connection.boot()));
+                "accepted"
+            }
+            Err(error) if error.is_distrust() => {
+                for code in error.refusal_codes() {
+                    self.metrics.count(metrics::REFUSALS, code);
+                }
+                "refused"
+            }
+            Err(_) => "failed",
+        };
+        self.metrics.count(metrics::ATTESTATIONS, verdict);
+    }
+
+    fn notify(&self, notice: Notice<'_>) {
+        if let Some(listener) = &mut *lock(&self.on_notice) {
+            listener(notice);
+        }
     }
 }

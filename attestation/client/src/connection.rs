@@ -7,10 +7,11 @@ use std::{
 };
 
 use anchorite_protocol::{
-    AttestRequest, Binding, CLOCK_HEADER, Claims, Grant, Hex, KeyLease, KeyStatus, MAX_BODY_BYTES,
-    Purpose, TenantId, TenantKeys, Token, random, receipt::RECEIPT_HEADER, sha256,
+    AttestRequest, Binding, CLOCK_HEADER, Claims, Grant, Hex, KeyLease, KeyStatus,
+    MAX_LEASE_SECONDS, Purpose, TenantId, TenantKeys, Token, random, receipt::RECEIPT_HEADER,
+    sha256,
 };
-use anchorite_verify::{Appraisal, Attestation, Expected, Policy, Verified};
+use anchorite_verify::{Appraisal, Attestation, Expected, Policy, Refusal, Verified};
 use bytes::Bytes;
 use hyper::{Method, Request, Response, body::Incoming, header};
 use rustls::AlertDescription::UnrecognisedName;
@@ -18,6 +19,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     Endpoint, Error,
+    padding::padded_body,
     replicas::Way,
     tls::{self, Peer},
     wire::{Wire, unix_now},
@@ -27,7 +29,15 @@ use crate::{
 pub const DEFAULT_USER: &str = "default";
 const CONNECT_WAIT: Duration = Duration::from_secs(20);
 const TOKEN_SECONDS: u64 = 600;
-const SMALLEST_BODY: usize = 1024;
+/// With `max_age = 0`, how long the connection that was attested takes new calls.
+const SHORTEST_REUSE: Duration = Duration::from_secs(10);
+
+/// Which cell a peer says that it is. The handshake proves the key; anyone can copy the CA.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct CellId {
+    pub boot_ca: Hex<32>,
+    pub key: Hex<32>,
+}
 
 /// A TLS connection to something that has proved nothing. It can carry no secret.
 pub struct Unverified(Wire);
@@ -58,13 +68,8 @@ impl Unverified {
         Ok(Self(Wire::new(tls, peer, tenant).await?))
     }
 
-    /// The boot that the peer says it belongs to.
-    pub(crate) fn boot_ca(&self) -> Hex<32> {
-        sha256(&self.0.peer.boot_ca)
-    }
-
-    pub(crate) fn cell_key(&self) -> Hex<32> {
-        self.0.peer.cell_key
+    pub(crate) fn cell_id(&self) -> CellId {
+        CellId { boot_ca: sha256(&self.0.peer.boot_ca), key: self.0.peer.cell_key }
     }
 
     /// Asks for evidence and judges it. All that is sent is a nonce, and a signature that is
@@ -81,8 +86,10 @@ impl Unverified {
             }
             sleep(Duration::from_millis(250)).await;
         };
-        let attestation =
-            Attestation::from_json(&answer).or(Err(Error::Malformed("an attestation")))?;
+        let attestation = Attestation::from_json(&answer).map_err(|refusal| match refusal {
+            Refusal::Version(_) => Error::Refused(Box::new(refusal.into())),
+            _ => Error::Malformed("an attestation"),
+        })?;
 
         let Peer { exporter, cell_key, boot_ca, names_tenant } = &wire.peer;
         let binding = Binding { nonce, exporter: *exporter };
@@ -105,12 +112,14 @@ impl Unverified {
         Ok(Attested { wire, boot: Arc::new(boot) })
     }
 
-    /// Accepts a further connection to a boot that was verified within the policy's `max_age`.
-    /// That is sound because a tenant's claims are frozen for the boot.
+    /// Accepts a further connection to the cell that was verified, within the policy's `max_age`.
+    /// The CA alone is not enough: it also vouches for every cell that has ended, and revokes none.
     pub fn resume(self, boot: &Arc<VerifiedBoot>) -> Result<Attested, Box<Self>> {
         let Wire { peer, tenant, .. } = &self.0;
-        let same =
-            *peer.boot_ca == *boot.ca && *tenant == boot.claims().tenant && peer.names_tenant;
+        let same = peer.cell_key == boot.claims().cell_key
+            && *peer.boot_ca == *boot.ca
+            && *tenant == boot.claims().tenant
+            && peer.names_tenant;
         if same && boot.is_fresh() {
             Ok(Attested { wire: self.0, boot: boot.clone() })
         } else {
@@ -154,6 +163,12 @@ impl VerifiedBoot {
     pub(crate) fn is_fresh(&self) -> bool {
         self.at.elapsed().is_ok_and(|age| age < self.max_age)
     }
+
+    /// How much longer a connection that is already open may take new calls.
+    pub(crate) fn reuse_left(&self) -> Duration {
+        let limit = if self.max_age.is_zero() { SHORTEST_REUSE } else { self.max_age };
+        self.at.elapsed().map_or(Duration::ZERO, |age| limit.saturating_sub(age))
+    }
 }
 
 /// The terms on which a cell holds the KV key.
@@ -168,6 +183,19 @@ pub struct Lease {
 impl Default for Lease {
     fn default() -> Self {
         Self { ttl: Duration::from_secs(300), host_storage: false }
+    }
+}
+
+impl Lease {
+    /// These terms, widened so that they neither shorten the cell's present lease nor turn its host
+    /// storage off. A cell has one lease, and the last loan sets it for all of a tenant's clients.
+    pub fn joining(self, present: &KeyStatus) -> Self {
+        // The cell rounds down.
+        let left = present.expires_in_seconds.map_or(0, |left| left.saturating_add(1));
+        Self {
+            ttl: self.ttl.max(Duration::from_secs(left.min(MAX_LEASE_SECONDS.into()))),
+            host_storage: self.host_storage || present.host_storage,
+        }
     }
 }
 
@@ -214,7 +242,8 @@ impl Attested {
             ttl_seconds,
             host_storage: lease.host_storage,
         };
-        self.key_route(keys, Method::PUT, serde_json::json!(lease).to_string().into()).await
+        let body = padded_body(serde_json::json!(lease).to_string().as_bytes());
+        self.key_route(keys, Method::PUT, body).await
     }
 
     /// Whether the cell holds the key, and what it has sealed.
@@ -264,7 +293,7 @@ impl Attested {
         if call.receipt {
             head = head.header(RECEIPT_HEADER, "true");
         }
-        let mut response = self.wire.call(head, padded(&call.body)).await?;
+        let mut response = self.wire.call(head, padded_body(&call.body)).await?;
         response.extensions_mut().insert(self.boot.clone());
         Ok(response)
     }
@@ -273,13 +302,8 @@ impl Attested {
     pub(crate) async fn reusable(&mut self) -> bool {
         self.wire.ready().await.is_ok()
     }
-}
 
-/// Trailing spaces leave JSON as it is, and leave only a power of two to be seen on the wire.
-fn padded(body: &[u8]) -> Bytes {
-    let mut padded = body.to_vec();
-    if (1..MAX_BODY_BYTES).contains(&body.len()) {
-        padded.resize(body.len().next_power_of_two().clamp(SMALLEST_BODY, MAX_BODY_BYTES), b' ');
+    pub(crate) fn is_closed(&self) -> bool {
+        self.wire.is_closed()
     }
-    padded.into()
 }

@@ -1,14 +1,24 @@
 //! Where an appliance listens, written as people write URLs.
 
-use std::{fmt, io, str::FromStr};
+use std::{fmt, io, str::FromStr, time::Duration};
 
+use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
+
+use crate::tunnel::Tunnel;
+
+/// A reply may take any time, so only TCP can tell that its machine has vanished.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(30))
+    .with_interval(Duration::from_secs(10))
+    .with_retries(6);
 
 /// A host and a port. It says nothing of trust: the evidence does that.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Endpoint {
     host: String,
     port: u16,
+    tunnel: Option<Box<Tunnel>>,
 }
 
 impl FromStr for Endpoint {
@@ -44,7 +54,7 @@ impl FromStr for Endpoint {
             }
         };
         valid
-            .then(|| Self { host: host.into(), port })
+            .then(|| Self { host: host.into(), port, tunnel: None })
             .ok_or("expected a URL such as https://llm.example.com:8443")
     }
 }
@@ -56,11 +66,23 @@ impl fmt::Display for Endpoint {
 }
 
 impl Endpoint {
+    /// The same appliance, reached through an egress proxy, given as
+    /// `http://[USER:PASSWORD@]HOST:PORT`. That proxy sees only TLS.
+    pub fn through(self, proxy: &str) -> Result<Self, &'static str> {
+        let tunnel = self.to_string().parse().ok().and_then(|target| Tunnel::new(proxy, target));
+        let tunnel = tunnel.ok_or("expected a proxy's URL, as http://[USER:PASSWORD@]HOST:PORT")?;
+        Ok(Self { tunnel: Some(Box::new(tunnel)), ..self })
+    }
+
     pub(crate) async fn dial(&self) -> io::Result<TcpStream> {
         // Names under `localhost` are loopback by RFC 6761, but not every resolver knows it.
         let host = if self.host.ends_with(".localhost") { "localhost" } else { &self.host };
-        let stream = TcpStream::connect(format!("{host}:{}", self.port)).await?;
+        let stream = match &self.tunnel {
+            Some(tunnel) => tunnel.open().await?,
+            None => TcpStream::connect(format!("{host}:{}", self.port)).await?,
+        };
         stream.set_nodelay(true)?;
+        SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
         Ok(stream)
     }
 }
@@ -81,6 +103,18 @@ mod tests {
             ["", "http://a.io", "a.io/v2", "a.io:0", "a.io:99999", "me@a.io", "a.io?x", "::1"]
         {
             assert!(shown(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn an_egress_proxy_must_speak_plain_http_and_its_password_is_never_shown() {
+        let through = |proxy| "a.io".parse::<Endpoint>().unwrap().through(proxy);
+        for proxy in ["p:3128", " http://p:3128/ ", "http://me:hunter2@p:3128"] {
+            let endpoint = through(proxy).unwrap();
+            assert!(!format!("{endpoint} {endpoint:?}").contains("hunter2"));
+        }
+        for proxy in ["", "socks5://p:1080", "https://p", "http://me:a@hunter2@p", "a b"] {
+            assert!(through(proxy).is_err(), "{proxy}");
         }
     }
 

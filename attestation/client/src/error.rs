@@ -1,11 +1,14 @@
-use std::io;
+use std::{io, time::Duration};
 
 use anchorite_protocol::TenantId;
 use anchorite_verify::Appraisal;
 use http_body_util::{BodyExt, Limited};
 use hyper::{Response, body::Incoming};
+use tokio::time::timeout;
 
 use crate::Endpoint;
+
+const ERROR_BODY_WAIT: Duration = Duration::from_secs(30);
 
 /// Why a connection or a request failed. None holds a prompt or a key.
 #[derive(Debug, thiserror::Error)]
@@ -14,7 +17,9 @@ use crate::Endpoint;
 pub enum Error {
     #[error("cannot reach {endpoint}: {cause}")]
     Connect { endpoint: Endpoint, cause: io::Error },
-    #[error("the appliance has no tenant {0}; give its operator the public key in your key file")]
+    #[error(
+        "the appliance has no tenant {0}, or has suspended it; ask its operator, who needs the public key in your key file to add it"
+    )]
     UnknownTenant(TenantId),
     #[error("the connection to the appliance failed: {0}")]
     Http(#[from] hyper::Error),
@@ -46,10 +51,8 @@ impl Error {
         if status.is_success() {
             return Ok(response);
         }
-        let body = Limited::new(response.into_body(), 64 << 10)
-            .collect()
-            .await
-            .map(|body| body.to_bytes());
+        let body = timeout(ERROR_BODY_WAIT, Limited::new(response.into_body(), 64 << 10).collect());
+        let body = body.await.ok().and_then(Result::ok).map(|body| body.to_bytes());
         Err(Self::from_json(
             status.as_u16(),
             &serde_json::from_slice(&body.unwrap_or_default()).unwrap_or_default(),
@@ -69,6 +72,15 @@ impl Error {
     /// Whether the appliance failed the policy, and so was sent nothing.
     pub fn is_distrust(&self) -> bool {
         matches!(self, Self::Refused(_) | Self::Certificate)
+    }
+
+    /// A stable name for each reason for distrust.
+    pub(crate) fn refusal_codes(&self) -> Vec<&'static str> {
+        match self {
+            Self::Refused(appraisal) => appraisal.refusals().iter().map(|it| it.code()).collect(),
+            Self::Certificate => vec!["Certificate"],
+            _ => Vec::new(),
+        }
     }
 
     /// A copy, if this is distrust.

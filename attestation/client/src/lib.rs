@@ -1,6 +1,6 @@
 //! Verifies an Anchorite appliance, and only then talks to it.
 //!
-//! [`Client`] does it all: it attests each replica that it meets, lends the KV key, signs tokens,
+//! [`Client`] does it all: it attests each cell that it meets, lends the KV key, signs tokens,
 //! and tries again when that is safe. [`Proxy`] offers a `Client` to any OpenAI SDK, and
 //! [`receipt`] shows an auditor what answered. `examples/ask.rs` is a whole program.
 //!
@@ -48,25 +48,35 @@
 
 #![warn(missing_docs)]
 
-mod boots;
 mod client;
 mod connection;
 mod endpoint;
 mod error;
 mod events;
+mod metrics;
+mod padding;
+mod pool;
 mod proxy;
 pub mod receipt;
 mod replicas;
 mod retry;
 mod tls;
+mod tunnel;
+mod verdicts;
 mod wire;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use anchorite_protocol::TenantKeys;
 pub use anchorite_verify::Policy;
-pub use client::{Client, Options};
+pub use client::{Client, Notice, Options};
 pub use connection::{Attested, Call, DEFAULT_USER, Lease, Unverified, VerifiedBoot};
 pub use endpoint::Endpoint;
 pub use error::Error;
 pub use events::{EventSplitter, Events};
 pub use proxy::Proxy;
 pub use replicas::Replicas;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -5,10 +5,10 @@
 
 use std::collections::HashSet;
 
-use anchorite_protocol::{Hex, TenantId, TenantKeys};
+use anchorite_protocol::{TenantId, TenantKeys};
 use anchorite_verify::Policy;
 
-use crate::{Attested, Endpoint, Error, Unverified};
+use crate::{Attested, Endpoint, Error, Unverified, connection::CellId};
 
 /// One of the server names by which a tenant is known.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,15 +37,15 @@ pub struct Replicas<'a> {
     keys: &'a TenantKeys,
     policy: &'a Policy,
     way: Option<Way>,
-    boots: HashSet<Hex<32>>,
+    cells: HashSet<CellId>,
     said_unknown: bool,
 }
 
 impl<'a> Replicas<'a> {
     /// Connects to nothing yet.
     pub fn new(endpoint: &'a Endpoint, keys: &'a TenantKeys, policy: &'a Policy) -> Self {
-        let (way, boots) = (Some(Way::HOME), HashSet::new());
-        Self { endpoint, keys, policy, way, boots, said_unknown: false }
+        let (way, cells) = (Some(Way::HOME), HashSet::new());
+        Self { endpoint, keys, policy, way, cells, said_unknown: false }
     }
 
     /// The next replica, verified, or why it could not be.
@@ -54,7 +54,7 @@ impl<'a> Replicas<'a> {
             let way = self.way?;
             self.way = way.next();
             match Unverified::connect_by(self.endpoint, self.keys.tenant_id(), way).await {
-                Ok(connection) if self.boots.insert(connection.boot_ca()) => {
+                Ok(connection) if self.cells.insert(connection.cell_id()) => {
                     return Some(connection.verify(self.keys, self.policy).await);
                 }
                 Ok(_) => {}

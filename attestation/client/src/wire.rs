@@ -29,7 +29,7 @@ use tokio::{
 };
 use tokio_rustls::client::TlsStream;
 
-use crate::{Error, tls::Peer};
+use crate::{Error, padding::pad_head, tls::Peer};
 
 /// Longer than a cell waits for the host to delete its blocks.
 const ANSWER_WAIT: Duration = Duration::from_secs(100);
@@ -67,6 +67,10 @@ impl Wire {
         Ok(self.http.ready().await?)
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.http.is_closed()
+    }
+
     /// A request that the tenant's identity signs, and the whole of its answer.
     pub async fn signed(
         &mut self,
@@ -97,10 +101,9 @@ impl Wire {
         if body.is_empty() {
             return timeout(CONTINUE_WAIT, self.at_once(head, body)).await.unwrap_or(Err(LATE));
         }
-        let head =
-            head.header(header::EXPECT, "100-continue").header(header::CONTENT_LENGTH, body.len());
+        let head = head.header(header::EXPECT, "100-continue");
         let (mut sender, held) = Channel::new(1);
-        let mut request = self.request(head, Either::Right(held))?;
+        let mut request = self.request(head, body.len(), Either::Right(held))?;
         let asked = Arc::new(Notify::new());
         let ask = asked.clone();
         hyper::ext::on_informational(&mut request, move |interim| {
@@ -128,15 +131,23 @@ impl Wire {
         head: request::Builder,
         body: Bytes,
     ) -> Result<Response<Incoming>, Error> {
-        let request = self.request(head, Either::Left(Full::new(body)))?;
+        let request = self.request(head, body.len(), Either::Left(Full::new(body)))?;
         self.ready().await?;
         Ok(self.http.send_request(request).await?)
     }
 
-    fn request(&self, head: request::Builder, body: Body) -> Result<Request<Body>, Error> {
+    fn request(
+        &self,
+        head: request::Builder,
+        length: usize,
+        body: Body,
+    ) -> Result<Request<Body>, Error> {
         let head = head
             .header(header::HOST, self.tenant.server_name())
-            .header(header::CONTENT_TYPE, "application/json");
-        head.body(body).or(Err(Error::Path))
+            .header(header::CONTENT_TYPE, "application/json")
+            .header(header::CONTENT_LENGTH, length);
+        let mut request = head.body(body).or(Err(Error::Path))?;
+        pad_head(&mut request);
+        Ok(request)
     }
 }

@@ -1,7 +1,6 @@
 //! Keeps the receipt of each reply before the application sees that reply's end.
 
 use std::{
-    error::Error as StdError,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -17,13 +16,15 @@ use hyper::{
 };
 use tokio::{sync::mpsc, task};
 
-use super::{Reply, boxed, error_json, refusal};
+use super::{
+    reply::{CUT_SHORT, Failure, Reply, boxed, error_json, refusal},
+    report::Reporter,
+};
 use crate::{
     VerifiedBoot,
     receipt::{self, Flaw, MAX_REPLY_BYTES, Record, Texts, Transcript},
 };
 
-pub type Failure = Box<dyn StdError + Send + Sync>;
 pub type Keeper = dyn Fn(&Record, &[u8], &Transcript) -> Result<(), Failure> + Send + Sync;
 
 const CODE: &str = "receipt_failed";
@@ -33,6 +34,7 @@ pub struct Pending {
     pub keeper: Arc<Keeper>,
     pub boot: Arc<VerifiedBoot>,
     pub request: Bytes,
+    pub reporter: Arc<Reporter>,
 }
 
 impl Pending {
@@ -51,8 +53,7 @@ impl Pending {
         let whole = match Limited::new(body, 2 * MAX_REPLY_BYTES).collect().await {
             Ok(whole) => whole.to_bytes(),
             Err(_) => {
-                let message = "the connection to the appliance failed during the reply";
-                return refusal(StatusCode::BAD_GATEWAY, "request_interrupted", message);
+                return refusal(StatusCode::BAD_GATEWAY, "request_interrupted", CUT_SHORT);
             }
         };
         match async { self.keep(Transcript::of(&whole)?).await }.await {
@@ -95,8 +96,9 @@ impl Pending {
             unread.drain(..whole);
             let overlong = (unread.len() > MAX_REPLY_BYTES).then(|| Flaw::NotText.into());
             if let Some(failure) = failure.or(overlong) {
-                let error =
-                    error_json(StatusCode::INTERNAL_SERVER_ERROR, CODE, &withheld(&failure));
+                let message = withheld(&failure);
+                self.reporter.reply_broke(CODE, &message);
+                let error = error_json(StatusCode::INTERNAL_SERVER_ERROR, CODE, &message);
                 lines.extend(format!("data: {error}\n\n").bytes());
                 return application.send(Ok(lines.into())).await.ok();
             }

@@ -6,11 +6,16 @@
 mod transcript;
 mod verdict;
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::{
+    ops::RangeInclusive,
+    time::{SystemTime, UNIX_EPOCH},
+};
 
 pub use anchorite_protocol::receipt::Receipt;
 use anchorite_protocol::{Claims, receipt::RECEIPT_VERSION, sha256};
-use anchorite_verify::{Attestation, Files, Policy, check_evidence, save_evidence};
+use anchorite_verify::{
+    ATTESTATION_VERSION, Attestation, Files, Policy, check_evidence, save_evidence,
+};
 use data_encoding::BASE64;
 use rustls::pki_types::UnixTime;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -18,6 +23,9 @@ pub use transcript::{MAX_REPLY_BYTES, Transcript};
 pub use verdict::{Flaw, Verdict};
 
 use crate::tls;
+
+/// Of receipts and of records. One that was kept must be read for ever, so the start never moves.
+const VERSIONS: RangeInclusive<u32> = 1..=RECEIPT_VERSION;
 
 /// A receipt, with all that it takes to check it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -38,7 +46,22 @@ impl Record {
 
     /// Reads a file that the proxy kept.
     pub fn from_json(json: &[u8]) -> Result<Self, Flaw> {
-        versioned(json)
+        #[derive(Deserialize)]
+        struct Parts {
+            receipt: Versioned,
+            attestation: Versioned,
+        }
+        // Each part has a version of its own, which may be why the whole cannot be read.
+        versioned(json).map_err(|flaw| match (flaw, parse::<Parts>(json)) {
+            (Flaw::Version(_), _) => flaw,
+            (_, Ok(Parts { receipt, .. })) if !VERSIONS.contains(&receipt.version) => {
+                Flaw::Version(receipt.version)
+            }
+            (_, Ok(Parts { attestation, .. })) if attestation.version > ATTESTATION_VERSION => {
+                Flaw::AttestationVersion(attestation.version)
+            }
+            _ => flaw,
+        })
     }
 
     /// As [`check`], with the record's own evidence.
@@ -47,20 +70,21 @@ impl Record {
     }
 }
 
+#[derive(Deserialize)]
+struct Versioned {
+    version: u32,
+}
+
 /// Reads the version first, so that a newer format is not reported as a damaged one.
 fn versioned<T: DeserializeOwned>(json: &[u8]) -> Result<T, Flaw> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: u32,
-    }
+    let Versioned { version } = parse(json)?;
+    if VERSIONS.contains(&version) { parse(json) } else { Err(Flaw::Version(version)) }
+}
+
+fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Flaw> {
     // Serde's own messages quote values, and the file may be a reply.
-    let unreadable =
-        |error: serde_json::Error| Flaw::Unreadable { line: error.line(), column: error.column() };
-    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-    match serde_json::from_slice(json).map_err(unreadable)? {
-        Versioned { version: RECEIPT_VERSION } => serde_json::from_slice(json).map_err(unreadable),
-        Versioned { version } => Err(Flaw::Version(version)),
-    }
+    serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))
+        .map_err(|error| Flaw::Unreadable { line: error.line(), column: error.column() })
 }
 
 /// What a receipt is said to be for. A text that is left out is not checked.
@@ -96,7 +120,7 @@ pub fn check(
 pub(crate) fn flaws(receipt: &Receipt, claims: &Claims, texts: Texts, at: SystemTime) -> Vec<Flaw> {
     let (statement, mut flaws) = (&receipt.statement, Vec::new());
     let mut require = |holds: bool, flaw| flaws.extend((!holds).then_some(flaw));
-    require(receipt.version == RECEIPT_VERSION, Flaw::Version(receipt.version));
+    require(VERSIONS.contains(&receipt.version), Flaw::Version(receipt.version));
     match certified_key(receipt, claims, at) {
         Some(key) => require(receipt.is_signed_by(&key), Flaw::Signature),
         None => require(false, Flaw::Certificate),
@@ -127,4 +151,28 @@ fn certified_key(receipt: &Receipt, claims: &Claims, at: SystemTime) -> Option<[
     let at = UnixTime::since_unix_epoch(at.duration_since(UNIX_EPOCH).ok()?);
     let cell = tls::CellCertificate::read(&leaf.into(), &ca.into(), claims.tenant, at).ok()?;
     cell.key_info.last_chunk().copied().filter(|_| cell.names_tenant)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_unknown_version_of_a_record_or_of_either_part_is_not_called_damage() {
+        let flaw = |[record, receipt, attestation]: [u32; 3]| {
+            let file = json!({
+                "version": record,
+                "receipt": {"version": receipt},
+                "attestation": {"version": attestation},
+            });
+            Record::from_json(file.to_string().as_bytes()).unwrap_err()
+        };
+        assert_eq!(flaw([0, 1, 1]), Flaw::Version(0));
+        assert_eq!(flaw([99, 98, 97]), Flaw::Version(99));
+        assert_eq!(flaw([1, 98, 97]), Flaw::Version(98));
+        assert_eq!(flaw([1, 1, 97]), Flaw::AttestationVersion(97));
+        assert!(matches!(flaw([1, 1, 1]), Flaw::Unreadable { .. }));
+    }
 }

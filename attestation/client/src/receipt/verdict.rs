@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 pub enum Flaw {
     #[error("this is not a receipt, or is a damaged one (line {line}, column {column})")]
     Unreadable { line: usize, column: usize },
-    #[error("this release reads receipts of version {RECEIPT_VERSION}, not {0}")]
+    #[error("this release reads receipts up to version {RECEIPT_VERSION}, not version {0}")]
     Version(u32),
     #[error("the reply is not UTF-8 text of at most 256 MiB")]
     NotText,
@@ -41,6 +41,8 @@ pub enum Flaw {
     Request,
     #[error("the reply is not the one that was signed")]
     Reply,
+    #[error("the receipt's attestation is of version {0}, which takes a newer release to read")]
+    AttestationVersion(u32),
 }
 
 /// The outcome of [`check`](super::check).
