@@ -28,7 +28,9 @@ pub struct Chat {
 
 impl Chat {
     pub async fn run(self) -> Result<()> {
-        let (client, boot) = self.target.client(&self.usage).await?;
+        let client = self.target.client(&self.usage)?;
+        client.join_lease();
+        let boot = client.verify().await?;
         follow_key_file(&client, self.target.key);
         let (model, at_terminal) = (&boot.claims().model.name, io::stdin().is_terminal());
         if at_terminal {

@@ -1,14 +1,14 @@
 //! The life of the KV key.
 
-use anchorite_client::{Attested, Error, Lease, Replicas, TenantKeys};
+use anchorite_client::{Attested, Error, Lease, Policy, Replicas, TenantKeys};
 use anchorite_host::{
     files::{self, Readers},
     note,
 };
 use anchorite_protocol::KeyStatus;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use crate::connect::{Target, warn_of_weaknesses};
+use crate::connect::{Target, log::warn_of_weaknesses};
 
 #[derive(clap::Subcommand)]
 pub enum KeyCommand {
@@ -41,34 +41,29 @@ pub struct Arguments {
 impl KeyCommand {
     pub async fn run(self) -> Result<()> {
         let (Self::Status(arguments) | Self::Forget(arguments) | Self::Rotate(arguments)) = &self;
-        let (keys, policy) = arguments.target.load()?;
-        let mut replicas = Replicas::new(&arguments.target.url, &keys, &policy);
-        let (mut cell, mut missed) = first_trusted(&mut replicas).await?;
-        warn_of_weaknesses(cell.boot());
+        let (target, (keys, policy)) = (&arguments.target, arguments.target.load()?);
         let (done, status) = match self {
-            Self::Status(_) => ("", cell.key_status(&keys).await?),
+            Self::Status(_) => {
+                let mut cell = Visit::new(target, &keys, &policy).first_trusted().await?;
+                ("", cell.key_status(&keys).await?)
+            }
             Self::Forget(_) => {
-                let status = cell.forget_key(&keys).await;
-                missed.extend(forget_in_the_rest(replicas, &keys).await);
-                let status = status?;
-                if let Some(error) = missed.into_iter().find(|error| !is_harmless(error)) {
-                    return Err(error).context("one replica may still hold the key; try again");
-                }
+                let status = forget(Visit::new(target, &keys, &policy)).await?;
                 ("The key is wiped, and the stored blocks are deleted.\n", status)
             }
             Self::Rotate(_) => {
-                let host_storage = cell.key_status(&keys).await?.host_storage;
-                let rotated = keys.rotated();
-                files::replace(&arguments.target.key, &rotated.expose_file(), Readers::Owner)?;
-                missed.extend(cell.forget_key(&rotated).await.err());
-                let lent =
-                    cell.lend_key(&rotated, Lease { host_storage, ..Lease::default() }).await;
-                missed.extend(forget_in_the_rest(replicas, &keys).await);
-                // The old key ends with its lease, and then its blocks only waste space.
-                if let Some(error) = missed.iter().find(|error| !is_harmless(error)) {
-                    note!("warning: a replica may keep the old key or its blocks: {error}");
-                }
-                let status = lent.context("the key file has a new KV key, which was not lent")?;
+                // First, so that no appliance can stop a rotation.
+                let (path, keys) = (&target.key, keys.rotated());
+                ensure!(
+                    path.is_file(),
+                    "{} is not a file, so it cannot keep a new key",
+                    path.display()
+                );
+                files::replace(path, &keys.expose_file(), Readers::Owner)?;
+                let status = replace_key(Visit::new(target, &keys, &policy)).await.context(
+                    "the key file has a new KV key, so replace any copies of it; \
+                     but it was not lent, and the appliance may keep the old key or its blocks",
+                )?;
                 ("The key file has a new KV key. Replace any copies of it.\n", status)
             }
         };
@@ -81,29 +76,82 @@ impl KeyCommand {
     }
 }
 
-/// The replica that a proxy would use, and why those before it were passed over.
-async fn first_trusted(replicas: &mut Replicas<'_>) -> Result<(Attested, Vec<Error>), Error> {
-    let mut missed = Vec::new();
-    while let Some(replica) = replicas.next().await {
-        match replica {
-            Ok(cell) => return Ok((cell, missed)),
-            Err(error) => missed.push(error),
+/// No miss is harmless. A replica that is refused today may have been lent the key before, and one
+/// that has suspended the tenant keeps its blocks.
+async fn forget(mut visit: Visit<'_>) -> Result<KeyStatus> {
+    let mut cell = visit.first_trusted().await.context("nothing was wiped or deleted")?;
+    let status = cell.forget_key(visit.keys).await.inspect_err(|error| visit.miss(error));
+    visit.forget_in_the_rest().await;
+    status
+        .ok()
+        .filter(|_| visit.missed.is_empty())
+        .context("a replica may still hold the key or its blocks; try again, or use `key rotate`")
+}
+
+async fn replace_key(mut visit: Visit<'_>) -> Result<KeyStatus, Error> {
+    let (mut cell, keys) = (visit.first_trusted().await?, visit.keys);
+    let lent = async {
+        let lease = Lease::default().joining(&cell.key_status(keys).await?);
+        if let Err(error) = cell.forget_key(keys).await {
+            visit.miss(&error);
+        }
+        cell.lend_key(keys, lease).await
+    };
+    let lent = lent.await;
+    visit.forget_in_the_rest().await;
+    if lent.is_ok() && !visit.missed.is_empty() {
+        note!("warning: a replica may keep the old key until its lease ends, and its blocks");
+    }
+    lent
+}
+
+/// Goes through the replicas, and warns of each that it misses.
+struct Visit<'a> {
+    replicas: Replicas<'a>,
+    keys: &'a TenantKeys,
+    missed: Vec<String>,
+}
+
+impl<'a> Visit<'a> {
+    fn new(target: &'a Target, keys: &'a TenantKeys, policy: &'a Policy) -> Self {
+        Self { replicas: Replicas::new(&target.url, keys, policy), keys, missed: Vec::new() }
+    }
+
+    /// The replica that a proxy would use.
+    async fn first_trusted(&mut self) -> Result<Attested, Error> {
+        let mut errors = Vec::new();
+        while let Some(replica) = self.replicas.next().await {
+            match replica {
+                Ok(cell) => {
+                    errors.iter().for_each(|error| self.miss(error));
+                    warn_of_weaknesses(cell.boot());
+                    return Ok(cell);
+                }
+                Err(error) => errors.push(error),
+            }
+        }
+        let main = errors.remove(errors.iter().position(Error::is_distrust).unwrap_or(0));
+        self.missed.push(main.to_string());
+        errors.iter().for_each(|error| self.miss(error));
+        Err(main)
+    }
+
+    async fn forget_in_the_rest(&mut self) {
+        while let Some(replica) = self.replicas.next().await {
+            if let Err(error) = async { replica?.forget_key(self.keys).await }.await {
+                self.miss(&error);
+            }
         }
     }
-    Err(missed.swap_remove(missed.iter().position(Error::is_distrust).unwrap_or(0)))
-}
 
-async fn forget_in_the_rest(mut replicas: Replicas<'_>, keys: &TenantKeys) -> Vec<Error> {
-    let mut missed = Vec::new();
-    while let Some(replica) = replicas.next().await {
-        missed.extend(async { replica?.forget_key(keys).await }.await.err());
+    /// Refused replicas come once each. One that is down fails alike under each of its names.
+    fn miss(&mut self, error: &Error) {
+        let message = error.to_string();
+        if error.is_distrust() || !self.missed.contains(&message) {
+            note!("warning: a replica is passed over: {message}");
+            self.missed.push(message);
+        }
     }
-    missed
-}
-
-/// A replica that fails the policy, or lacks the tenant, is never lent the key.
-fn is_harmless(error: &Error) -> bool {
-    error.is_distrust() || matches!(error, Error::UnknownTenant(_))
 }
 
 fn describe(status: &KeyStatus) -> String {

@@ -30,6 +30,9 @@ spec:
             - llm.example.com:8443
             - --key=/etc/tenant/tenant.key
             - --policy=/etc/policy/policy.toml
+            - --allow-host=localhost
+            # For Prometheus. It gives counts of requests to whatever can reach the pod.
+            # - --monitor=0.0.0.0:9465
           env:
             - name: ANCHORITE_PROXY_KEY
               valueFrom:
@@ -53,7 +56,8 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          # Only this container sees the tenant's key.
+          # Only this container sees the tenant's key. The proxy follows both files, unless they are
+          # mounted with subPath.
           volumeMounts:
             - {name: tenant, mountPath: /etc/tenant, readOnly: true}
             - {name: policy, mountPath: /etc/policy, readOnly: true}

@@ -1,25 +1,30 @@
 //! The arguments of every command that talks to an appliance.
 
+pub mod log;
+
 use std::{
+    env,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
-use anchorite_client::{
-    Client, DEFAULT_USER, Endpoint, Lease, Options, Policy, TenantKeys, VerifiedBoot,
-};
-use anchorite_host::{files, note};
-use anchorite_protocol::{Isolation, MAX_USER_BYTES, Platform};
+use anchorite_client::{Client, DEFAULT_USER, Endpoint, Lease, Options, Policy, TenantKeys};
+use anchorite_host::files;
+use anchorite_protocol::MAX_USER_BYTES;
 use anchorite_text::Span;
 use anyhow::Result;
 
 pub const SIMULATED_WARNING: &str =
     "warning: the platform is SIMULATED, so nothing is hidden from this appliance's operator";
 
+/// Not `HTTPS_PROXY`, which is often set where the appliance is not behind that proxy.
+const EGRESS_VARIABLE: &str = "ANCHORITE_HTTPS_PROXY";
+
 #[derive(clap::Args)]
 pub struct Target {
-    /// The appliance, such as https://llm.example.com:8443
+    /// The appliance, such as https://llm.example.com:8443. ANCHORITE_HTTPS_PROXY names an egress proxy
+    #[arg(value_parser = endpoint)]
     pub url: Endpoint,
     /// The tenant's key file
     #[arg(long, value_name = "FILE")]
@@ -37,12 +42,13 @@ pub fn load_policy(path: Option<&Path>) -> Result<Option<Policy>> {
     path.map(|path| files::parse(path, Policy::from_file)).transpose()
 }
 
-pub fn warn_of_weaknesses(boot: &VerifiedBoot) {
-    if boot.claims().platform == Platform::Simulated {
-        note!("{SIMULATED_WARNING}");
-    }
-    if boot.claims().isolation == Isolation::Pooled {
-        note!("warning: the engine is SHARED, and sees the tokens of every pooled tenant");
+fn endpoint(text: &str) -> Result<Endpoint, String> {
+    let endpoint: Endpoint = text.parse()?;
+    match env::var_os(EGRESS_VARIABLE).filter(|proxy| !proxy.is_empty()) {
+        Some(proxy) => endpoint
+            .through(&proxy.to_string_lossy())
+            .map_err(|error| format!("{EGRESS_VARIABLE}: {error}")),
+        None => Ok(endpoint),
     }
 }
 
@@ -51,21 +57,18 @@ impl Target {
         Ok((load_keys(&self.key)?, load_policy(self.policy.as_deref())?.unwrap_or_default()))
     }
 
-    pub async fn client(&self, usage: &Usage) -> Result<(Arc<Client>, Arc<VerifiedBoot>)> {
+    /// Connects to nothing yet.
+    pub fn client(&self, usage: &Usage) -> Result<Arc<Client>> {
         let (keys, policy) = self.load()?;
         let lease = Lease { host_storage: usage.host_storage, ..Lease::default() };
         let options = Options { user: usage.user.clone(), lease, clock: usage.clock };
         let client = Client::new(self.url.clone(), keys, policy, options);
-        let mut last_said = String::new();
-        client.on_detour(move |error| {
-            if last_said != error.to_string() {
-                last_said = error.to_string();
-                note!("warning: one replica is passed over, and is sent nothing: {last_said}");
-            }
+        client.on_detour(|error| {
+            let message = format!("one replica is passed over, and is sent nothing: {error}");
+            log::warn("replica_passed_over", message);
         });
-        let boot = client.verify().await?;
-        warn_of_weaknesses(&boot);
-        Ok((client, boot))
+        client.on_notice(log::notice);
+        Ok(client)
     }
 }
 
