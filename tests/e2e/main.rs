@@ -3,6 +3,7 @@
 mod api;
 mod audit;
 mod cache;
+mod client;
 mod command_line;
 mod compat;
 mod credentials;

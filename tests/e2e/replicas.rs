@@ -172,6 +172,29 @@ async fn forget_and_rotate_reach_every_replica_or_say_that_they_did_not() {
 }
 
 #[tokio::test]
+async fn forget_fails_and_rotate_warns_if_a_replica_is_refused_or_has_suspended_the_tenant() {
+    let [rig, mut suspending] = two_replicas("");
+    suspending.plan.tenants[0] = Some("suspended = true");
+    suspending.reload().await;
+    let untrusted = StandIn::of_another_image(&rig, 0).await;
+    for (port, why) in [(untrusted.port, "untrusted measurement"), (suspending.port, "suspended")] {
+        for ports in [[rig.port, port], [port, rig.port]] {
+            let balancer = Balancer::start(ports).await;
+            for (verb, status, is_lent) in [("rotate", 0, true), ("forget", 1, false)] {
+                let (folder, url) = (rig.folder.path().to_owned(), &balancer.endpoint);
+                let arguments = format!("key {verb} {url} --key 0.key --policy policy.toml");
+                let output = spawn_blocking(move || anchorite(&folder, &arguments)).await.unwrap();
+                let log = text(&output.stderr);
+                assert!(output.status.code() == Some(status) && log.contains(why), "{log}");
+                assert_eq!(log.matches("passed over").count(), 1, "{log}");
+                assert!(!text(&output.stdout).contains("wiped"));
+                assert_eq!(holds_the_key(&rig).await, is_lent);
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_probe_needs_no_key_and_passes_only_while_the_proxy_serves() {
     let rig = Rig::new("");
     let proxy = RunningProxy::start(&rig, &rig.target(0)).await;

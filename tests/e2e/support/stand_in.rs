@@ -46,7 +46,15 @@ pub struct Question {
     pub boot_ca: Hex<32>,
 }
 
+#[derive(Clone)]
+struct Identity {
+    named: TenantId,
+    ca: Arc<CertifiedIssuer<'static, KeyPair>>,
+    key: Arc<KeyPair>,
+}
+
 pub struct StandIn {
+    identity: Identity,
     pub endpoint: Endpoint,
     pub port: u16,
     heard: Arc<Mutex<String>>,
@@ -101,12 +109,30 @@ impl StandIn {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, "stand-in CA");
-        let (ca, key) = (
-            CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap(),
-            KeyPair::generate().unwrap(),
-        );
+        let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let key = KeyPair::generate().unwrap().into();
+        Self::serve(Identity { named, ca: ca.into(), key }, attest).await
+    }
+
+    /// Holds this one's key, or that of another cell of its boot, and can only replay `evidence`.
+    pub async fn thief(&self, has_this_key: bool, evidence: &Attestation) -> Self {
+        let (mut identity, evidence) = (self.identity.clone(), json!(evidence).to_string());
+        if !has_this_key {
+            identity.key = KeyPair::generate().unwrap().into();
+        }
+        Self::serve(identity, move |_| ready(evidence.clone())).await
+    }
+
+    async fn serve<F>(
+        identity: Identity,
+        attest: impl Fn(Question) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = String> + Send,
+    {
+        let (named, ca, key) = (identity.named, &*identity.ca, &*identity.key);
         let leaf =
-            CertificateParams::new([named.server_name()]).unwrap().signed_by(&key, &ca).unwrap();
+            CertificateParams::new([named.server_name()]).unwrap().signed_by(key, ca).unwrap();
         let (cell_key, boot_ca) = (sha256(&key.subject_public_key_info()), sha256(ca.der()));
         let config = ServerConfig::builder_with_provider(
             rustls::crypto::aws_lc_rs::default_provider().into(),
@@ -124,6 +150,7 @@ impl StandIn {
         let stand_in = Self {
             endpoint: listener.local_addr().unwrap().to_string().parse().unwrap(),
             port: listener.local_addr().unwrap().port(),
+            identity,
             heard: Arc::default(),
             hang_up: Arc::default(),
         };
@@ -175,7 +202,8 @@ impl StandIn {
                             };
                             serde_json::to_string(&status).unwrap()
                         };
-                        Ok(Response::new(Full::new(Bytes::from(reply))))
+                        let head = Response::builder().header("anchorite-padding", "0000");
+                        Ok(head.body(Full::new(Bytes::from(reply))).unwrap())
                     }
                 });
                 tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(tls), service));
