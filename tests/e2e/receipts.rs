@@ -251,7 +251,7 @@ async fn a_receipt_passes_only_with_its_own_tenant_boot_signer_and_texts() {
 }
 
 #[tokio::test]
-async fn a_cell_that_was_accepted_under_a_verified_boot_gives_good_receipts() {
+async fn a_later_cells_receipt_is_good_under_either_attestation_of_its_boot() {
     let rig = Rig::new("");
     let (client, call) = (rig.client(0), with_receipt(&prompt("hi", 1)));
     let (first, _) = record(&client, &call).await;
@@ -259,9 +259,12 @@ async fn a_cell_that_was_accepted_under_a_verified_boot_gives_good_receipts() {
     processes::send(cell, Signal::KILL);
     until("the cell ends", || !processes::is_alive(cell)).await;
     let (second, _) = record(&client, &call).await;
-    assert_eq!(first.attestation, second.attestation);
+    assert_ne!(first.attestation, second.attestation);
     assert_ne!(first.receipt.certificates[0], second.receipt.certificates[0]);
-    assert_eq!(flaws(&rig, &second, Texts::default()), []);
+    for attestation in [first.attestation, second.attestation] {
+        let record = Record::new(second.receipt.clone(), attestation);
+        assert_eq!(flaws(&rig, &record, Texts::default()), []);
+    }
 }
 
 #[tokio::test]

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 pub enum Flaw {
     #[error("this is not a receipt, or is a damaged one (line {line}, column {column})")]
     Unreadable { line: usize, column: usize },
-    #[error("this release reads receipts up to version {RECEIPT_VERSION}, not version {0}")]
+    #[error("this release reads receipts up to version {RECEIPT_VERSION}, not {0}")]
     Version(u32),
     #[error("the reply is not UTF-8 text of at most 256 MiB")]
     NotText,
