@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import random
 import signal
 import statistics
@@ -15,7 +16,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 ROOT = Path(__file__).resolve().parent.parent
-PROGRAM = str(ROOT / "target/release/anchorite")
+PROGRAM = os.environ.get("ANCHORITE", str(ROOT / "target/release/anchorite"))
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
