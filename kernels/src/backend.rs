@@ -49,6 +49,10 @@ pub trait Backend {
     /// Takes bytes that `read_blocks` gave.
     fn write_block(&mut self, block: u32, bytes: &[u8]) -> io::Result<()>;
 
+    fn erase_block(&mut self, block: u32) -> io::Result<()>;
+
+    fn erase_shelf(&mut self, shelf: u32) -> io::Result<()>;
+
     /// Erases these blocks and shelves, and all that earlier steps left in working memory.
     fn wipe(&mut self, blocks: Range<u32>, shelves: Range<u32>) -> io::Result<()>;
 }

@@ -91,6 +91,12 @@ impl Config {
         self.heads / self.kv_heads
     }
 
+    /// About how many times the arithmetic of a first token the token at `position` takes.
+    pub fn row_cost(&self, position: usize) -> usize {
+        let weights = self.hidden * (self.qkv_width() + self.query_width() + 3 * self.intermediate);
+        1 + 2 * self.query_width() * position.min(self.window) / weights
+    }
+
     /// One block holds f16 keys and values for every layer.
     pub fn block_bytes(&self) -> usize {
         self.layers * 2 * self.kv_width() * BLOCK_TOKENS * 2

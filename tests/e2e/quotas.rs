@@ -62,7 +62,8 @@ async fn tokens_a_minute_are_counted_in_and_out() {
         ask(&rig.client(tenant), &prompt(&"x".repeat(150), 150)).await;
     }
     let answer = Direct::to(&rig, 0).await.chat(&token(&rig.keys(0)), &prompt("hi", 1)).await;
-    assert!(assert_over(&answer, "tokens a minute") > 100);
+    let wait = assert_over(&answer, "tokens a minute");
+    assert!(wait > 100 && answer.body.contains(&format!("try again in {wait} s")));
 }
 
 #[tokio::test]
@@ -79,20 +80,37 @@ async fn a_prompt_past_the_kv_quota_is_refused() {
 }
 
 #[tokio::test]
-async fn connections_are_counted_only_once_they_authenticate() {
+async fn a_reply_that_outgrows_the_kv_quota_ends_in_an_error_and_never_as_length() {
+    // Room for 256 tokens.
+    let rig = limited("quota.kv_memory = '64KiB'");
+    let (status, reply) = call(&rig.client(0), &prompt("hi", 300)).await;
+    assert_eq!((status, &reply["error"]["code"]), (400, &json!("kv_quota_exceeded")));
+    let error = choices(stream(&rig.client(0), &prompt("hi", 300)).await).await.unwrap_err();
+    assert!(error.to_string().contains("KV memory"), "{error}");
+    for (tenant, tokens) in [(0, 200), (1, 300)] {
+        let reply = ask(&rig.client(tenant), &prompt("hi", tokens)).await;
+        assert_eq!(reply["choices"][0]["finish_reason"], "length");
+    }
+}
+
+#[tokio::test]
+async fn connections_are_counted_only_once_they_authenticate_and_idle_ones_make_way() {
     let rig = limited("wipe_delay = '1m'\nquota.connections = 2");
-    let (cell, bearer) = (Direct::to(&rig, 0).await, format!("Bearer {}", token(&rig.keys(0))));
+    let (cell, token) = (Direct::to(&rig, 0).await, token(&rig.keys(0)));
+    until("the attested connection is gone", || rig.status(0)["connections"] == 0).await;
     let mut held = Vec::new();
     for _ in 0..10 {
         held.push(cell.connect().await);
     }
-    let mut answers = Vec::new();
+    let bearer = format!("Bearer {token}");
     for connection in &mut held[..3] {
-        answers.push(connection.send("GET", "/v1/models", &[("authorization", &bearer)], "").await);
+        let answer = connection.send("GET", "/v1/models", &[("authorization", &bearer)], "").await;
+        assert_eq!(answer.status, 200);
     }
-    assert_eq!([answers[0].status, answers[1].status], [200, 200]);
-    assert_over(&answers[2], "connections");
-    held.clear();
+    until("the one that was idle longest is closed", || held[0].is_closed()).await;
+    let busy = [held[1].chat(&token, &endless()).await, held[2].chat(&token, &endless()).await];
+    assert_over(&cell.chat(&token, &prompt("hi", 1)).await, "connections");
+    drop((busy, held));
     eventually("a place is free", async || rig.attested(0).await.ok()).await;
 }
 
@@ -186,7 +204,6 @@ async fn new_limits_on_requests_apply_at_once_and_stop_nothing_that_runs() {
     shows(&rig, 1, 1).await;
     streams[1].abort();
     assert_eq!(third.await.unwrap(), 200);
-    until("the refusal is counted", || rig.status(0)["refusals"]["over_quota"] == 1).await;
 }
 
 #[tokio::test]
@@ -215,13 +232,12 @@ async fn new_limits_on_connections_and_attestations_apply_at_once() {
         connection.send("GET", "/v1/models", &[("authorization", &bearer)], "").await
     };
     let mut held = [cell.connect().await, cell.connect().await];
-    for connection in &mut held {
-        assert_eq!(models(connection).await.status, 200);
-    }
+    assert_eq!(models(&mut held[0]).await.status, 200);
+    let _busy = held[1].chat(&token(&keys), &endless()).await;
     let tight = "wipe_delay = '1m'\nquota = { connections = 1, attestations_per_second = 1 }";
     change(&mut rig, tight).await;
     assert_over(&models(&mut cell.connect().await).await, "connections");
-    assert_eq!(models(&mut held[1]).await.status, 200, "those that are open stay");
+    assert_eq!(models(&mut held[0]).await.status, 200, "those that are open stay");
 
     let proof = Proof::sign(&keys, Purpose::Attest, &held[0].exporter, unix_now()).to_string();
     let mut refusals_in = async |attempts| {

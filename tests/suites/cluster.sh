@@ -23,4 +23,5 @@ wait_for "${put[@]}" "$S3_ENDPOINT/blocks" || { tail "$SCRATCH/weed.log"; exit 1
 wait_for "${put[@]}" --data ready "$S3_ENDPOINT/blocks/ready"
 
 cargo test --test e2e -- --ignored replicas::cluster::
-cargo test --test e2e -- cache:: wiping::
+cargo test --test e2e -- cache::
+cargo test --test wiping

@@ -5,11 +5,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::TenantId;
 
-/// The version of [`Claims`] that this release writes.
+/// The version of [`Claims`]. Its fields are frozen: what is new goes in [`ClaimsV2`](crate::ClaimsV2).
 pub const CLAIMS_VERSION: u32 = 1;
 
 /// Everything but `cell_key` is frozen for the boot. Other tenants are never mentioned.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Claims {
     pub version: u32,
     pub tenant: TenantId,
@@ -22,7 +23,7 @@ pub struct Claims {
     pub model: ModelClaim,
     pub isolation: Isolation,
     pub sandbox: Vec<SandboxLayer>,
-    /// How long after the tenant's last request its plaintext is gone.
+    /// How long after a request its plaintext is gone.
     pub wipe_delay_ms: u32,
     pub traffic_shaping: TrafficShaping,
     pub device: Device,
@@ -32,6 +33,7 @@ pub struct Claims {
 
 /// The model that the cell serves.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct ModelClaim {
     /// The operator's label. Only the digest identifies the model.
     pub name: String,
@@ -42,6 +44,7 @@ pub struct ModelClaim {
 
 /// The GPU that the supervisor attested at boot.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct GpuClaim {
     /// Binds the GPU's evidence into the CPU's report.
     pub evidence: Hex<32>,

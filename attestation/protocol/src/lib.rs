@@ -4,6 +4,7 @@
 
 mod binding;
 mod claims;
+mod claims_v2;
 mod identity;
 mod keys;
 mod messages;
@@ -18,9 +19,12 @@ pub use claims::{
     CLAIMS_VERSION, Claims, Device, GpuClaim, GpuMode, Isolation, ModelClaim, Platform, Precision,
     SandboxLayer, TrafficShaping, WeightPlacement,
 };
+pub use claims_v2::{ClaimsV2, NEWEST_CLAIMS_VERSION};
 pub use identity::{PublicKey, TenantId};
 pub use keys::{KvKey, TenantKeys, random};
-pub use messages::{AttestRequest, BlockCounts, KeyLease, KeyStatus, MAX_LEASE_SECONDS};
+pub use messages::{
+    AttestOffer, AttestRequest, BlockCounts, KeyLease, KeyStatus, MAX_LEASE_SECONDS,
+};
 pub use proof::{PROOF_HEADER, Proof, Purpose};
 pub use token::{Grant, MAX_USER_BYTES, Token, TokenError, bearer};
 

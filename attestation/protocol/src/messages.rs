@@ -3,12 +3,35 @@
 use anchorite_text::Hex;
 use serde::{Deserialize, Serialize};
 
+use crate::{CLAIMS_VERSION, NEWEST_CLAIMS_VERSION};
+
 /// The longest that a cell keeps a key without hearing from its tenant.
 pub const MAX_LEASE_SECONDS: u32 = 3600;
 
+/// Asks for an attestation with version 1 of the claims.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct AttestRequest {
     pub nonce: Hex<32>,
+}
+
+/// An [`AttestRequest`] that says which versions of the claims its client reads.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AttestOffer {
+    pub nonce: Hex<32>,
+    /// None at all stands for version 1.
+    #[serde(default)]
+    pub claims_versions: Vec<u32>,
+}
+
+impl AttestOffer {
+    /// Offers each version that this release reads.
+    pub fn new(nonce: Hex<32>) -> Self {
+        Self { nonce, claims_versions: (CLAIMS_VERSION..=NEWEST_CLAIMS_VERSION).collect() }
+    }
+
+    pub fn oldest_claims(&self) -> u32 {
+        self.claims_versions.iter().copied().min().unwrap_or(CLAIMS_VERSION)
+    }
 }
 
 /// Lends the KV key to a cell. It has no `Debug`.

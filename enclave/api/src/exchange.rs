@@ -30,6 +30,7 @@ pub struct Context {
 }
 
 /// What the cell must do next.
+#[derive(Clone)]
 pub enum Action {
     /// Send this JSON as one server-sent event.
     Chunk(String),
@@ -258,6 +259,12 @@ impl Exchange {
         self.runs.iter().all(|run| run.phase == Phase::Finished)
     }
 
+    /// The length of the body of a reply that is not streamed, without making it.
+    pub fn reply_bytes(&self) -> usize {
+        let deltas = self.runs.iter().map(|run| &run.choice.delta).enumerate();
+        self.envelope.length(deltas, &self.usage)
+    }
+
     /// A stream's last chunks, without `[DONE]`; otherwise the reply's one body.
     pub fn finish(self) -> Vec<String> {
         let deltas = self.runs.iter().map(|run| &run.choice.delta).enumerate();
@@ -372,6 +379,12 @@ fn finish_reason(finish: Finish) -> Result<&'static str, ApiError> {
         Finish::TooLarge => {
             let message = "The prompt needs more KV memory than this tenant may have.";
             Err(ApiError::new(400, "context_length_exceeded", message))
+        }
+        // The operator sets the quota, so this must never pass for a reply that is whole.
+        Finish::OverQuota => {
+            let message = "The reply outgrew the KV memory that this tenant may have. Shorten the \
+                           prompt, lower `max_tokens`, or ask the operator for more `kv_memory`.";
+            Err(ApiError::new(400, "kv_quota_exceeded", message))
         }
         Finish::Stop => Ok("stop"),
         Finish::Cancelled => Err(ApiError::engine("gave up on the request")),

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anchorite_protocol::{AttestRequest, Binding, Hex};
+use anchorite_protocol::{AttestOffer, Binding, Hex};
 use anchorite_wire::{
     control::{AttestOutcome, FromCell, UNSIGNED_ATTESTATIONS},
     host::Quota,
@@ -65,14 +65,17 @@ pub async fn answer(
     exporter: Hex<32>,
     signed: bool,
 ) -> Result<Response, Failure> {
-    let AttestRequest { nonce } =
+    let offer: AttestOffer =
         http::read_json(request, r#"{"nonce": "64 hexadecimal digits"}"#).await?;
     let over_quota = || Failure::over_quota("attestations a second", Duration::ZERO);
     if !cell.attestations.lane(signed).budget.borrow_mut().take(Instant::now()) {
         return Err(over_quota());
     }
     let (reply, answer) = oneshot::channel();
-    task::spawn_local(ask(cell.clone(), Binding { nonce, exporter }, signed, reply));
+    let (binding, oldest_claims) =
+        (Binding { nonce: offer.nonce, exporter }, offer.oldest_claims());
+    let request = FromCell::Attest { binding, oldest_claims, signed };
+    task::spawn_local(ask(cell.clone(), request, signed, reply));
     match answer.await {
         Ok((AttestOutcome::Done, attestation)) => Ok(http::json(attestation)),
         Ok((AttestOutcome::OverQuota, _)) => Err(over_quota()),
@@ -83,7 +86,7 @@ pub async fn answer(
 /// A task of its own, so that the turn is held until the supervisor answers even if the client leaves.
 async fn ask(
     cell: Rc<Cell>,
-    binding: Binding,
+    request: FromCell,
     signed: bool,
     client: oneshot::Sender<(AttestOutcome, Bytes)>,
 ) -> Option<()> {
@@ -94,6 +97,6 @@ async fn ask(
     }
     let (reply, answer) = oneshot::channel();
     lane.waiting.replace(Some(reply));
-    cell.supervisor.send(FromCell::Attest { binding, signed }).await.ok()?;
+    cell.supervisor.send(request).await.ok()?;
     client.send(answer.await.ok()?).ok()
 }

@@ -14,7 +14,10 @@ use std::{
 };
 
 use anchorite_protocol::{EXPORTER_LABEL, Hex};
-use hyper::service::service_fn;
+use hyper::{
+    header::{CONNECTION, HeaderValue},
+    service::service_fn,
+};
 use hyper_util::{rt::TokioIo, server::conn::auto};
 use rustls::ServerConfig;
 use tokio::{
@@ -28,8 +31,9 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::{
     Cell,
-    http::{Failure, Request, WRITE_WAIT},
+    http::{Failure, Request, Response, WRITE_WAIT},
     routes,
+    wiping_io::WipingIo,
 };
 
 /// Past this many connections that have not authenticated, the oldest is closed.
@@ -43,7 +47,8 @@ const MAX_HEADER_BYTES: usize = 32 << 10;
 pub struct Connections {
     tls: TlsAcceptor,
     strangers: RefCell<VecDeque<Weak<Connection>>>,
-    trusted: Value<u16>,
+    /// Those that count against the quota.
+    trusted: RefCell<Vec<Rc<Connection>>>,
     /// Each open connection holds a receiver.
     draining: watch::Sender<bool>,
     last_closed: Value<Instant>,
@@ -54,7 +59,7 @@ impl Connections {
         Self {
             tls: Arc::new(tls).into(),
             strangers: RefCell::default(),
-            trusted: Value::new(0),
+            trusted: RefCell::default(),
             draining: watch::Sender::new(false),
             last_closed: Value::new(Instant::now()),
         }
@@ -65,8 +70,8 @@ impl Connections {
     }
 
     /// How many have authenticated.
-    pub fn trusted(&self) -> u16 {
-        self.trusted.get()
+    pub fn trusted(&self) -> u32 {
+        self.trusted.borrow().len() as u32
     }
 
     pub fn is_draining(&self) -> bool {
@@ -88,7 +93,10 @@ pub struct Connection {
     trusted: Value<bool>,
     /// Whether it has carried more than attestation.
     used: Value<bool>,
+    /// Whether it has got as far as the API. Until then its client is still setting it up.
+    served: Value<bool>,
     speaks_http1: Value<bool>,
+    buffer_grown: Rc<Value<bool>>,
     /// Authenticated requests that are running. Only they hold off the deadline.
     running: Value<usize>,
     deadline: Value<Instant>,
@@ -103,21 +111,39 @@ impl Drop for Running {
         self.0.running.update(|running| running - 1);
         let wait = if self.0.used.get() { self.0.cell.linger() } else { GREETING_WAIT };
         self.0.set_deadline(Instant::now() + wait);
+        self.0.cell.stack_used.notify_one();
     }
 }
 
 impl Connection {
-    /// Counts the connection as the tenant's, once it has shown a token or a proof.
-    fn trust(&self) -> Result<(), Failure> {
-        let count = &self.cell.connections.trusted;
-        if !self.trusted.get() {
-            if count.get() >= self.cell.gate.quota().connections {
-                return Err(Failure::over_quota("connections", Duration::ZERO));
-            }
-            count.update(|count| count + 1);
-            self.trusted.set(true);
+    /// Counts the connection as the tenant's, once it has shown a token or a proof. Over the
+    /// quota, those that have been idle longest make way.
+    fn trust(self: &Rc<Self>) -> Result<(), Failure> {
+        let mut all = self.cell.connections.trusted.borrow_mut();
+        if all.iter().any(|other| Rc::ptr_eq(other, self)) {
+            return Ok(());
         }
+        let excess = (all.len() + 1).saturating_sub(self.cell.gate.quota().connections.into());
+        let is_idle = |other: &Self| other.served.get() && other.running.get() == 0;
+        if all.iter().filter(|other| is_idle(other)).count() < excess {
+            return Err(Failure::over_quota("connections", Duration::ZERO));
+        }
+        all.sort_by_key(|other| (!is_idle(other), other.deadline.get()));
+        all.drain(..excess).for_each(|idle| idle.set_deadline(Instant::now()));
+        all.push(self.clone());
+        self.trusted.set(true);
         Ok(())
+    }
+
+    pub fn has_served(&self) {
+        self.served.set(true);
+    }
+
+    /// A buffer that cannot be wiped in place must not be held by a later request.
+    pub fn close_if_unwipeable(&self, response: &mut Response) {
+        if self.speaks_http1.get() && self.buffer_grown.get() {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
     }
 
     pub fn begin_request(self: &Rc<Self>) -> Result<Running, Failure> {
@@ -153,7 +179,9 @@ pub fn accept(cell: &Rc<Cell>, socket: OwnedFd) {
         cell: cell.clone(),
         trusted: Value::new(false),
         used: Value::new(false),
+        served: Value::new(false),
         speaks_http1: Value::new(false),
+        buffer_grown: Rc::default(),
         running: Value::new(0),
         deadline: Value::new(Instant::now() + GREETING_WAIT),
         changed: Notify::new(),
@@ -178,7 +206,8 @@ async fn live(
     let spare = socket.try_clone()?;
     let served = Box::pin(serve(&connection, socket, draining)).await.unwrap_or(false);
     let cell = &connection.cell;
-    cell.connections.trusted.update(|count| count - u16::from(connection.trusted.replace(false)));
+    cell.connections.trusted.borrow_mut().retain(|other| !Rc::ptr_eq(other, &connection));
+    connection.trusted.set(false);
     cell.connections.last_closed.set(Instant::now());
     cell.stack_used.notify_one();
     if served {
@@ -196,8 +225,9 @@ async fn serve(
     socket: net::TcpStream,
     mut draining: watch::Receiver<bool>,
 ) -> io::Result<bool> {
+    let socket = WipingIo { inner: TcpStream::from_std(socket)?, grown: Rc::default() };
     let tls = tokio::select! {
-        tls = connection.cell.connections.tls.accept(TcpStream::from_std(socket)?) => tls?,
+        tls = connection.cell.connections.tls.accept(socket) => tls?,
         () = connection.expired() => return Ok(false),
     };
     let exporter = tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None);
@@ -211,6 +241,7 @@ async fn serve(
         let answer = routes::answer(connection.clone(), exporter, request);
         async { Ok::<_, Infallible>(answer.await) }
     });
+    let tls = WipingIo { inner: tls, grown: connection.buffer_grown.clone() };
     let mut http = pin!(builder.serve_connection(TokioIo::new(tls), service));
     let mut farewell = pin!(async {
         let _ = draining.wait_for(|draining| *draining).await;

@@ -1,11 +1,11 @@
 //! Asks for an engine when there is work, and gives it back when there is none.
-//! An engine is never reused, so ending it is what wipes the tenant's tokens and live KV.
+//! An engine is never reused, so ending it wipes all that it has not yet wiped by itself.
 
 use std::{cell::Cell as Value, collections::HashMap, io, os::fd::OwnedFd, rc::Rc};
 
 use anchorite_wire::{
     control::{FromCell, Urgency},
-    engine::{Event, Finish, FromEngine, Job, JobId, JobSpec, ToEngine},
+    engine::{Event, Finish, FromEngine, Job, JobId, JobSpec, Owner, ToEngine},
     link::{Link, Outbox},
     socket::Packet,
 };
@@ -45,14 +45,14 @@ impl Engine {
         (Self { commands, next_job: Value::new(0), leased: watch::Sender::new(false) }, receiver)
     }
 
-    pub fn submit(&self, scope: [u8; 32], specs: Vec<JobSpec>) -> Jobs {
+    pub fn submit(&self, user: u64, scope: [u8; 32], specs: Vec<JobSpec>) -> Jobs {
         let (listener, events) = mpsc::unbounded_channel();
         let (first, count) = (self.next_job.get(), specs.len() as u64);
         self.next_job.set(first + count);
+        let owner = Owner { user, request: first };
         for (id, spec) in (first..).zip(specs) {
-            let _ = self
-                .commands
-                .send(Command::Submit(Box::new(Job { id, scope, spec }), listener.clone()));
+            let job = Box::new(Job { id, scope, owner, spec });
+            let _ = self.commands.send(Command::Submit(job, listener.clone()));
         }
         Jobs { commands: self.commands.clone(), first, count, events }
     }
@@ -94,6 +94,11 @@ impl Jobs {
     pub async fn next(&mut self) -> Option<(usize, Event)> {
         let (job, event) = self.events.recv().await?;
         Some(((job - self.first) as usize, event?))
+    }
+
+    /// How many events have come and not been taken.
+    pub fn backlog(&self) -> usize {
+        self.events.len()
     }
 
     pub fn mask(&self, choice: usize, allowed: Vec<u32>) {

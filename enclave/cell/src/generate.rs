@@ -1,9 +1,10 @@
-//! Runs one completion request, from its body to the last byte of its reply.
+//! Runs one completion request, from its jobs to the last byte of its reply.
 
 use std::{collections::VecDeque, rc::Rc, time::Duration};
 
-use anchorite_api::{Action, Context, Exchange, MAX_BODY_BYTES, Route};
-use anchorite_protocol::{random, usage::Totals};
+use anchorite_api::{Action, Exchange, Route};
+use anchorite_protocol::usage::Totals;
+use anchorite_sys::heap_growth;
 use anchorite_wire::engine::Event;
 use bytes::Bytes;
 use tokio::{
@@ -17,13 +18,16 @@ use crate::{
     engine::Jobs,
     http::{self, Failure, Request, Response, Writer},
     lease::with_sealer,
-    receipt::{self, Witness},
-    shaping::{self, Shape},
-    text::aside,
+    prepare::{Place, Prepared, prepare},
+    queue::Stage,
+    receipt::Witness,
+    shaping,
 };
 
 /// A long reply is handed over in pieces, so that the request lasts until nearly all of it is sent.
 const PIECE_BYTES: usize = 16 << 10;
+/// What an event or a frame takes while it waits for a slow client.
+const BACKLOG_BYTES: usize = 640;
 
 /// Dropping this, as happens when the client leaves, stops the work.
 struct Generation {
@@ -31,6 +35,9 @@ struct Generation {
     exchange: Exchange,
     jobs: Jobs,
     witness: Option<Witness>,
+    place: Place,
+    /// The memory that the exchange and its jobs have taken.
+    bytes: usize,
     /// Nothing, until the engine has taken the request.
     counted: Totals,
 }
@@ -44,70 +51,60 @@ pub async fn answer(
 ) -> Result<Response, Failure> {
     let admitted = cell.gate.admit()?;
     let clock = shaping::requested_clock(request.headers())?;
-    let wants_receipt = receipt::is_wanted(request.headers())?;
-    let body = http::read_body(request, MAX_BODY_BYTES).await?;
-    let model = cell.text.model().await?;
-    let context =
-        Context { id: random(), created: cell.clock.now(), seed: u64::from_le_bytes(random()) };
-    let (bytes, thread) = (body.trim_ascii().len(), cell.gate.thread().await);
-    // The places go along, because this work cannot be stopped if the client leaves.
-    let prepare = move || {
-        let _thread = thread;
-        let mut exchange = Exchange::begin(&model, route, &body, context)?;
-        let witness = wants_receipt.then(|| Witness::new(route, context, &body));
-        exchange.first_masks().map(|masks| (exchange, masks, witness, admitted))
-    };
-    // A refused request has cost about as much to read as one that runs.
-    let (mut exchange, masks, witness, admitted) =
-        aside(prepare).await?.inspect_err(|_| cell.gate.charge(bytes / 4))?;
-
-    let mut turn = unless_draining(cell, cell.gate.turn()).await?;
-    let specs = exchange.take_jobs();
-    cell.gate.charge(specs.iter().map(|spec| spec.prompt.len()).sum());
+    let number = cell.gate.number_of(user);
+    let Prepared { exchange, jobs, masks, witness, place, bytes } =
+        prepare(cell, route, request, number, admitted).await?;
+    cell.gate.charge(jobs.iter().map(|job| job.prompt.len()).sum());
     let scope =
         with_sealer(cell, |sealer| sealer.scope(user, exchange.cache_salt().unwrap_or_default()));
-    let jobs = cell.engine.submit(scope, specs);
+    let (jobs, counted) = (cell.engine.submit(number, scope, jobs), Totals::default());
     let mut generation =
-        Generation { cell: cell.clone(), exchange, jobs, witness, counted: Totals::default() };
+        Generation { cell: cell.clone(), exchange, jobs, witness, place, bytes, counted };
     let mut chunks = generation.carry_out(masks);
     // Waiting for the first event lets an early failure have its own status.
-    chunks.extend(unless_draining(cell, generation.step()).await??.chunks);
-    cell.gate.mark_started(&mut turn);
+    chunks.extend(cell.unless_draining(generation.step(0)).await??.chunks);
+    generation.place.turn.enter(Stage::Running);
 
-    let shape = Shape(cell.start.tenant.terms.traffic_shaping);
-    if generation.exchange.streams() {
-        let (writer, response) = http::open("text/event-stream", None);
-        task::spawn_local(async move {
-            let frames = chunks.iter().flat_map(|chunk| shape.frames(Some(chunk))).collect();
-            stream(generation, frames, shape, clock, writer).await;
-            drop((running, admitted, turn));
-        });
-        return Ok(response);
+    if !generation.exchange.streams() {
+        return whole(generation, running).await;
     }
+    let (writer, response) = http::open("text/event-stream", None);
+    let frames = chunks.iter().flat_map(|chunk| cell.shape().frames(Some(chunk))).collect();
+    task::spawn_local(async move {
+        stream(generation, frames, clock, writer).await;
+        drop(running);
+    });
+    Ok(response)
+}
+
+async fn whole(mut generation: Generation, running: Running) -> Result<Response, Failure> {
     while !generation.exchange.is_done() {
-        generation.step().await?;
+        generation.step(0).await?;
     }
-    let (reply, receipt) = generation.finish();
-    let mut body = shape.body(reply.concat(), receipt);
+    let Generation { cell, exchange, mut witness, place, bytes, counted, .. } = generation;
+    // With log probabilities the JSON is many times the size of what it is made from.
+    let (mut place, (size, exchange)) = place.aside(|| (exchange.reply_bytes(), exchange)).await?;
+    place.turn.hold(bytes + 2 * size.next_power_of_two())?;
+    let write = move || {
+        let mut chunks = exchange.finish();
+        witness.iter_mut().for_each(|witness| witness.see(&chunks));
+        (chunks.pop().unwrap_or_default(), witness)
+    };
+    let (Place { mut turn, admitted }, (json, witness)) = place.aside(write).await?;
+    let mut body = cell.shape().body(json, witness.map(|witness| witness.sign(&cell, counted)));
+    turn.hold(body.len())?;
+    turn.enter(Stage::Sending);
+    drop(admitted);
+
     let (writer, response) = http::open("application/json", Some(body.len()));
     task::spawn_local(async move {
         while !body.is_empty()
             && writer.write(body.split_to(PIECE_BYTES.min(body.len()))).await.is_some()
         {}
         writer.finish().await;
-        drop(running);
+        drop((running, turn));
     });
     Ok(response)
-}
-
-/// A request that no engine has taken might not finish in the time that a drain leaves, and it
-/// loses nothing by starting elsewhere.
-async fn unless_draining<T>(cell: &Cell, wait: impl Future<Output = T>) -> Result<T, Failure> {
-    tokio::select! {
-        biased;
-        () = cell.connections.drain_begins() => Err(Failure::draining()),
-        outcome = wait => Ok(outcome),
-    }
 }
 
 struct Step {
@@ -116,8 +113,8 @@ struct Step {
 }
 
 impl Generation {
-    /// Safe to cancel.
-    async fn step(&mut self) -> Result<Step, Failure> {
+    /// Safe to cancel. `unsent` frames are waiting for the client.
+    async fn step(&mut self, unsent: usize) -> Result<Step, Failure> {
         let lost = || {
             Failure::unavailable(
                 "engine_failed",
@@ -127,20 +124,14 @@ impl Generation {
         let (choice, event) = self.jobs.next().await.ok_or_else(lost)?;
         let was_token = matches!(event, Event::Token(_));
         self.cell.gate.charge(was_token.into());
-        let actions = self.exchange.on_event(choice, event)?;
+        // What crosses into and out of the exchange is a copy, so that the measure stays exact.
+        let (made, grown) = heap_growth(|| self.exchange.on_event(choice, event.clone()));
+        let actions = made.clone()?;
+        self.bytes = self.bytes.saturating_add_signed(grown + heap_growth(|| drop(made)).1);
         self.cell.tally.grow(self.counted, self.exchange.usage());
         self.counted = self.exchange.usage();
+        self.place.turn.hold(self.bytes + BACKLOG_BYTES * (unsent + self.jobs.backlog()))?;
         Ok(Step { chunks: self.carry_out(actions), was_token })
-    }
-
-    /// The last chunks or the whole reply, and the receipt if one was asked for.
-    fn finish(self) -> (Vec<String>, Option<String>) {
-        let chunks = self.exchange.finish();
-        let receipt = self.witness.map(|mut witness| {
-            witness.see(&chunks);
-            witness.sign(&self.cell, self.counted)
-        });
-        (chunks, receipt)
     }
 
     /// Returns the chunks for the client.
@@ -163,10 +154,10 @@ impl Generation {
 async fn stream(
     mut generation: Generation,
     mut frames: VecDeque<Bytes>,
-    shape: Shape,
     clock: Option<Duration>,
     client: Writer,
 ) -> Option<()> {
+    let shape = generation.cell.shape();
     let mut ticks = time::interval(clock.unwrap_or(Duration::from_secs(1)));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     let last_event = loop {
@@ -176,16 +167,20 @@ async fn stream(
             client.write(frame).await?;
         }
         if generation.exchange.is_done() {
-            let (chunks, receipt) = generation.finish();
+            let chunks = generation.exchange.finish();
             frames.extend(chunks.iter().flat_map(|chunk| shape.frames(Some(chunk))));
-            frames.extend(receipt.iter().flat_map(|receipt| shape.receipt_frames(receipt)));
+            if let Some(mut witness) = generation.witness {
+                witness.see(&chunks);
+                let receipt = witness.sign(&generation.cell, generation.counted);
+                frames.extend(shape.receipt_frames(&receipt));
+            }
             break "[DONE]".into();
         }
         tokio::select! {
             biased;
             () = client.abandoned() => return None,
             _ = ticks.tick(), if clock.is_some() => client.write(frames.pop_front().unwrap_or_else(shaping::filler)).await?,
-            step = generation.step() => match step {
+            step = generation.step(frames.len()) => match step {
                 // A token whose text is held back must look like any other.
                 Ok(step) if step.was_token && step.chunks.is_empty() => frames.extend(shape.frames(None)),
                 Ok(step) => frames.extend(step.chunks.iter().flat_map(|chunk| shape.frames(Some(chunk)))),
@@ -196,6 +191,8 @@ async fn stream(
             },
         }
     };
+    // After an error the engine must not work on while a slow client reads.
+    drop(generation.jobs);
     frames.extend(shape.frames(Some(&last_event)));
     for frame in frames {
         if clock.is_some() {

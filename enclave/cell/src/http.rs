@@ -10,7 +10,7 @@ use std::{
 use anchorite_api::ApiError;
 use anchorite_protocol::DRAINING_HEADER;
 use bytes::Bytes;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::BodyExt;
 use hyper::{
     StatusCode,
     body::{Body as _, Frame, Incoming},
@@ -18,6 +18,8 @@ use hyper::{
 };
 use serde::de::DeserializeOwned;
 use tokio::{sync::mpsc, time};
+
+use crate::{memory::Charge, shaping::Shape};
 
 pub type Request = hyper::Request<Incoming>;
 pub type Response = hyper::Response<Body>;
@@ -99,12 +101,17 @@ impl Failure {
     }
 
     pub fn over_quota(quota: &str, wait: Duration) -> Self {
-        let message = format!("the tenant is over its quota of {quota}; try again shortly");
+        let seconds = whole_seconds(wait);
+        let message = format!("the tenant is over its quota of {quota}; try again in {seconds} s");
         Self { retry_after: Some(wait), ..Self::new(429, "rate_limit_exceeded", message) }
     }
 
     pub fn unavailable(code: &'static str, message: &str) -> Self {
         Self { retry_after: Some(Duration::ZERO), ..Self::new(503, code, message) }
+    }
+
+    pub fn internal() -> Self {
+        Self::new(500, "internal_error", "the request could not be prepared")
     }
 
     /// Only for a request that has not started.
@@ -113,11 +120,11 @@ impl Failure {
         Self { draining: true, ..Self::unavailable("draining", message) }
     }
 
-    pub fn into_response(self) -> Response {
-        let mut response = json(self.error.to_json());
+    pub fn into_response(self, shape: Shape) -> Response {
+        let mut response = json(shape.body(self.error.to_json(), None));
         *response.status_mut() =
             StatusCode::from_u16(self.error.status()).unwrap_or(StatusCode::BAD_REQUEST);
-        let seconds = self.retry_after.map(|wait| wait.as_secs() + 1);
+        let seconds = self.retry_after.map(whole_seconds);
         response.headers_mut().extend(seconds.map(|seconds| (header::RETRY_AFTER, seconds.into())));
         if self.draining {
             response.headers_mut().insert(DRAINING_HEADER, HeaderValue::from_static("true"));
@@ -127,24 +134,49 @@ impl Failure {
     }
 }
 
-pub async fn read_body(request: Request, limit: usize) -> Result<Bytes, Failure> {
+fn whole_seconds(wait: Duration) -> u64 {
+    wait.as_secs() + 1
+}
+
+/// A body that may be large is charged as it comes.
+pub async fn read_body(
+    request: Request,
+    limit: usize,
+    mut memory: Option<&mut Charge>,
+) -> Result<Vec<u8>, Failure> {
     let too_large =
         || Failure::new(413, "request_too_large", format!("the body is larger than {limit} bytes"));
-    if request.body().size_hint().lower() > limit as u64 {
+    let mut incoming = request.into_body();
+    let announced = incoming.size_hint().lower();
+    if announced > limit as u64 {
         return Err(too_large());
     }
-    match time::timeout(BODY_WAIT, Limited::new(request.into_body(), limit).collect()).await {
-        Ok(Ok(body)) => Ok(body.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-        Ok(Err(_)) => Err(Failure::new(400, "incomplete_body", "the body ended early")),
-        Err(_) => {
-            Err(Failure::new(408, "request_timeout", "the body did not arrive within a minute"))
+    let read = async {
+        let mut body = Vec::new();
+        while let Some(frame) = incoming.frame().await {
+            let frame =
+                frame.map_err(|_| Failure::new(400, "incomplete_body", "the body ended early"))?;
+            let Ok(piece) = frame.into_data() else { continue };
+            let length = body.len() + piece.len();
+            if length > limit {
+                return Err(too_large());
+            } else if length > body.capacity() {
+                let fits = length <= announced as usize;
+                let capacity = if fits { announced as usize } else { length.next_power_of_two() };
+                memory.as_mut().map(|memory| memory.resize(capacity)).transpose()?;
+                body.reserve_exact(capacity - body.len());
+            }
+            body.extend_from_slice(&piece);
         }
-    }
+        Ok(body)
+    };
+    time::timeout(BODY_WAIT, read).await.unwrap_or_else(|_| {
+        Err(Failure::new(408, "request_timeout", "the body did not arrive within a minute"))
+    })
 }
 
 /// Reads one of Anchorite's own small messages. `shape` is shown if it does not parse.
 pub async fn read_json<T: DeserializeOwned>(request: Request, shape: &str) -> Result<T, Failure> {
-    serde_json::from_slice(&read_body(request, 1024).await?)
+    serde_json::from_slice(&read_body(request, 1024, None).await?)
         .map_err(|_| Failure::new(400, "invalid_body", format!("the body must be {shape}")))
 }

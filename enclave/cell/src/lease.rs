@@ -63,7 +63,7 @@ pub fn with_sealer<T>(cell: &Cell, work: impl FnOnce(&Sealer) -> T) -> T {
     work(&Sealer::new(cell.lease.held.borrow().key.expose(), &origin))
 }
 
-/// Leases run on the monotonic clock, which the host cannot set.
+/// Leases run on the monotonic clock, which the host cannot set back. On SEV-SNP it can slow it.
 pub async fn expire(cell: Rc<Cell>) {
     loop {
         let expires = cell.lease.held.borrow().expires;
@@ -113,5 +113,6 @@ pub async fn answer(cell: &Cell, request: Request) -> Result<Response, Failure> 
         host_storage: held.reach == Reach::Host,
         blocks: cell.blocks.counts(),
     };
-    Ok(http::json(serde_json::to_vec(&status).unwrap_or_default()))
+    let status = serde_json::json!(status).to_string();
+    Ok(http::json(cell.shape().body(status, None)))
 }

@@ -9,6 +9,9 @@ mod engine;
 mod generate;
 mod http;
 mod lease;
+mod memory;
+mod prepare;
+mod queue;
 mod quota;
 mod receipt;
 mod routes;
@@ -17,6 +20,7 @@ mod shaping;
 mod tally;
 mod text;
 mod tls;
+mod wiping_io;
 
 use std::{
     io,
@@ -36,7 +40,8 @@ use tokio::{sync::Notify, task, time};
 
 use crate::{
     attest::Attestations, auth::Clock, blocks::Blocks, connection::Connections, engine::Engine,
-    lease::Lease, quota::Gate, tally::Tally, text::Text, tls::Identity,
+    http::Failure, lease::Lease, quota::Gate, shaping::Shape, tally::Tally, text::Text,
+    tls::Identity,
 };
 
 /// How long an ending cell has to seal its last blocks. The supervisor waits a second longer.
@@ -68,6 +73,20 @@ impl Cell {
     /// How long plaintext is kept for a next request. The rest of the wipe delay is for wiping.
     fn linger(&self) -> Duration {
         self.start.tenant.terms.wipe_delay() * 3 / 5
+    }
+
+    fn shape(&self) -> Shape {
+        Shape(self.start.tenant.terms.traffic_shaping)
+    }
+
+    /// A request that no engine has taken might not finish in the time that a drain leaves, and
+    /// it loses nothing by starting elsewhere.
+    async fn unless_draining<T>(&self, wait: impl Future<Output = T>) -> Result<T, Failure> {
+        tokio::select! {
+            biased;
+            () = self.connections.drain_begins() => Err(Failure::draining()),
+            outcome = wait => Ok(outcome),
+        }
     }
 }
 

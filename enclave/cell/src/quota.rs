@@ -2,69 +2,38 @@
 
 use std::{
     cell::{Cell as Value, RefCell},
+    hash::{BuildHasher, RandomState},
     rc::Rc,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anchorite_protocol::{TrafficShaping, usage::Totals};
 use anchorite_wire::{host::Quota, rate::Bucket};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::http::Failure;
+use crate::{
+    http::Failure,
+    memory::{Budget, Charge},
+    queue::{Queue, Stage},
+};
 
-/// A cell computes outside the fair share, so it may prepare only this many requests at once.
-const PREPARING: usize = 2;
 const MINUTE: Duration = Duration::from_secs(60);
 
 /// A request's place, queued or running. The gate counts the clones that it has given out.
 #[derive(Clone, Default)]
-pub struct Admitted(Arc<()>);
+pub struct Admitted(Rc<()>);
 
 pub struct Gate {
     quota: Value<Quota>,
     admitted: Admitted,
-    turns: Rc<Turns>,
-    preparing: Arc<Semaphore>,
+    pub queue: Rc<Queue>,
+    bodies: Rc<Budget>,
+    users: RandomState,
     tokens: RefCell<Option<Bucket>>,
     /// The host can time refusals and the cell's end, so tokens are charged only in whole steps.
     step: u64,
     /// Less than a step. `None` until a token is counted.
     uncharged: Value<Option<u64>>,
     full_since: Value<Option<Instant>>,
-    /// Counts the turns whose request an engine has taken.
-    started: Rc<()>,
-}
-
-struct Turns {
-    free: Semaphore,
-    /// Turns that are taken, and that a lower quota has since done away with.
-    excess: Value<usize>,
-}
-
-/// The right to run.
-pub struct Turn {
-    turns: Rc<Turns>,
-    _started: Option<Rc<()>>,
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        self.turns.add(1);
-    }
-}
-
-impl Turns {
-    fn add(&self, turns: usize) {
-        let settled = turns.min(self.excess.get());
-        self.excess.update(|excess| excess - settled);
-        self.free.add_permits(turns - settled);
-    }
-
-    fn remove(&self, turns: usize) {
-        let taken = turns - self.free.forget_permits(turns);
-        self.excess.update(|excess| excess + taken);
-    }
 }
 
 fn turns(quota: Quota) -> usize {
@@ -80,13 +49,13 @@ impl Gate {
         Self {
             quota: Value::new(quota),
             admitted: Admitted::default(),
-            turns: Rc::new(Turns { free: Semaphore::new(turns(quota)), excess: Value::new(0) }),
-            preparing: Arc::new(Semaphore::new(PREPARING)),
+            queue: Queue::new(turns(quota)),
+            bodies: Budget::for_bodies(),
+            users: RandomState::new(),
             tokens: RefCell::new(quota.tokens_per_minute.map(full_bucket)),
             step: if shaping == TrafficShaping::None { 1 } else { Totals::TOKEN_STEP },
             uncharged: Value::new(None),
             full_since: Value::new(None),
-            started: Rc::default(),
         }
     }
 
@@ -95,9 +64,8 @@ impl Gate {
     }
 
     pub fn set_quota(&self, quota: Quota) {
-        let (before, after) = (turns(self.quota.replace(quota)), turns(quota));
-        self.turns.add(after.saturating_sub(before));
-        self.turns.remove(before.saturating_sub(after));
+        self.quota.set(quota);
+        self.queue.set_most_turns(turns(quota));
         match (&mut *self.tokens.borrow_mut(), quota.tokens_per_minute) {
             (Some(bucket), Some(tokens)) => bucket.resize(tokens, MINUTE, Instant::now()),
             (bucket, tokens) => *bucket = tokens.map(full_bucket),
@@ -115,19 +83,13 @@ impl Gate {
         Ok(self.admitted.clone())
     }
 
-    pub async fn thread(&self) -> Option<OwnedSemaphorePermit> {
-        self.preparing.clone().acquire_owned().await.ok()
+    pub fn room_for_body(&self) -> Charge {
+        self.bodies.charge(0)
     }
 
-    /// Waits in the queue, in order of arrival.
-    pub async fn turn(&self) -> Turn {
-        self.turns.free.acquire().await.expect("the semaphore is never closed").forget();
-        Turn { turns: self.turns.clone(), _started: None }
-    }
-
-    /// Until then a request shows as queued, even if it waits only for an engine.
-    pub fn mark_started(&self, turn: &mut Turn) {
-        turn._started = Some(self.started.clone());
+    /// Stands for a user in the queue and the engine, and says nothing of the name.
+    pub fn number_of(&self, user: &str) -> u64 {
+        self.users.hash_one(user)
     }
 
     /// A request that was admitted runs to its end, and later ones wait out any debt.
@@ -153,22 +115,17 @@ impl Gate {
     }
 
     pub fn running_and_queued(&self) -> (u32, u32) {
-        let running = Rc::strong_count(&self.started) - 1;
+        let running = self.queue.count(Stage::Running);
         (running as u32, self.admitted().saturating_sub(running) as u32)
     }
 
     fn admitted(&self) -> usize {
-        Arc::strong_count(&self.admitted.0) - 1
+        Rc::strong_count(&self.admitted.0) - 1
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::{
-        pin::pin,
-        task::{Context, Poll, Waker},
-    };
-
     use super::*;
 
     fn running_at_once(concurrent_requests: u16) -> Quota {
@@ -201,27 +158,5 @@ mod tests {
             [12, 24],
             "the control"
         );
-    }
-
-    #[test]
-    fn however_the_quota_changes_a_turn_is_given_exactly_when_fewer_run_than_it_allows() {
-        let (gate, mut rng) =
-            (Gate::new(running_at_once(3), TrafficShaping::None), fastrand::Rng::with_seed(1));
-        let mut running = Vec::new();
-        for _ in 0..5000 {
-            match rng.u8(..4) {
-                0 => gate.set_quota(running_at_once(rng.u16(1..8))),
-                1 => drop(running.pop()),
-                _ => {
-                    let turn = pin!(gate.turn()).poll(&mut Context::from_waker(Waker::noop()));
-                    assert_eq!(turn.is_ready(), running.len() < turns(gate.quota()));
-                    if let Poll::Ready(mut turn) = turn {
-                        gate.mark_started(&mut turn);
-                        running.push(turn);
-                    }
-                }
-            }
-            assert_eq!(gate.running_and_queued().0 as usize, running.len());
-        }
     }
 }

@@ -15,10 +15,14 @@ use crate::{
 };
 
 pub async fn answer(connection: Rc<Connection>, exporter: Hex<32>, request: Request) -> Response {
-    let outcome = dispatch(&connection, exporter, request).await;
-    outcome
+    let shape = connection.cell.shape();
+    let mut response = dispatch(&connection, exporter, request)
+        .await
         .inspect_err(|failure| connection.cell.tally.refuse(failure))
-        .unwrap_or_else(Failure::into_response)
+        .unwrap_or_else(|failure| failure.into_response(shape));
+    connection.close_if_unwipeable(&mut response);
+    shape.head(&mut response);
+    response
 }
 
 async fn dispatch(
@@ -53,13 +57,15 @@ async fn dispatch(
 
     let grant = auth::token(cell, request.headers())?;
     let running = connection.begin_request()?;
+    connection.has_served();
     let name = &cell.start.model_name;
+    let json = |reply: serde_json::Value| http::json(cell.shape().body(reply.to_string(), None));
     let route = match path.trim_end_matches('/') {
         "/v1/chat/completions" => Route::Chat,
         "/v1/completions" => Route::Completions,
         "/v1/models" => {
             allow(&method, Method::GET)?;
-            return Ok(http::json(anchorite_api::models_json(name).to_string()));
+            return Ok(json(anchorite_api::models_json(name)));
         }
         other => {
             let unknown = || {
@@ -69,7 +75,7 @@ async fn dispatch(
             allow(&method, Method::GET)?;
             // SDKs escape the slash in a Hugging Face id.
             let requested = percent_encoding::percent_decode_str(requested).decode_utf8_lossy();
-            return Ok(http::json(anchorite_api::model_json(name, &requested)?.to_string()));
+            return Ok(json(anchorite_api::model_json(name, &requested)?));
         }
     };
     allow(&method, Method::POST)?;

@@ -8,15 +8,21 @@ use anchorite_protocol::{
     receipt::{RECEIPT_COMMENT, RECEIPT_MEMBER},
 };
 use bytes::Bytes;
-use hyper::HeaderMap;
+use hyper::{
+    HeaderMap,
+    header::{HeaderName, HeaderValue},
+};
 
-use crate::http::Failure;
+use crate::http::{Failure, Response};
 
 /// Room for a chunk's JSON around the longest token of common vocabularies.
 const FRAME_BYTES: usize = 512;
 const SMALLEST_BODY: usize = 1024;
 /// Room for any receipt, so that its size says nothing of the counts in it.
 const RECEIPT_BYTES: usize = 6 * FRAME_BYTES;
+/// Room for any status and the headers that go with it.
+const HEAD_BYTES: usize = 256;
+const PADDING_HEADER: &str = "anchorite-padding";
 
 #[derive(Clone, Copy)]
 pub struct Shape(pub TrafficShaping);
@@ -43,17 +49,35 @@ impl Shape {
 
     /// A reply that is not streamed grows to a power of two, and a receipt adds a fixed size.
     pub fn body(self, mut json: String, receipt: Option<String>) -> Bytes {
-        let mut size = json.len().max(SMALLEST_BODY).next_power_of_two();
-        if let Some(receipt) = receipt {
-            let member = format!("{RECEIPT_MEMBER}{receipt}");
-            size += member.len().next_multiple_of(RECEIPT_BYTES);
-            json.insert_str(json.len() - "}".len(), &member);
-        }
+        let member =
+            receipt.map(|receipt| format!("{RECEIPT_MEMBER}{receipt}")).unwrap_or_default();
+        let size = json.len().max(SMALLEST_BODY).next_power_of_two()
+            + member.len().next_multiple_of(RECEIPT_BYTES);
+        json.reserve_exact(size - json.len());
+        json.insert_str(json.len() - "}".len(), &member);
         let mut body = json.into_bytes();
         if self.0 != TrafficShaping::None {
             body.resize(size, b' ');
         }
         body.into()
+    }
+
+    /// Makes the head of a refusal as long as that of an answer.
+    pub fn head(self, response: &mut Response) {
+        if self.0 == TrafficShaping::None {
+            return;
+        }
+        let line = |(name, value): (&HeaderName, &HeaderValue)| {
+            name.as_str().len() + value.len() + ": \r\n".len()
+        };
+        let reason = response.status().canonical_reason().unwrap_or_default();
+        let unpadded = reason.len() + response.headers().iter().map(line).sum::<usize>();
+        let padding = "X".repeat(HEAD_BYTES - unpadded % HEAD_BYTES);
+        if let Ok(mut padding) = HeaderValue::try_from(padding) {
+            // Or HTTP/2 would send only an index for it.
+            padding.set_sensitive(true);
+            response.headers_mut().insert(PADDING_HEADER, padding);
+        }
     }
 }
 

@@ -43,6 +43,6 @@ pub async fn report(cell: &Cell) -> io::Result<()> {
         cell.supervisor.send(FromCell::Used(used)).await?;
     }
     let (running, queued) = cell.gate.running_and_queued();
-    let (connections, refusals) = (cell.connections.trusted().into(), cell.tally.refusals.take());
+    let (connections, refusals) = (cell.connections.trusted(), cell.tally.refusals.take());
     cell.supervisor.send(FromCell::Pong(Load { connections, running, queued, refusals })).await
 }

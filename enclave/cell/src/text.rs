@@ -69,8 +69,5 @@ pub async fn aside<T: Send + 'static>(
         anchorite_sys::scrub_stack();
         outcome
     });
-    let outcome = finished
-        .await
-        .map_err(|_| Failure::new(500, "internal_error", "the request could not be prepared"))?;
-    Ok(*outcome)
+    finished.await.map(|outcome| *outcome).map_err(|_| Failure::internal())
 }

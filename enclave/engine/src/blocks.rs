@@ -1,6 +1,6 @@
 //! Who holds which KV block, and which full blocks can be found again. It touches no tensors.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, ops::Range, time::Instant};
 
 use anchorite_wire::engine::BlockKey;
 
@@ -14,6 +14,15 @@ struct Block {
     published: u64,
 }
 
+/// What a block holds when it is allocated.
+pub enum Contents {
+    Nothing,
+    /// Another sequence's KV, to be erased.
+    Stale,
+    /// The same, but to be exported first.
+    Unexported(BlockKey),
+}
+
 #[derive(Default)]
 pub struct Blocks {
     /// Pools that share a backend have ranges of ids that do not overlap.
@@ -22,9 +31,11 @@ pub struct Blocks {
     /// Grows only when no earlier block is free, so that memory follows need.
     blocks: Vec<Block>,
     free: Vec<u32>,
+    /// Free too, but not yet erased.
+    stale: Vec<u32>,
     by_digest: BTreeMap<[u8; 32], u32>,
-    /// Full blocks that nobody holds, oldest first.
-    idle: BTreeMap<u64, u32>,
+    /// Full blocks that nobody holds, and since when, oldest first.
+    idle: BTreeMap<u64, (u32, Instant)>,
     /// Full blocks that the cell has not seen, parents first.
     unexported: BTreeMap<u64, (u32, BlockKey)>,
     clock: u64,
@@ -46,27 +57,30 @@ impl Blocks {
 
     /// How many blocks `allocate` can give.
     pub fn available(&self) -> usize {
-        self.capacity - self.blocks.len() + self.free.len() + self.idle.len()
+        self.capacity - self.blocks.len() + self.free.len() + self.stale.len() + self.idle.len()
     }
 
-    /// A block to write, and the key to export its present contents under first, if any.
-    pub fn allocate(&mut self) -> Option<(u32, Option<BlockKey>)> {
-        let id = if let Some(id) = self.free.pop() {
-            id
+    pub fn allocate(&mut self) -> Option<(u32, Contents)> {
+        let (id, contents) = if let Some(id) = self.free.pop() {
+            (id, Contents::Nothing)
+        } else if let Some(id) = self.stale.pop() {
+            (id, Contents::Stale)
         } else if self.blocks.len() < self.capacity {
             self.blocks.push(Block::default());
-            self.first + self.blocks.len() as u32 - 1
+            (self.first + self.blocks.len() as u32 - 1, Contents::Nothing)
         } else {
-            self.idle.pop_first()?.1
+            let (_, (id, _)) = self.idle.pop_first()?;
+            (id, self.unpublish(id).map_or(Contents::Stale, Contents::Unexported))
         };
-        let old = std::mem::replace(
-            &mut self.blocks[(id - self.first) as usize],
-            Block { holders: 1, ..Block::default() },
-        );
-        if let Some(key) = old.key {
-            self.by_digest.remove(&key.digest);
-        }
-        Some((id, self.unexported.remove(&old.published).map(|(_, key)| key)))
+        self.blocks[(id - self.first) as usize].holders = 1;
+        Some((id, contents))
+    }
+
+    /// Forgets what an idle block holds. Returns its key if it was still to be exported.
+    fn unpublish(&mut self, id: u32) -> Option<BlockKey> {
+        let old = std::mem::take(&mut self.blocks[(id - self.first) as usize]);
+        self.by_digest.remove(&old.key?.digest);
+        self.unexported.remove(&old.published).map(|(_, key)| key)
     }
 
     /// Takes hold of the full block with this key.
@@ -101,17 +115,45 @@ impl Blocks {
         if block.holders == 0 && block.key.is_some() {
             self.clock += 1;
             block.released = self.clock;
-            self.idle.insert(self.clock, id);
+            self.idle.insert(self.clock, (id, Instant::now()));
         } else if block.holders == 0 {
-            self.free.push(id);
+            self.stale.push(id);
         }
+    }
+
+    /// When the block that has been idle longest was released.
+    pub fn idle_since(&self) -> Option<Instant> {
+        self.idle.first_key_value().map(|(_, &(_, since))| since)
+    }
+
+    /// Frees the idle blocks whose time of release is `expired`, exported or not. Returns all
+    /// the free blocks that the caller must now erase.
+    pub fn expire(&mut self, expired: impl Fn(Instant) -> bool) -> Vec<u32> {
+        while let Some(entry) = self.idle.first_entry().filter(|entry| expired(entry.get().1)) {
+            let (id, _) = entry.remove();
+            self.unpublish(id);
+            self.stale.push(id);
+        }
+        self.free.extend(&self.stale);
+        std::mem::take(&mut self.stale)
+    }
+
+    /// The time of release of the oldest idle block that is still to be exported.
+    pub fn unexported_since(&self) -> Option<Instant> {
+        let blocks =
+            self.unexported.values().map(|(id, _)| &self.blocks[(id - self.first) as usize]);
+        blocks.filter_map(|block| Some(self.idle.get(&block.released)?.1)).min()
     }
 
     pub fn has_unexported(&self) -> bool {
         !self.unexported.is_empty()
     }
 
+    /// Only idle blocks: the host can time those that it stores, and so would time the tokens
+    /// of a running job.
     pub fn take_unexported(&mut self) -> impl Iterator<Item = (u32, BlockKey)> {
-        std::iter::from_fn(|| self.unexported.pop_first().map(|(_, block)| block))
+        let Self { blocks, first, unexported, .. } = self;
+        let idle = |_: &u64, (id, _): &mut (u32, _)| blocks[(*id - *first) as usize].holders == 0;
+        unexported.extract_if(.., idle).map(|(_, block)| block)
     }
 }

@@ -1,5 +1,6 @@
 //! The serving loop: one lane for each cell, and one batch for them all.
 
+use std::time::{Duration, Instant};
 use std::{collections::VecDeque, io, sync::mpsc::SyncSender, thread};
 
 use anchorite_kernels::{Backend, Batch, MAX_OUTPUTS};
@@ -16,6 +17,15 @@ const MAX_MESSAGES: usize = 1024;
 const EXPORTS_BESIDE_A_STEP: usize = 16;
 /// Up to this many rows, a step waits for the weights more than it computes.
 const LIGHT_ROWS: usize = 4;
+/// How long a step waits for the next block of a restore.
+const RESTORE_PATIENCE: Duration = Duration::from_millis(20);
+
+/// When the loop goes on, unless a message comes first.
+enum Wake {
+    Now,
+    At(Instant),
+    Never,
+}
 
 struct Lane {
     /// Which part of the backend's blocks is this lane's.
@@ -31,6 +41,9 @@ struct Lanes<'a> {
     waiting: VecDeque<Member>,
     links_opened: u64,
     batch: Batch,
+    /// The longest of the recent steps, which is what the next is taken to need.
+    step_time: Duration,
+    stepped_at: Instant,
     /// A cell that breaks the protocol loses only its own lane. This is reported at the end.
     outcome: io::Result<()>,
 }
@@ -48,14 +61,30 @@ pub fn serve(
         joins.try_for_each(|join| door.send(join)).is_ok()
     })?;
     let (lanes, waiting, batch) = Default::default();
-    let mut all = Lanes { backend, parts, lanes, waiting, links_opened: 0, batch, outcome: Ok(()) };
-    let (mut busy, mut open) = (false, true);
+    let mut all = Lanes {
+        backend,
+        parts,
+        lanes,
+        waiting,
+        links_opened: 0,
+        batch,
+        step_time: Duration::ZERO,
+        stepped_at: Instant::now(),
+        outcome: Ok(()),
+    };
+    let (mut wake, mut open) = (Wake::Never, true);
     while open || !all.lanes.is_empty() {
-        let mut first = inbound.try_recv().ok();
-        if first.is_none() && !busy {
-            pace.rest();
-            first = inbound.recv().ok();
-        }
+        let first = inbound.try_recv().ok().or_else(|| match wake {
+            Wake::Now => None,
+            Wake::At(time) => {
+                pace.rest();
+                inbound.recv_timeout(time.saturating_duration_since(Instant::now())).ok()
+            }
+            Wake::Never => {
+                pace.rest();
+                inbound.recv().ok()
+            }
+        });
         for next in first.into_iter().chain(inbound.try_iter()).take(MAX_MESSAGES) {
             match next {
                 Inbound::Join(member) => all.waiting.push_back(member),
@@ -70,7 +99,7 @@ pub fn serve(
             }
         }
         all.seat(&sender)?;
-        busy = all.advance(&mut pace)?;
+        wake = all.advance(&mut pace)?;
     }
     all.outcome
 }
@@ -80,14 +109,15 @@ impl Lanes<'_> {
         while !self.waiting.is_empty()
             && let Some(part) =
                 (0..self.parts).find(|&part| self.lanes.iter().all(|lane| lane.part != part))
-            && let Some(Member { stream, kv_bytes, export_blocks }) = self.waiting.pop_front()
+            && let Some(Member { stream, kv_bytes, export_blocks, retention }) =
+                self.waiting.pop_front()
         {
             let (each, block_bytes) =
                 (self.backend.blocks() / self.parts, self.backend.config().block_bytes());
             let (first, count) = (part * each, each.min(kv_bytes as usize / block_bytes));
             let shelves = (part * MAX_OUTPUTS) as u32..((part + 1) * MAX_OUTPUTS) as u32;
-            let scheduler =
-                Scheduler::new(first as u32..(first + count) as u32, shelves, export_blocks);
+            let blocks = first as u32..(first + count) as u32;
+            let scheduler = Scheduler::new(blocks, shelves, export_blocks, retention);
             self.links_opened += 1;
             let link = Link::open(self.links_opened, stream, inbound, block_bytes)?;
             self.lanes.push_back(Lane { part, link, scheduler });
@@ -109,41 +139,79 @@ impl Lanes<'_> {
         Ok(())
     }
 
-    /// Does the next piece of work, and says whether there was one.
-    fn advance(&mut self, pace: &mut impl Pace) -> io::Result<bool> {
-        self.plan(pace)?;
-        let stepping = !self.batch.rows().is_empty();
-        let (mut exported, copy) = (false, self.backend.limits().blocks_in_a_copy);
-        for lane in &mut self.lanes {
-            if !lane.scheduler.has_jobs() {
-                let most = if stepping { EXPORTS_BESIDE_A_STEP } else { copy };
-                exported |=
-                    lane.scheduler.tidy(self.backend, most * usize::from(lane.link.is_clear()))?;
-            }
-            // What is already owed goes out first: the cell can then work while we do.
-            lane.link.send(lane.scheduler.take_frames());
+    /// Does the next piece of work.
+    fn advance(&mut self, pace: &mut impl Pace) -> io::Result<Wake> {
+        // A cell that does not read holds up its own jobs, rather than filling our memory.
+        for lane in self.lanes.iter_mut().filter(|lane| !lane.link.is_congested()) {
+            lane.scheduler.prepare(self.backend, pace)?;
         }
+        let busy = self.lanes.iter().any(|lane| lane.scheduler.has_jobs());
+        let exported = self.export(busy)?;
+        let pause = self.pause().filter(|_| busy);
+        let stepping = busy && pause.is_none();
+        // Nothing can be wiped during a step, so what would fall due in it goes before.
+        self.wipe(Instant::now() + if stepping { self.step_time } else { Duration::ZERO })?;
+        self.batch.clear();
         if stepping {
-            self.step(pace)?;
+            self.plan()?;
+        }
+        // What is already owed goes out first: the cell can then work while we do.
+        self.lanes.iter_mut().for_each(|lane| lane.link.send(lane.scheduler.take_frames()));
+        if !self.batch.rows().is_empty() {
+            return self.step(pace).map(|()| Wake::Now);
         } else if exported {
             pace.rest();
+            return Ok(Wake::Now);
         }
-        Ok(stepping || exported)
+        let deadlines = self.lanes.iter().filter_map(|lane| lane.scheduler.wipe_deadline());
+        Ok(deadlines.chain(pause).min().map_or(Wake::Never, Wake::At))
     }
 
-    fn plan(&mut self, pace: &mut impl Pace) -> io::Result<()> {
+    fn export(&mut self, busy: bool) -> io::Result<bool> {
+        let (mut exported, copy) = (false, self.backend.limits().blocks_in_a_copy);
+        let alone = self.lanes.len() == 1;
+        for Lane { link, scheduler, .. } in &mut self.lanes {
+            let most = match (busy, alone) {
+                (false, _) => copy * usize::from(link.is_clear()),
+                (true, false) => link.spare_blocks().min(EXPORTS_BESIDE_A_STEP),
+                (true, true) => link.spare_blocks(),
+            };
+            exported |= scheduler.export(self.backend, most)?;
+        }
+        Ok(exported)
+    }
+
+    /// Until when to put off the next step, for blocks that are on their way in or would be lost.
+    /// It is about one step's time at most, and never at another tenant's cost.
+    fn pause(&self) -> Option<Instant> {
+        let scheduler = &self.lanes.front().filter(|_| self.lanes.len() == 1)?.scheduler;
+        let now = Instant::now();
+        let restore = scheduler.restoring().map(|heard| heard + RESTORE_PATIENCE);
+        let restore = restore.map(|time| time.min(self.stepped_at + self.step_time));
+        let export = scheduler.export_deadline().filter(|&time| time <= now + self.step_time);
+        restore.max(export).filter(|&time| time > now)
+    }
+
+    fn wipe(&mut self, until: Instant) -> io::Result<()> {
+        let mut residue = false;
+        for lane in &mut self.lanes {
+            residue |= lane.scheduler.wipe(self.backend, until)?;
+        }
+        if residue {
+            self.backend.wipe(0..0, 0..0)?;
+            self.batch = Batch::default();
+            anchorite_sys::scrub_stack();
+        }
+        Ok(())
+    }
+
+    fn plan(&mut self) -> io::Result<()> {
         // Each lane in turn has the first claim on a step's room.
         self.lanes.rotate_left(usize::from(self.lanes.len() > 1));
-        self.batch.clear();
         let (mut decoding, mut chosen) = (0, 0);
         for index in 0..self.lanes.len() {
-            let Lane { link, scheduler, .. } = &mut self.lanes[index];
-            // A cell that does not read holds up its own jobs, rather than filling our memory.
-            if link.is_congested() {
-                continue;
-            }
-            scheduler.prepare(self.backend, pace)?;
-            if decoding + scheduler.decoding() <= MAX_OUTPUTS {
+            let Lane { link, scheduler, .. } = &self.lanes[index];
+            if !link.is_congested() && decoding + scheduler.decoding() <= MAX_OUTPUTS {
                 decoding += scheduler.decoding();
                 self.lanes.swap(chosen, index);
                 chosen += 1;
@@ -156,6 +224,7 @@ impl Lanes<'_> {
     }
 
     fn step(&mut self, pace: &mut impl Pace) -> io::Result<()> {
+        let began = Instant::now();
         pace.begin_step(self.batch.rows().len() <= LIGHT_ROWS);
         let mut asks = Vec::new();
         self.lanes.iter().for_each(|lane| lane.scheduler.ask(&mut asks));
@@ -165,6 +234,8 @@ impl Lanes<'_> {
             lane.scheduler.absorb(&mut answers)?;
             lane.link.send(lane.scheduler.take_frames());
         }
+        self.stepped_at = Instant::now();
+        self.step_time = (self.stepped_at - began).max(self.step_time * 7 / 8);
         Ok(())
     }
 }

@@ -4,11 +4,13 @@ mod blocks;
 mod lanes;
 mod link;
 mod outbox;
+mod prefill;
 mod sampler;
 mod scheduler;
 mod sequence;
+mod shares;
 
-use std::{io, os::unix::net::UnixStream};
+use std::{io, os::unix::net::UnixStream, time::Duration};
 
 use anchorite_kernels::Backend;
 use anchorite_kernels::cpu::{Cpu, Isa};
@@ -22,6 +24,8 @@ pub struct Settings {
     pub threads: usize,
     /// Whether to hand blocks to the cell, and ask it for missing ones.
     pub export_blocks: bool,
+    /// How long anything of a job that has ended may be kept.
+    pub retention: Duration,
 }
 
 /// How an engine gets its turns on the cores.
@@ -54,6 +58,7 @@ pub struct Member {
     /// Its own KV quota, if that is less than a lane holds.
     pub kv_bytes: u64,
     pub export_blocks: bool,
+    pub retention: Duration,
 }
 
 /// Serves one cell on the CPU, until it closes the stream.
@@ -63,9 +68,9 @@ pub fn serve(
     cell: UnixStream,
     pace: impl Pace,
 ) -> io::Result<()> {
-    let member =
-        Member { stream: cell, kv_bytes: settings.kv_bytes, export_blocks: settings.export_blocks };
-    serve_many(weights, settings.threads, (1, settings.kv_bytes), [member].into_iter(), pace)
+    let Settings { kv_bytes, threads, export_blocks, retention } = settings;
+    let member = Member { stream: cell, kv_bytes, export_blocks, retention };
+    serve_many(weights, threads, (1, kv_bytes), [member].into_iter(), pace)
 }
 
 /// As [`serve_on`], on the CPU.

@@ -3,7 +3,7 @@
 //! The serving thread never blocks on a write, so it always comes back to read. A cell that is
 //! itself stuck writing therefore cannot deadlock with it.
 
-use std::io::{self, BufReader, ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::thread::Builder;
@@ -50,7 +50,8 @@ impl Link {
             Self { number, cell: Arc::new(cell), outbound, unsent: Arc::default(), block_bytes };
         let (cell, reader) = (link.cell.clone(), inbound.clone());
         Builder::new().spawn(move || {
-            let mut cell = BufReader::new(&*cell);
+            // Unbuffered, since a buffer would keep a prompt until the next one wrote over it.
+            let mut cell = &*cell;
             loop {
                 let sent = match frame::read(&mut cell) {
                     Ok((message, payload)) => {
@@ -87,6 +88,12 @@ impl Link {
 
     pub fn is_congested(&self) -> bool {
         self.unsent.load(SeqCst) > BACKLOG_BYTES
+    }
+
+    /// How many blocks can be sent without holding up running jobs.
+    pub fn spare_blocks(&self) -> usize {
+        let spare = (BACKLOG_BYTES / 2).saturating_sub(self.unsent.load(SeqCst)) / self.block_bytes;
+        spare.max(self.is_clear().into())
     }
 
     /// Whether so little is waiting that another block would not hold up a new job's tokens.

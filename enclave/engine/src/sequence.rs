@@ -1,7 +1,9 @@
 //! One job's tokens and blocks, and what it asks about logits.
 
 use anchorite_kernels::sampling::{self, Action};
-use anchorite_wire::engine::{BLOCK_TOKENS, BlockKey, Event, Finish, Job, JobId, JobSpec, Scored};
+use anchorite_wire::engine::{
+    BLOCK_TOKENS, BlockKey, Event, Finish, Job, JobId, JobSpec, Owner, Scored,
+};
 use ring::digest::{Context, SHA256};
 
 use crate::blocks::Blocks;
@@ -17,8 +19,19 @@ pub enum Phase {
     Finished(Finish),
 }
 
+/// A job's part in one step.
+#[derive(Clone, Copy)]
+pub struct Chunk {
+    pub rows: usize,
+    pub outputs: usize,
+}
+
 pub struct Sequence {
     pub id: JobId,
+    pub owner: Owner,
+    pub chunk: Option<Chunk>,
+    /// Whether it has made room for a waiting job before.
+    pub displaced: bool,
     pub phase: Phase,
     /// The prompt, and then the reply.
     pub tokens: Vec<u32>,
@@ -36,15 +49,15 @@ pub struct Sequence {
     spec: JobSpec,
     /// The positions whose logits are still owed as `PromptToken`s.
     unscored: std::ops::Range<usize>,
-    /// The job ends when it has this many tokens.
-    limit: usize,
+    /// The job ends when it has this many tokens, and this is why.
+    limit: (usize, Finish),
     sampler: Sampler,
 }
 
 impl Sequence {
     /// A job that cannot run starts out finished. The KV pool holds `room` tokens.
     pub fn new(job: Job, vocab: usize, context: usize, room: usize) -> Self {
-        let Job { id, scope, mut spec } = job;
+        let Job { id, scope, owner, mut spec } = job;
         let tokens = std::mem::take(&mut spec.prompt);
         let sampler = Sampler::new(std::mem::take(&mut spec.sampling), &tokens);
         let known = tokens.iter().all(|&token| (token as usize) < vocab);
@@ -56,8 +69,16 @@ impl Sequence {
         } else {
             Phase::New
         };
+        // The last token chosen needs no KV.
+        let limit = match (tokens.len() + spec.max_tokens as usize).min(context) {
+            wanted if wanted > room + 1 => (room + 1, Finish::OverQuota),
+            wanted => (wanted, Finish::Length),
+        };
         let mut sequence = Self {
             id,
+            owner,
+            chunk: None,
+            displaced: false,
             phase,
             computed: 0,
             blocks: Vec::new(),
@@ -67,8 +88,7 @@ impl Sequence {
             shelved: false,
             scope,
             unscored: 0..if spec.score_prompt { tokens.len().saturating_sub(1) } else { 0 },
-            // The last token chosen needs no KV.
-            limit: (tokens.len() + spec.max_tokens as usize).min(context).min(room + 1),
+            limit,
             spec,
             tokens,
             sampler,
@@ -80,6 +100,20 @@ impl Sequence {
     /// Tokens that have no KV yet.
     pub fn pending(&self) -> usize {
         self.tokens.len() - self.computed
+    }
+
+    pub fn is_decoding(&self) -> bool {
+        self.phase == Phase::Started && self.pending() == 1
+    }
+
+    pub fn is_prefilling(&self) -> bool {
+        self.phase == Phase::Started && self.pending() > 1
+    }
+
+    /// Whether its chunk reaches past its blocks.
+    pub fn lacks_block(&self) -> bool {
+        self.chunk
+            .is_some_and(|chunk| self.blocks.len() * BLOCK_TOKENS < self.computed + chunk.rows)
     }
 
     /// Blocks still to be allocated for the tokens so far.
@@ -116,6 +150,7 @@ impl Sequence {
     pub fn release(&mut self, pool: &mut Blocks) {
         self.blocks.drain(..).rev().for_each(|block| pool.release(block));
         self.computed = 0;
+        self.chunk = None;
         self.shelved = false;
     }
 
@@ -150,8 +185,8 @@ impl Sequence {
             self.unscored.start += 1;
             return self.or_fail(answer).map(Event::PromptToken);
         }
-        if self.tokens.len() >= self.limit {
-            self.phase = Phase::Finished(Finish::Length);
+        if self.tokens.len() >= self.limit.0 {
+            self.phase = Phase::Finished(self.limit.1);
             return None;
         }
         self.shelved = self.lacks_mask();
@@ -165,8 +200,8 @@ impl Sequence {
         self.name_blocks();
         if self.spec.stop_tokens.contains(&scored.token) {
             self.phase = Phase::Finished(Finish::Stop);
-        } else if self.tokens.len() == self.limit {
-            self.phase = Phase::Finished(Finish::Length);
+        } else if self.tokens.len() == self.limit.0 {
+            self.phase = Phase::Finished(self.limit.1);
         }
         Some(Event::Token(scored))
     }

@@ -25,9 +25,10 @@ pub fn run(control: Control) -> io::Result<()> {
     let weights = descriptors.split_off(descriptors.len().min(1));
     let [door] = socket::exactly(descriptors)?;
     let members = std::iter::from_fn(move || {
-        let Packet { message: Join { kv_bytes, export_blocks }, mut descriptors, .. } =
-            socket::receive(&door).ok()?;
-        Some(Member { stream: descriptors.pop()?.into(), kv_bytes, export_blocks })
+        let Packet {
+            message: Join { kv_bytes, export_blocks, retention }, mut descriptors, ..
+        } = socket::receive(&door).ok()?;
+        Some(Member { stream: descriptors.pop()?.into(), kv_bytes, export_blocks, retention })
     });
     if device == Device::Cuda {
         let mut backend = gpu::start_engine(&control, weights, lanes, lane_bytes)?;

@@ -3,7 +3,7 @@
 use std::{cell::RefCell, sync::Arc};
 
 use anchorite_platform::Attester;
-use anchorite_protocol::{Binding, CLAIMS_VERSION, Claims, Hex, ModelClaim};
+use anchorite_protocol::{Binding, ClaimsV2, Hex, ModelClaim, NEWEST_CLAIMS_VERSION};
 use anchorite_verify::{Attestation, MAX_RELEASE_BYTES};
 use anchorite_wire::host::Tenant;
 use anyhow::Result;
@@ -31,8 +31,14 @@ impl Attestor {
     }
 
     /// The reply to a client, as JSON.
-    pub async fn attest(&self, binding: Binding, claims: &Claims, signed: bool) -> Result<Vec<u8>> {
-        let claims = serde_json::to_string(claims)?;
+    pub async fn attest(
+        &self,
+        binding: Binding,
+        claims: &ClaimsV2,
+        oldest_claims: u32,
+        signed: bool,
+    ) -> Result<Vec<u8>> {
+        let claims = claims.to_json(oldest_claims)?;
         let (attester, report_data) = (self.attester.clone(), binding.report_data(&claims));
         let _strangers_turn = if signed { None } else { Some(self.strangers_turn.lock().await) };
         let _turn = self.turn.lock().await;
@@ -60,9 +66,9 @@ impl Attestor {
     }
 }
 
-pub fn claims(appliance: &Appliance, tenant: &Tenant, cell_key: Hex<32>) -> Claims {
-    Claims {
-        version: CLAIMS_VERSION,
+pub fn claims(appliance: &Appliance, tenant: &Tenant, cell_key: Hex<32>) -> ClaimsV2 {
+    ClaimsV2 {
+        version: NEWEST_CLAIMS_VERSION,
         tenant: tenant.public_key.tenant_id(),
         cell_key,
         boot_ca: appliance.ca.fingerprint(),
@@ -74,11 +80,12 @@ pub fn claims(appliance: &Appliance, tenant: &Tenant, cell_key: Hex<32>) -> Clai
             digest: appliance.model.digest,
         },
         isolation: tenant.terms.isolation,
-        sandbox: appliance.spawner.layers().to_vec(),
+        sandbox: appliance.spawner.layers().iter().map(ToString::to_string).collect(),
         wipe_delay_ms: tenant.terms.wipe_delay().as_millis() as u32,
         traffic_shaping: tenant.terms.traffic_shaping,
         device: appliance.setup.compute.device(),
         weight_placement: appliance.setup.compute.weight_placement(),
         gpu: appliance.attestor.attester.gpu_claim(),
+        info: Default::default(),
     }
 }

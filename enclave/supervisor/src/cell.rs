@@ -2,7 +2,7 @@
 
 use std::{os::fd::OwnedFd, rc::Rc, time::Duration};
 
-use anchorite_protocol::{Binding, Claims};
+use anchorite_protocol::{Binding, ClaimsV2};
 use anchorite_wire::{
     control::{
         AttestOutcome, CellKey, CellStart, FromCell, Role, ToCell, UNSIGNED_ATTESTATIONS,
@@ -107,7 +107,7 @@ async fn start(
     appliance: &Appliance,
     tenant: Tenant,
     clock_floor: u64,
-) -> Result<(Child, Link, Claims)> {
+) -> Result<(Child, Link, ClaimsV2)> {
     let id = tenant.public_key.tenant_id();
     let post = Post {
         role: Role::Cell,
@@ -120,7 +120,8 @@ async fn start(
     let (process, link) = appliance.spawner.start(post).await?;
 
     let (cell_end, vault_end) = socket::wide_pair()?;
-    let attach = VaultOrder::Attach { tenant: id, sealed_bytes: tenant.quota.sealed_bytes };
+    let (shaping, sealed_bytes) = (tenant.terms.traffic_shaping, tenant.quota.sealed_bytes);
+    let attach = VaultOrder::Attach { tenant: id, shaping, sealed_bytes };
     // Without the vault the cell still answers, and only loses caching.
     let _ = appliance.vault.post(Packet::with_descriptors(attach, [vault_end]));
     let start = CellStart {
@@ -142,7 +143,7 @@ struct Cell<'a> {
     appliance: &'a Rc<Appliance>,
     record: &'a Record,
     process: &'a Child,
-    claims: Rc<Claims>,
+    claims: Rc<ClaimsV2>,
     outbox: Outbox<ToCell>,
     engine: mpsc::Sender<Request>,
     attestations: Bucket,
@@ -195,7 +196,9 @@ impl Cell<'_> {
         self.messages.charge(cost, Instant::now().into_std());
         let tell_engine = |request| self.engine.try_send(request).or(Err(Fault::Strayed));
         match message {
-            FromCell::Attest { binding, signed } => self.attest(binding, signed)?,
+            FromCell::Attest { binding, oldest_claims, signed } => {
+                self.attest(binding, oldest_claims, signed)?
+            }
             FromCell::WantEngine => tell_engine(Request::Want)?,
             FromCell::ReleaseEngine => tell_engine(Request::Release)?,
             FromCell::EngineSilent => tell_engine(Request::Silent)?,
@@ -217,7 +220,7 @@ impl Cell<'_> {
         let _ = self.outbox.post(ToCell::Quota(quota));
     }
 
-    fn attest(&mut self, binding: Binding, signed: bool) -> Result<(), Fault> {
+    fn attest(&mut self, binding: Binding, oldest_claims: u32, signed: bool) -> Result<(), Fault> {
         while self.attesting.try_join_next().is_some() {}
         if self.attesting.len() >= 2 {
             return Err(Fault::Strayed);
@@ -229,7 +232,7 @@ impl Cell<'_> {
             let answer = if allowed {
                 appliance
                     .attestor
-                    .attest(binding, &claims, signed)
+                    .attest(binding, &claims, oldest_claims, signed)
                     .await
                     .or(Err(AttestOutcome::HardwareFailed))
             } else {

@@ -4,7 +4,7 @@ use std::{os::fd::OwnedFd, rc::Rc, time::Duration};
 
 use anchorite_wire::{
     control::{EngineStart, Join, Pulse, Role},
-    host::{Fault, Quota, Report, Tenant},
+    host::{Fault, Report, Tenant},
     link::{Inbox, Link},
     rate::Bucket,
     socket::{self, Packet},
@@ -103,8 +103,13 @@ impl Engine {
         Ok(Rc::new(Self { door, orders, outcome }))
     }
 
-    pub async fn join(&self, quota: &Quota, cell: &OwnedFd) -> Result<Place<'_>> {
-        let join = Join { kv_bytes: quota.kv_bytes, export_blocks: quota.sealed_bytes > 0 };
+    pub async fn join(&self, tenant: &Tenant, cell: &OwnedFd) -> Result<Place<'_>> {
+        let Tenant { quota, terms, .. } = tenant;
+        let join = Join {
+            kv_bytes: quota.kv_bytes,
+            export_blocks: quota.sealed_bytes > 0,
+            retention: terms.retention(),
+        };
         let mut place = Place(self, 0);
         place.set_weight(quota.weight);
         self.door.send(Packet::with_descriptors(join, [cell.try_clone()?])).await?;

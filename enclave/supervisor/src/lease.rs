@@ -148,7 +148,7 @@ impl Lease<'_> {
             .await;
         let tie = Tie(engine_end.ok_or(Fault::Crashed)?);
         let engine = engine.or(Err(Fault::Crashed))?;
-        let mut place = engine.join(&self.tenant.quota, &tie.0).await.or(Err(Fault::Crashed))?;
+        let mut place = engine.join(&self.tenant, &tie.0).await.or(Err(Fault::Crashed))?;
         let outcome = self.watch(&engine, &mut place).await;
         drop((place, tie));
         // The cell and this task each learn of an engine's end by themselves, in either order.

@@ -267,6 +267,6 @@ async fn serve(
         drop(tenants);
     }
     reporting.abort();
-    meter::state_usage(&appliance, true).await;
+    meter::close_accounts(&appliance).await;
     Ok(outcome)
 }

@@ -7,13 +7,13 @@ use std::{
 };
 
 use anchorite_protocol::{
-    TrafficShaping,
+    CLAIMS_VERSION, TrafficShaping,
     usage::{METER_BINDING, Statement, Totals, meter_fingerprint},
 };
 use anchorite_wire::{
     control::VaultOrder,
     host::Report,
-    status::{Activity, Refusals},
+    status::{Activity, Refusals, SHAPED_INTERVAL},
 };
 use tokio::time::{self, MissedTickBehavior};
 
@@ -47,33 +47,58 @@ async fn every(period: Duration, mut work: impl AsyncFnMut()) {
     }
 }
 
-/// Reports on a fixed clock, so that the moment of a report says nothing. Never returns.
+/// Reports on fixed clocks, so that the moment of a report says nothing. Never returns.
 pub async fn keep_reporting(appliance: Rc<Appliance>) {
+    let (usage, mut ticks) = (appliance.setup.timers.usage, 0);
+    let state = async |shaped| {
+        let mut records = appliance.roster.borrow().records();
+        records.retain(|record| is_shaped(record) == shaped);
+        state_usage(&appliance, &records, false).await;
+    };
     tokio::join!(
-        every(STATUS_INTERVAL, async || report_activity(&appliance)),
-        every(appliance.setup.timers.usage, async || state_usage(&appliance, false).await),
+        every(STATUS_INTERVAL, async || {
+            report_activity(&appliance, ticks == 0);
+            ticks = (ticks + 1) % (SHAPED_INTERVAL.as_secs() / STATUS_INTERVAL.as_secs());
+        }),
+        every(usage, async || state(false).await),
+        every(usage.max(SHAPED_INTERVAL), async || state(true).await),
     );
 }
 
-fn report_activity(appliance: &Appliance) {
+/// Signs each account that was ever used, at the end of the boot.
+pub async fn close_accounts(appliance: &Appliance) {
+    let records = appliance.roster.borrow().records();
+    state_usage(appliance, &records, true).await;
+}
+
+fn is_shaped(record: &Record) -> bool {
+    record.tenant().terms.traffic_shaping != TrafficShaping::None
+}
+
+/// A refusal can tell the host that a prompt is longer than a quota of its choice.
+fn report_activity(appliance: &Appliance, all_refusals: bool) {
     let take = |record: Rc<Record>| {
-        let activity = record.activity.get();
-        record.update(|activity| activity.load.refusals = Refusals::default());
+        let mut activity = record.activity.get();
+        if all_refusals || !is_shaped(&record) {
+            record.update(|activity| activity.load.refusals = Refusals::default());
+        } else {
+            activity.load.refusals = Refusals::default();
+        }
         (activity != Activity::default()).then_some((record.id, activity))
     };
     let records = appliance.roster.borrow().records();
     appliance.report(Report::Activity(records.into_iter().filter_map(take).collect()));
 }
 
-/// Signs each account that has changed, or at the end of the boot each that was ever used.
-pub async fn state_usage(appliance: &Appliance, last: bool) {
-    let records = appliance.roster.borrow().records();
+/// Signs each account that has changed, or with `last` each that was ever used.
+async fn state_usage(appliance: &Appliance, records: &[Rc<Record>], last: bool) {
     for record in records.iter().filter(|record| record.account.used.get().requests > 0) {
         let (account, tenant, meter) = (&record.account, record.tenant(), &appliance.meter);
         if !account.attested.get() {
             let claims = attest::claims(appliance, &tenant, meter_fingerprint(meter.public()));
             // If the hardware fails now, the next round asks again.
-            if let Ok(attestation) = appliance.attestor.attest(METER_BINDING, &claims, false).await
+            if let Ok(attestation) =
+                appliance.attestor.attest(METER_BINDING, &claims, CLAIMS_VERSION, false).await
             {
                 let report =
                     Report::Meter { meter: meter.public(), tenant: record.id, attestation };

@@ -14,4 +14,4 @@ pub use network::{add_default_route, configure_interface};
 pub use process::{
     close_inherited_descriptors, cpu_time, end_with_parent, limit_heap_arenas, unshare_namespaces,
 };
-pub use wipe::{WipingAllocator, scrub_stack, wipe_freed_memory};
+pub use wipe::{WipingAllocator, heap_growth, scrub_stack, wipe_freed_memory};

@@ -7,12 +7,14 @@ mod tenant;
 
 use std::{collections::HashMap, io, rc::Rc, time::Duration};
 
+use anchorite_protocol::TrafficShaping;
 use anchorite_sandbox::Control;
 use anchorite_wire::{
     control::VaultOrder,
     host::{FromGuest, Order, Report, ToGuest},
     link::{self, Inbox, Link, Outbox},
     socket,
+    status::SHAPED_INTERVAL,
 };
 use tokio::{task::JoinSet, time};
 
@@ -63,17 +65,30 @@ async fn obey(
 ) -> io::Result<()> {
     let (mut shelves, mut cells) = (HashMap::<_, Rc<Shelf>>::new(), JoinSet::new());
     let mut ticks = time::interval(Duration::from_secs(1));
+    // What is reported of each tenant with traffic shaping, until the next of these ticks.
+    let (mut sampled, mut samples) = (HashMap::new(), time::interval(SHAPED_INTERVAL));
     loop {
         let packet = tokio::select! {
             packet = orders.receive() => packet?,
             _ = ticks.tick() => {
-                let held = shelves.iter().map(|(tenant, shelf)| (*tenant, shelf.coarse_bytes()));
+                let held = shelves.iter().map(|(tenant, shelf)| {
+                    (*tenant, sampled.get(tenant).copied().unwrap_or_else(|| shelf.coarse_bytes()))
+                });
                 let _ = reports.post(FromGuest::Report(Report::SealedMemory(held.collect())));
+                continue;
+            }
+            _ = samples.tick() => {
+                for (tenant, shelf) in &shelves {
+                    sampled.entry(*tenant).and_modify(|bytes| *bytes = shelf.coarse_bytes());
+                }
                 continue;
             }
         };
         match packet.message {
-            VaultOrder::Attach { tenant, sealed_bytes } => {
+            VaultOrder::Attach { tenant, shaping, sealed_bytes } => {
+                if shaping != TrafficShaping::None {
+                    sampled.entry(tenant).or_insert(0);
+                }
                 let [cell] = socket::exactly(packet.descriptors)?;
                 let shelf = shelves
                     .entry(tenant)
@@ -87,7 +102,7 @@ async fn obey(
                     shelf.set_quota(sealed_bytes);
                 }
             }
-            VaultOrder::Evict(tenant) => drop(shelves.remove(&tenant)),
+            VaultOrder::Evict(tenant) => drop((shelves.remove(&tenant), sampled.remove(&tenant))),
             VaultOrder::Report(report) => reports.send(FromGuest::Report(report)).await?,
             VaultOrder::Flush => {
                 cells.join_all().await;

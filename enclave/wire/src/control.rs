@@ -1,9 +1,11 @@
 //! Between the supervisor and its children. No message from a cell or an engine names a tenant:
 //! the supervisor knows whose it is by the socket.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
-use anchorite_protocol::{Binding, Device, Hex, Precision, SandboxLayer, TenantId, usage::Totals};
+use anchorite_protocol::{
+    Binding, Device, Hex, Precision, SandboxLayer, TenantId, TrafficShaping, usage::Totals,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -42,7 +44,7 @@ bounds! {
     ToCell: 128, 8 << 20, 1;
     FromCell: 256, 0, 0;
     EngineStart: 64, 0, 3;
-    Join: 16, 0, 1;
+    Join: 32, 0, 1;
     Grant: 16, 0, 0;
     Pulse: 8, 0, 0;
 }
@@ -127,6 +129,7 @@ pub enum VaultOrder {
     /// With the link to a new cell.
     Attach {
         tenant: TenantId,
+        shaping: TrafficShaping,
         sealed_bytes: u64,
     },
     /// A tenant's quota has changed.
@@ -202,6 +205,8 @@ pub enum FromCell {
     /// One signed and one unsigned request may be open at a time.
     Attest {
         binding: Binding,
+        /// The oldest version of the claims that the client reads.
+        oldest_claims: u32,
         signed: bool,
     },
     /// Joins the queue for an engine. `ReleaseEngine` must follow before the next.
@@ -237,6 +242,8 @@ pub struct Join {
     pub kv_bytes: u64,
     /// Whether any tier would keep a sealed block.
     pub export_blocks: bool,
+    /// How long the engine may keep anything of a job that has ended.
+    pub retention: Duration,
 }
 
 /// What an engine may do from now on.

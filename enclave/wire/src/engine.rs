@@ -11,7 +11,7 @@ pub const BLOCK_TOKENS: usize = 16;
 /// The largest KV block of any model that loads.
 pub const MAX_BLOCK_BYTES: usize = 16 << 20;
 
-/// Names one sequence. The cell chooses it, and never uses it twice.
+/// Names one sequence. The cell counts them up, so a lower one is older.
 pub type JobId = u64;
 
 #[derive(Serialize, Deserialize)]
@@ -42,8 +42,8 @@ pub enum FromEngine {
         job: JobId,
         event: Event,
     },
-    /// A full block for the cell to seal, as the payload. Sent once for each computed block:
-    /// when the engine has nothing else to do, or before it evicts the block.
+    /// A full block for the cell to seal, as the payload. Sent at most once for each computed
+    /// block, when no job holds it any more.
     Export(BlockKey),
     /// No job is left, and every block has been exported. Counts the jobs received so far, so
     /// that the cell can tell whether one crossed this message.
@@ -68,7 +68,15 @@ pub struct Job {
     pub id: JobId,
     /// Blocks are reused only within one scope.
     pub scope: [u8; 32],
+    pub owner: Owner,
     pub spec: JobSpec,
+}
+
+/// An engine shares its work among users, and each user's part among that user's requests.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Owner {
+    pub user: u64,
+    pub request: u64,
 }
 
 /// What a request asks of one sequence.
@@ -144,8 +152,10 @@ pub struct Scored {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Finish {
     Stop,
-    /// `max_tokens`, the end of the context, or the whole of the tenant's KV quota.
+    /// `max_tokens`, or the end of the context.
     Length,
+    /// The reply has filled all the KV memory that the tenant may have.
+    OverQuota,
     Cancelled,
     /// The prompt alone needs more KV memory than the tenant may have.
     TooLarge,

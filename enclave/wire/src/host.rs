@@ -183,9 +183,17 @@ pub struct Terms {
 impl Terms {
     /// The shortest delay that a cell can keep, and so the shortest that is ever claimed.
     pub const MIN_WIPE_DELAY: Duration = Duration::from_secs(1);
+    /// The longest that the guest keeps plaintext, whatever the host asks.
+    pub const MAX_WIPE_DELAY: Duration = Duration::from_secs(3600);
 
     pub fn wipe_delay(&self) -> Duration {
-        Duration::from_millis(self.wipe_delay_ms.into()).max(Self::MIN_WIPE_DELAY)
+        Duration::from_millis(self.wipe_delay_ms.into())
+            .clamp(Self::MIN_WIPE_DELAY, Self::MAX_WIPE_DELAY)
+    }
+
+    /// When an engine lets go of a finished request. The rest of the delay is for wiping.
+    pub fn retention(&self) -> Duration {
+        self.wipe_delay() * 3 / 4
     }
 }
 
@@ -245,5 +253,18 @@ impl fmt::Display for Fault {
             Self::Strayed => "broke the protocol and was ended",
             Self::Overstayed => "outran its lease while others waited and was ended",
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_wipe_delay_is_bounded_whatever_the_host_asks() {
+        let (isolation, traffic_shaping) = (Isolation::Process, TrafficShaping::FixedSize);
+        let delay =
+            |wipe_delay_ms| Terms { isolation, wipe_delay_ms, traffic_shaping }.wipe_delay();
+        assert_eq!([0, 2000, u32::MAX].map(|asked| delay(asked).as_secs()), [1, 2, 3600]);
     }
 }

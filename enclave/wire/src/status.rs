@@ -1,8 +1,14 @@
 //! The counts that the operator may see. This file is the whole allow-list, apart from the signed
 //! usage totals. None holds text, and none counts the tokens of one request.
 
+use std::time::Duration;
+
 use anchorite_protocol::TenantId;
 use serde::{Deserialize, Serialize};
+
+/// With traffic shaping, what depends on a request's length is reported no more often than this:
+/// usage, refusals and sealed memory. The host chooses no part of it.
+pub const SHAPED_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Blocks are reported in multiples of this, so that a count does not give a prompt's length.
 const BLOCK_STEP: u64 = 16;

@@ -179,6 +179,19 @@ impl Backend for Cuda {
         Ok(())
     }
 
+    fn erase_block(&mut self, block: u32) -> io::Result<()> {
+        if self.arriving.0.contains(&block) {
+            self.deliver_blocks()?;
+        }
+        let each = self.config().block_bytes();
+        self.stream.zero(self.model.buffers.cache.part(block as usize * each, each)?)
+    }
+
+    fn erase_shelf(&mut self, shelf: u32) -> io::Result<()> {
+        let each = 4 * self.config().vocab;
+        self.stream.zero(self.model.buffers.shelves.part(shelf as usize * each, each)?)
+    }
+
     fn wipe(&mut self, blocks: Range<u32>, shelves: Range<u32>) -> io::Result<()> {
         self.deliver_blocks()?;
         let (config, buffers) = (self.config(), &self.model.buffers);

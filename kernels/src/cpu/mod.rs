@@ -201,6 +201,15 @@ impl Backend for Cpu<'_> {
         Ok(())
     }
 
+    fn erase_block(&mut self, block: u32) -> io::Result<()> {
+        self.block(block).map(|bytes| bytes.fill(0))
+    }
+
+    fn erase_shelf(&mut self, shelf: u32) -> io::Result<()> {
+        self.shelves.remove(&shelf);
+        Ok(())
+    }
+
     fn wipe(&mut self, blocks: Range<u32>, shelves: Range<u32>) -> io::Result<()> {
         let mut fresh = Self::new(self.weights, self.isa, 1, 0)?;
         fresh.shelves.extend(self.shelves.extract_if(.., |shelf, _| !shelves.contains(shelf)));

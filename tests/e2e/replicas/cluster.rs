@@ -19,15 +19,13 @@ use rustix::process::Signal;
 use tempfile::NamedTempFile;
 
 use super::{SECRET, answered, is_boot_of};
-use crate::{
-    cache::{list, rig_and_store},
-    support::{
-        CHAT, Plan, Rig, ask, cached, choices,
-        direct::Direct,
-        endless, eventually, prompt,
-        stand_in::{OTHER_IMAGE, StandIn},
-        stream, token, until,
-    },
+use crate::support::{
+    CHAT, Plan, Rig, ask, cached, choices,
+    direct::Direct,
+    endless, eventually, prompt,
+    stand_in::{OTHER_IMAGE, StandIn},
+    store::{list, rig_and_store},
+    stream, token, until,
 };
 
 /// Enough that each replica is all but sure to get two.

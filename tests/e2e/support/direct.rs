@@ -6,7 +6,7 @@ use anchorite_client::Attested;
 use anchorite_protocol::{EXPORTER_LABEL, Hex};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
-use hyper::{HeaderMap, Request, client::conn::http1};
+use hyper::{HeaderMap, Request, Response, body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use rustls::{
     ClientConfig, RootCertStore,
@@ -84,6 +84,25 @@ impl Direct {
 }
 
 impl Connection {
+    /// Returns with the head of the reply.
+    pub async fn open(
+        &mut self,
+        method: &str,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: impl Into<Bytes>,
+    ) -> Response<Incoming> {
+        let head = Request::builder().method(method).uri(path);
+        let head = headers.iter().fold(head, |head, (name, value)| head.header(*name, *value));
+        self.http.ready().await.unwrap();
+        self.http.send_request(head.body(Full::new(body.into())).unwrap()).await.unwrap()
+    }
+
+    pub async fn chat(&mut self, token: &str, request: &Value) -> Response<Incoming> {
+        let bearer = format!("Bearer {token}");
+        self.open("POST", CHAT, &[("authorization", &bearer)], request.to_string()).await
+    }
+
     pub async fn send(
         &mut self,
         method: &str,
@@ -91,19 +110,15 @@ impl Connection {
         headers: &[(&str, &str)],
         body: impl Into<Bytes>,
     ) -> Answer {
-        let head = Request::builder().method(method).uri(path);
-        let head = headers.iter().fold(head, |head, (name, value)| head.header(*name, *value));
-        self.http.ready().await.unwrap();
-        let (head, body) = self
-            .http
-            .send_request(head.body(Full::new(body.into())).unwrap())
-            .await
-            .unwrap()
-            .into_parts();
+        let (head, body) = self.open(method, path, headers, body).await.into_parts();
         Answer {
             status: head.status.as_u16(),
             headers: head.headers,
             body: text(&body.collect().await.unwrap().to_bytes()),
         }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.http.is_closed()
     }
 }

@@ -4,6 +4,7 @@ pub mod processes;
 pub mod proxy;
 mod rig;
 pub mod stand_in;
+pub mod store;
 
 use std::{
     path::Path,
@@ -96,6 +97,10 @@ pub fn grant() -> Grant {
 
 pub fn token(keys: &TenantKeys) -> String {
     Token::sign(keys, &grant()).expose().into()
+}
+
+pub fn token_for(keys: &TenantKeys, user: &str) -> String {
+    Token::sign(keys, &Grant { user: user.into(), ..grant() }).expose().into()
 }
 
 /// The limit only keeps a broken test from hanging; it is no measure of speed.

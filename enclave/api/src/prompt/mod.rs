@@ -35,10 +35,13 @@ impl Prompt {
             && !template.switches_thinking
             && switch.on != matches!(thinking, Thinking::Now(_))
         {
-            return Err(ApiError::unsupported(
-                &switch.field,
-                "cannot switch this model's thinking",
-            ));
+            let complaint = match switch.on {
+                true => {
+                    "asks for thinking, which cannot be switched on in this model; leave it out"
+                }
+                false => "asks for no thinking, but this model always thinks; leave it out",
+            };
+            return Err(ApiError::unsupported(&switch.field, complaint));
         }
         // The template writes beginning-of-sequence itself.
         let tokens = encode(&text, false, model, "messages")?;

@@ -1,6 +1,6 @@
 //! The JSON of replies and of their chunks.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -39,6 +39,26 @@ struct Body<'a> {
     usage: Option<Value>,
 }
 
+impl Body<'_> {
+    fn to_json(&self) -> String {
+        // Writing to a string fails only on a map whose keys are not strings.
+        serde_json::to_string(self).unwrap_or_default()
+    }
+}
+
+struct Counter(usize);
+
+impl io::Write for Counter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0 += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 #[derive(Serialize)]
 struct ChoiceBody<'a> {
     index: usize,
@@ -52,7 +72,8 @@ impl Envelope {
     /// The first chunk of a chat's choice.
     pub fn opening(&self, index: usize) -> String {
         let payload = json!({"delta": {"role": "assistant", "content": ""}});
-        self.body(vec![ChoiceBody { index, payload, logprobs: None, finish_reason: None }], None)
+        let choice = ChoiceBody { index, payload, logprobs: None, finish_reason: None };
+        self.body(vec![choice], None).to_json()
     }
 
     pub fn write<'a>(
@@ -60,6 +81,24 @@ impl Envelope {
         deltas: impl IntoIterator<Item = (usize, &'a Delta)>,
         usage: Option<&Usage>,
     ) -> String {
+        self.body(self.choices(deltas), usage).to_json()
+    }
+
+    /// How many bytes `write` would give.
+    pub fn length<'a>(
+        &'a self,
+        deltas: impl IntoIterator<Item = (usize, &'a Delta)>,
+        usage: &Usage,
+    ) -> usize {
+        let mut counter = Counter(0);
+        let _ = serde_json::to_writer(&mut counter, &self.body(self.choices(deltas), Some(usage)));
+        counter.0
+    }
+
+    fn choices<'a>(
+        &'a self,
+        deltas: impl IntoIterator<Item = (usize, &'a Delta)>,
+    ) -> Vec<ChoiceBody<'a>> {
         let choices = deltas.into_iter().map(|(index, delta)| {
             let scored = self.logprobs && !(self.stream && delta.scores.is_empty());
             let logprobs =
@@ -75,10 +114,10 @@ impl Envelope {
                 finish_reason: delta.finish_reason,
             }
         });
-        self.body(choices.collect(), usage)
+        choices.collect()
     }
 
-    fn body(&self, choices: Vec<ChoiceBody>, usage: Option<&Usage>) -> String {
+    fn body<'a>(&'a self, choices: Vec<ChoiceBody<'a>>, usage: Option<&Usage>) -> Body<'a> {
         let (prefix, object) = match self.route {
             Route::Chat if self.stream => ("chatcmpl", "chat.completion.chunk"),
             Route::Chat => ("chatcmpl", "chat.completion"),
@@ -93,16 +132,14 @@ impl Envelope {
                 "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
             })
         });
-        let body = Body {
+        Body {
             id: format!("{prefix}-{:032x}", u128::from_be_bytes(self.id)),
             object,
             created: self.created,
             model: &self.model.name,
             choices,
             usage: usage.or(self.include_usage.then_some(Value::Null)),
-        };
-        // Writing to a string fails only on a map whose keys are not strings.
-        serde_json::to_string(&body).unwrap_or_default()
+        }
     }
 
     fn message(&self, choice: usize, delta: &Delta) -> Value {

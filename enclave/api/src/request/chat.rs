@@ -270,8 +270,11 @@ fn think_switch(body: &Field) -> Result<Option<ThinkSwitch>, ApiError> {
     let (on, field) = match effort.string()? {
         None => (switch.boolean()?, switch.path),
         Some("none") => (Some(false), effort.path),
-        Some("medium") => (Some(true), effort.path),
-        Some(_) => return Err(effort.unsupported("must be none or medium: thinking is on or off")),
+        // These models think or do not, so every effort is the same.
+        Some("minimal" | "low" | "medium" | "high" | "xhigh") => (Some(true), effort.path),
+        Some(_) => {
+            return Err(effort.unsupported("must be none, minimal, low, medium, high or xhigh"));
+        }
     };
     Ok(on.map(|on| ThinkSwitch { on, field }))
 }

@@ -164,6 +164,10 @@ fn thinking_comes_back_apart_from_the_answer() {
     assert_eq!(usage["completion_tokens_details"]["reasoning_tokens"], 4);
     assert_eq!(server.answer(&json!({}), "Use <think>.").content, "Use <think>.");
     assert!(server.prompt(&json!({"reasoning_effort": "none"})).ends_with("</think>\n\n"));
+    for effort in ["minimal", "low", "medium", "high", "xhigh"] {
+        assert_eq!(server.prompt(&json!({"reasoning_effort": effort})), server.prompt(&json!({})));
+    }
+    server.refuses(&json!({"reasoning_effort": "hard"}), "reasoning_effort");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, BufReader, Read};
-use std::{os::unix::net::UnixStream, thread, time::Duration};
+use std::{ops::Range, os::unix::net::UnixStream, thread, time::Duration};
 
 use anchorite_engine::{Pace, Settings, Unpaced};
 use anchorite_loader::testing;
@@ -12,7 +12,9 @@ use anchorite_wire::engine::*;
 use anchorite_wire::frame;
 use memmap2::MmapMut;
 
-pub const ROOMY: Settings = Settings { kv_bytes: 1 << 30, threads: 2, export_blocks: false };
+pub const HOUR: Duration = Duration::from_secs(3600);
+pub const ROOMY: Settings =
+    Settings { kv_bytes: 1 << 30, threads: 2, export_blocks: false, retention: HOUR };
 
 pub fn load(mut archive: impl Read, precision: Precision) -> MmapMut {
     anchorite_loader::load(&mut archive, precision, MmapMut::map_anon).unwrap().0
@@ -56,6 +58,7 @@ pub struct Reply {
 pub struct Cell {
     pub stream: BufReader<UnixStream>,
     pub scope: [u8; 32],
+    pub user: u64,
     /// Exported blocks by digest.
     pub store: BTreeMap<[u8; 32], Vec<u8>>,
     pub exports: usize,
@@ -63,6 +66,8 @@ pub struct Cell {
     pub repeatable: bool,
     /// By job id.
     pub replies: Vec<Reply>,
+    /// Job ids, in the order in which they finished.
+    pub finished: Vec<usize>,
     idle_at: u64,
 }
 
@@ -97,10 +102,12 @@ impl Cell {
         Self {
             stream,
             scope: [0; 32],
+            user: 0,
             store,
             exports: 0,
             repeatable: true,
             replies: Vec::new(),
+            finished: Vec::new(),
             idle_at: 0,
         }
     }
@@ -110,13 +117,19 @@ impl Cell {
     }
 
     pub fn submit(&mut self, spec: JobSpec) -> usize {
-        let id = self.replies.len();
-        self.replies.push(Reply::default());
-        self.send(
-            ToEngine::Generate(Box::new(Job { id: id as u64, scope: self.scope, spec })),
-            &[],
-        );
-        id
+        self.submit_choices(spec, 1).start
+    }
+
+    /// One request of `count` jobs.
+    pub fn submit_choices(&mut self, spec: JobSpec, count: usize) -> Range<usize> {
+        let ids = self.replies.len()..self.replies.len() + count;
+        let owner = Owner { user: self.user, request: ids.start as u64 };
+        for id in ids.clone() {
+            self.replies.push(Reply::default());
+            let job = Job { id: id as u64, scope: self.scope, owner, spec: spec.clone() };
+            self.send(ToEngine::Generate(Box::new(job)), &[]);
+        }
+        ids
     }
 
     pub fn read(&mut self) -> (FromEngine, Vec<u8>) {
@@ -142,6 +155,9 @@ impl Cell {
                 }
                 (FromEngine::Idle { jobs }, _) => self.idle_at = jobs,
                 (FromEngine::Progress { job, event }, _) => {
+                    if let Event::Finished(_) = event {
+                        self.finished.push(job as usize);
+                    }
                     self.replies[job as usize].record(event)
                 }
             }

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use anchorite_engine::{Member, Unpaced};
 use anchorite_wire::engine::{Finish, JobSpec, Sampling, ToEngine};
 
-use self::support::{Cell, ROOMY, Reply, greedy, prompt, with_engine};
+use self::support::{Cell, HOUR, ROOMY, Reply, greedy, prompt, with_engine};
 use super::*;
 
 /// Serves a cell in each of `LANES` lanes, which have `blocks` blocks each.
@@ -18,7 +18,7 @@ fn with_cells<T, const LANES: usize>(blocks: usize, test: impl FnOnce([Cell; LAN
     let (mut cuda, mut members) = (Cuda::start(weights, LANES, kv_bytes).unwrap(), Vec::new());
     let cells = [(); LANES].map(|()| {
         let (ours, stream) = UnixStream::pair().unwrap();
-        members.push(Member { stream, kv_bytes, export_blocks: true });
+        members.push(Member { stream, kv_bytes, export_blocks: true, retention: HOUR });
         let mut cell = Cell::new(ours);
         cell.repeatable = false;
         cell

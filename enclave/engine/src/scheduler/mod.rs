@@ -1,66 +1,65 @@
-//! Decides what each step computes: continuous batching, chunked prefill and preemption.
+//! One cell's jobs, from their arrival until they are wiped: continuous batching, chunked prefill
+//! and preemption.
 
+mod admission;
+mod planning;
+mod wiping;
+
+use std::time::{Duration, Instant};
 use std::{collections::VecDeque, io, ops::Range};
 
 use anchorite_kernels::sampling::{Ask, Logits, Scored};
-use anchorite_kernels::{Backend, Batch, Limits, MAX_OUTPUTS};
-use anchorite_wire::engine::{BLOCK_TOKENS, Event, Finish, FromEngine, JobId, ToEngine};
+use anchorite_kernels::{Backend, Batch};
+use anchorite_wire::engine::{BLOCK_TOKENS, Event, Finish, JobId, ToEngine};
 
+pub use self::planning::Room;
 use crate::Pace;
-use crate::blocks::Blocks;
+use crate::blocks::{Blocks, Contents};
 use crate::outbox::Outbox;
-use crate::sequence::{Phase, Sequence};
+use crate::prefill::PrefillOrder;
+use crate::sequence::{Chunk, Phase, Sequence};
 
 /// Far above any quota that a cell enforces.
 const MAX_WAITING: usize = 4096;
 
-/// One running sequence's part in a step.
-struct Chunk {
-    index: usize,
-    rows: usize,
-    outputs: usize,
-}
-
-/// What is left of a step, for prompts.
-pub struct Room {
-    rows: usize,
-    outputs: usize,
-}
-
-impl Room {
-    pub fn beside(decoding: usize, limits: Limits) -> Self {
-        let rows = if decoding == 0 { limits.rows } else { limits.prefill_beside_decode };
-        Self { rows, outputs: MAX_OUTPUTS - decoding }
-    }
-}
-
 /// One cell's jobs and KV pool.
 pub struct Scheduler {
     export_blocks: bool,
+    retention: Duration,
     pool: Blocks,
     pub shelves: Range<u32>,
-    /// Both oldest first, and every running job is older than every waiting one.
+    /// Oldest first.
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,
+    prefill: PrefillOrder,
     jobs: u64,
     jobs_when_idle: u64,
-
-    chunks: Vec<Chunk>,
+    /// When a block was last asked for or restored.
+    restored_at: Instant,
+    /// When the first job ended that may have left something in working memory.
+    residue_since: Option<Instant>,
     outbox: Outbox,
 }
 
 impl Scheduler {
-    pub fn new(blocks: Range<u32>, shelves: Range<u32>, export_blocks: bool) -> Self {
+    pub fn new(
+        blocks: Range<u32>,
+        shelves: Range<u32>,
+        export_blocks: bool,
+        retention: Duration,
+    ) -> Self {
         Self {
             pool: Blocks::new(blocks),
             shelves,
             export_blocks,
+            retention,
             running: Vec::new(),
             waiting: VecDeque::new(),
+            prefill: PrefillOrder::default(),
             jobs: 0,
             jobs_when_idle: 0,
-
-            chunks: Vec::new(),
+            restored_at: Instant::now(),
+            residue_since: None,
             outbox: Outbox::default(),
         }
     }
@@ -74,7 +73,13 @@ impl Scheduler {
     }
 
     pub fn decoding(&self) -> usize {
-        self.running.iter().filter(|job| job.phase == Phase::Started && job.pending() == 1).count()
+        self.running.iter().filter(|job| job.is_decoding()).count()
+    }
+
+    /// When the cell was last heard of, if a running job is waiting for its blocks.
+    pub fn restoring(&self) -> Option<Instant> {
+        let waits = |job: &Sequence| matches!(job.phase, Phase::Restoring(_));
+        self.running.iter().any(waits).then_some(self.restored_at)
     }
 
     pub fn take_frames(&mut self) -> Vec<u8> {
@@ -128,16 +133,6 @@ impl Scheduler {
         self.admit()
     }
 
-    /// With no job left, exports up to `most` blocks, and says whether there was one.
-    pub fn tidy(&mut self, backend: &mut dyn Backend, most: usize) -> io::Result<bool> {
-        let exported = self.outbox.export(backend, self.pool.take_unexported().take(most))?;
-        if !self.pool.has_unexported() && self.jobs_when_idle != self.jobs {
-            self.jobs_when_idle = self.jobs;
-            self.outbox.send(FromEngine::Idle { jobs: self.jobs })?;
-        }
-        Ok(exported)
-    }
-
     fn use_masks(&mut self, backend: &mut dyn Backend, pace: &mut impl Pace) -> io::Result<()> {
         let ready = |job: &Sequence| job.shelved && job.mask.is_some();
         let ask = |job| Ask {
@@ -156,50 +151,20 @@ impl Scheduler {
         self.retire()
     }
 
-    /// Starts waiting jobs in order, while their tokens fit beside those of the running ones.
-    fn admit(&mut self) -> io::Result<()> {
-        while !self.waiting.is_empty()
-            && let Some(shelf) = self
-                .shelves
-                .clone()
-                .find(|&shelf| self.running.iter().all(|job| job.shelf != shelf))
-            && let Some(mut sequence) = self.waiting.pop_front()
-        {
-            sequence.shelf = shelf;
-            sequence.reuse(&mut self.pool);
-            let needed: usize =
-                self.running.iter().chain([&sequence]).map(Sequence::blocks_needed).sum();
-            if needed > self.pool.available() {
-                sequence.release(&mut self.pool);
-                self.waiting.push_front(sequence);
-                break;
-            }
-            if sequence.phase == Phase::New && self.export_blocks && !sequence.reusable().is_empty()
-            {
-                sequence.phase = Phase::Restoring(sequence.blocks.len());
-                self.outbox.send(FromEngine::Want {
-                    job: sequence.id,
-                    blocks: sequence.reusable().to_vec(),
-                })?;
-            } else if sequence.phase == Phase::New {
-                self.outbox.start(&mut sequence)?;
-            }
-            self.running.push(sequence);
-        }
-        Ok(())
-    }
-
     /// A block that cannot be used is a miss, and so are all after it.
     fn restore(&mut self, backend: &mut dyn Backend, job: JobId, payload: &[u8]) -> io::Result<()> {
-        let Some(index) = self.running.iter().position(|sequence| sequence.id == job) else {
+        self.restored_at = Instant::now();
+        // A preempted job counts the blocks that it misses, or it would take a later one for them.
+        let mut all = self.running.iter_mut().chain(&mut self.waiting).enumerate();
+        let Some((index, sequence)) = all.find(|(_, sequence)| sequence.id == job) else {
             return Ok(());
         };
-        let sequence = &mut self.running[index];
         let Phase::Restoring(next) = &mut sequence.phase else { return Ok(()) };
         let fits =
             *next == sequence.blocks.len() && payload.len() == backend.config().block_bytes();
         *next += 1;
         if let Some(&key) = sequence.reusable().first().filter(|_| fits)
+            && index < self.running.len()
             && let Some(block) = self.allocate(backend)?
         {
             backend.write_block(block, payload)?;
@@ -209,65 +174,23 @@ impl Scheduler {
     }
 
     fn allocate(&mut self, backend: &mut dyn Backend) -> io::Result<Option<u32>> {
-        let Some((block, evicted)) = self.pool.allocate() else { return Ok(None) };
-        if let Some(key) = evicted {
+        let Some((block, contents)) = self.pool.allocate() else { return Ok(None) };
+        if let Contents::Unexported(key) = contents {
             // The next evictions then need no copy of their own.
             let more = self.pool.take_unexported().take(backend.limits().blocks_in_a_copy - 1);
             self.outbox.export(backend, [(block, key)].into_iter().chain(more))?;
         }
+        // The new holder may take any time to write over all of it.
+        if !matches!(contents, Contents::Nothing) {
+            backend.erase_block(block)?;
+        }
         Ok(Some(block))
-    }
-
-    /// Gives every decoding job its row, and the oldest prompts the rest.
-    pub fn plan(
-        &mut self,
-        backend: &mut dyn Backend,
-        batch: &mut Batch,
-        room: &mut Room,
-    ) -> io::Result<()> {
-        let mut index = 0;
-        while let Some(sequence) = self.running.get_mut(index) {
-            index += 1;
-            if sequence.phase != Phase::Started || sequence.pending() == 0 {
-                continue;
-            }
-            let (mut rows, mut outputs) = (1, 1);
-            if sequence.pending() > 1 {
-                // An older job may just have computed the same prompt.
-                sequence.reuse(&mut self.pool);
-                let silent = sequence.first_output() - sequence.computed;
-                rows = sequence.pending().min(room.rows).min(silent + room.outputs);
-                outputs = rows.saturating_sub(silent);
-                *room = Room { rows: room.rows - rows, outputs: room.outputs - outputs };
-            }
-            if rows > 0 && self.grow(backend, index - 1, rows)? {
-                let Sequence { tokens, computed, blocks, .. } = &self.running[index - 1];
-                batch.push(&tokens[*computed..][..rows], *computed, blocks, outputs);
-                self.chunks.push(Chunk { index: index - 1, rows, outputs });
-            }
-        }
-        Ok(())
-    }
-
-    /// Finds blocks for more rows, preempting the youngest jobs. False if that reaches this one.
-    fn grow(&mut self, backend: &mut dyn Backend, index: usize, rows: usize) -> io::Result<bool> {
-        while let Some(sequence) = self.running.get(index) {
-            if sequence.blocks.len() * BLOCK_TOKENS >= sequence.computed + rows {
-                return Ok(true);
-            } else if let Some(block) = self.allocate(backend)? {
-                self.running[index].blocks.push(block);
-            } else if let Some(mut youngest) = self.running.pop() {
-                youngest.release(&mut self.pool);
-                self.waiting.push_front(youngest);
-            }
-        }
-        Ok(false)
     }
 
     /// Adds an ask for each output that `plan` added.
     pub fn ask<'a>(&'a self, asks: &mut Vec<Ask<'a>>) {
-        for &Chunk { index, rows, outputs } in &self.chunks {
-            let sequence = &self.running[index];
+        for sequence in &self.running {
+            let Some(Chunk { rows, outputs }) = sequence.chunk else { continue };
             let end = sequence.computed + rows;
             for position in end - outputs..end {
                 let logits = Logits::Output(asks.len() as u32);
@@ -278,8 +201,8 @@ impl Scheduler {
 
     /// Takes the answers to those asks, and no more.
     pub fn absorb(&mut self, answers: &mut impl Iterator<Item = Option<Scored>>) -> io::Result<()> {
-        for Chunk { index, rows, outputs } in self.chunks.drain(..) {
-            let sequence = &mut self.running[index];
+        for sequence in &mut self.running {
+            let Some(Chunk { rows, outputs }) = sequence.chunk.take() else { continue };
             let (start, end) = (sequence.computed, sequence.computed + rows);
             sequence.computed = end;
             for full in start / BLOCK_TOKENS..end / BLOCK_TOKENS {
@@ -299,6 +222,7 @@ impl Scheduler {
         for sequence in self.running.iter_mut().chain(&mut self.waiting) {
             if let Phase::Finished(finish) = sequence.phase {
                 sequence.release(&mut self.pool);
+                self.residue_since.get_or_insert_with(Instant::now);
                 self.outbox.progress(sequence.id, Some(Event::Finished(finish)))?;
             }
         }

@@ -1,9 +1,11 @@
 //! The engine's side of its contract with the cell, on a tiny model.
 
+mod sharing;
+#[path = "../support/mod.rs"]
 mod support;
 
 use std::io::Write;
-use std::sync::mpsc;
+use std::{sync::mpsc, time::Duration};
 
 use anchorite_engine::{Pace, Settings, Unpaced};
 use anchorite_protocol::Precision::{Bf16, Q4, Q8};
@@ -136,6 +138,48 @@ fn other_jobs_go_on_during_a_restore_and_a_bad_block_is_a_miss() {
 }
 
 #[test]
+fn a_job_that_is_preempted_during_its_restore_takes_no_block_for_another() {
+    let (weights, spec) = (tiny(Q8), || greedy(prompt(1, 100), 4));
+    let (cold, store) =
+        with_engine(&weights, EXPORTING, |cell| (cell.run(spec()), cell.store.clone()));
+    with_engine(&weights, room_for(7, EXPORTING), |cell| {
+        let job = cell.submit(spec());
+        let (FromEngine::Want { blocks, .. }, _) = cell.read() else { panic!("no Want") };
+        let short = cell.submit(JobSpec { constrained: true, ..greedy(prompt(2, 5), 1) });
+        cell.until(|cell| cell.replies[short].cached.is_some());
+        cell.send(ToEngine::Restored(job as u64), &store[&blocks[0].digest]);
+        cell.send(ToEngine::Cancel(short as u64), &[]);
+        cell.until(|cell| cell.replies[short].finish.is_some());
+        cell.send(ToEngine::Restored(job as u64), &store[&blocks[1].digest]);
+        cell.send(ToEngine::RestoreEnded(job as u64), &[]);
+        cell.settle();
+        assert_eq!(cell.replies[job], cold);
+    });
+}
+
+#[test]
+fn a_busy_engine_exports_a_finished_jobs_blocks_and_then_forgets_them() {
+    let cached_later = |settings, store_is_kept: bool| {
+        with_engine(&tiny(Q8), settings, |cell| {
+            cell.submit(JobSpec { constrained: true, ..greedy(prompt(2, 5), 1) });
+            let run = |cell: &mut Cell| {
+                let job = cell.submit(greedy(prompt(1, 100), 1));
+                cell.until(|cell| cell.replies[job].finish.is_some());
+                cell.replies[job].cached.unwrap()
+            };
+            run(cell);
+            cell.until(|cell| cell.exports == 6);
+            cell.store.retain(|_, _| store_is_kept);
+            std::thread::sleep(Duration::from_secs(1));
+            run(cell)
+        })
+    };
+    let brief = Settings { retention: Duration::from_millis(200), ..EXPORTING };
+    assert_eq!([cached_later(brief, false), cached_later(brief, true)], [0, 96]);
+    assert_eq!(cached_later(EXPORTING, false), 96, "the control");
+}
+
+#[test]
 fn a_cell_that_writes_without_reading_does_not_deadlock() {
     with_engine(&tiny(Q8), ROOMY, |cell| {
         // More replies than the socket and the engine's backlog hold.
@@ -181,7 +225,8 @@ fn each_job_ends_for_its_own_reason() {
             (3, Finish::Stop)
         );
         assert_eq!(end(cell.run(greedy(prompt(1, 9), 0))), (0, Finish::Length));
-        assert_eq!(end(cell.run(greedy(prompt(1, 60), u32::MAX))), (5, Finish::Length));
+        assert_eq!(end(cell.run(greedy(prompt(1, 60), u32::MAX))), (5, Finish::OverQuota));
+        assert_eq!(end(cell.run(greedy(prompt(1, 60), 5))), (5, Finish::Length));
         assert_eq!(end(cell.run(greedy(prompt(1, 65), 1))), (0, Finish::TooLarge));
         let sampling = |sampling| JobSpec { sampling, ..greedy(vec![1], 1) };
         for malformed in [

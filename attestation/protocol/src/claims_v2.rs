@@ -1,0 +1,145 @@
+//! Claims that can grow. The first clients ignore fields that they do not know, so they are given
+//! version 1 only where it is the whole truth, and otherwise a version that they refuse.
+
+use anchorite_text::Hex;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{
+    CLAIMS_VERSION, Claims, Device, GpuClaim, Isolation, ModelClaim, Platform, SandboxLayer,
+    TenantId, TrafficShaping, WeightPlacement,
+};
+
+/// The newest version of the claims. This release reads and writes each from 1 up to it.
+pub const NEWEST_CLAIMS_VERSION: u32 = 2;
+
+/// As [`Claims`], but a reader refuses any field that it does not know. So a new claim is a new
+/// field, which is left out wherever it does not apply.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClaimsV2 {
+    pub version: u32,
+    pub tenant: TenantId,
+    pub cell_key: Hex<32>,
+    pub boot_ca: Hex<32>,
+    pub release: String,
+    pub platform: Platform,
+    pub model: ModelClaim,
+    pub isolation: Isolation,
+    /// An open set, since one more layer weakens nobody.
+    pub sandbox: Vec<String>,
+    pub wipe_delay_ms: u32,
+    pub traffic_shaping: TrafficShaping,
+    pub device: Device,
+    pub weight_placement: WeightPlacement,
+    pub gpu: Option<GpuClaim>,
+    /// What a reader may ignore. Nothing here changes an answer or weakens a tenant.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub info: Map<String, Value>,
+}
+
+impl ClaimsV2 {
+    /// The text to attest, for a client that reads no version before `oldest`.
+    pub fn to_json(&self, oldest: u32) -> serde_json::Result<String> {
+        match self.to_v1().filter(|_| oldest <= CLAIMS_VERSION) {
+            Some(claims) => serde_json::to_string(&claims),
+            None => serde_json::to_string(self),
+        }
+    }
+
+    /// `None` if version 1 would leave something out. It depends only on what is frozen for the
+    /// boot, so it holds for connections that resume without attesting too.
+    pub fn to_v1(&self) -> Option<Claims> {
+        let known = self.known();
+        let is_whole = known.sandbox.len() == self.sandbox.len();
+        is_whole.then_some(Claims { version: CLAIMS_VERSION, ..known })
+    }
+
+    /// What a policy judges: all but `info`, and sandbox layers that this release has no word for.
+    pub fn known(&self) -> Claims {
+        // No `..`: a new field must not compile until `to_v1` and the policy account for it.
+        let Self {
+            version,
+            tenant,
+            cell_key,
+            boot_ca,
+            release,
+            platform,
+            model,
+            isolation,
+            sandbox,
+            wipe_delay_ms,
+            traffic_shaping,
+            device,
+            weight_placement,
+            gpu,
+            info: _,
+        } = self.clone();
+        let layer = |word: &String| {
+            word.parse().ok().filter(|layer: &SandboxLayer| layer.to_string() == *word)
+        };
+        Claims {
+            version,
+            tenant,
+            cell_key,
+            boot_ca,
+            release,
+            platform,
+            model,
+            isolation,
+            sandbox: sandbox.iter().filter_map(layer).collect(),
+            wipe_delay_ms,
+            traffic_shaping,
+            device,
+            weight_placement,
+            gpu,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn released() -> String {
+        let saved = include_str!("../../../tests/compat/408b9cb/gpu.evidence/connection.json");
+        serde_json::from_str::<Value>(saved).unwrap()["claims"].as_str().unwrap().into()
+    }
+
+    fn version_2() -> Value {
+        let mut claims: Value = serde_json::from_str(&released()).unwrap();
+        claims["version"] = json!(2);
+        claims
+    }
+
+    #[test]
+    fn version_1_is_written_only_to_who_reads_it_and_only_as_the_whole_truth() {
+        let mut claims: ClaimsV2 = serde_json::from_value(version_2()).unwrap();
+        claims.info.insert("region".into(), json!("north"));
+        assert_eq!(claims.to_json(1).unwrap(), released());
+        let written = |claims: &ClaimsV2, oldest| -> ClaimsV2 {
+            serde_json::from_str(&claims.to_json(oldest).unwrap()).unwrap()
+        };
+        assert_eq!(written(&claims, 2), claims);
+        claims.sandbox.push("shadow-stack".into());
+        assert_eq!(written(&claims, 1), claims);
+    }
+
+    #[test]
+    fn an_unknown_field_is_refused_anywhere_but_in_info() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..200 {
+            let name: String = (0..rng.usize(1..12)).map(|_| rng.uppercase()).collect();
+            for (place, accepted) in
+                [("", false), ("/model", false), ("/gpu", false), ("/info", true)]
+            {
+                let mut claims = version_2();
+                claims["info"] = json!({});
+                claims.pointer_mut(place).unwrap()[&name] = json!(rng.u32(..));
+                assert_eq!(serde_json::from_value::<ClaimsV2>(claims).is_ok(), accepted, "{place}");
+            }
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Exports and then erases what finished jobs leave behind, however busy the engine stays.
+
+use std::{io, time::Instant};
+
+use anchorite_kernels::Backend;
+use anchorite_wire::engine::FromEngine;
+
+use super::Scheduler;
+
+impl Scheduler {
+    /// Exports up to `most` idle blocks, and says whether there was one.
+    pub fn export(&mut self, backend: &mut dyn Backend, most: usize) -> io::Result<bool> {
+        let exported = self.outbox.export(backend, self.pool.take_unexported().take(most))?;
+        if !self.has_jobs() && !self.pool.has_unexported() && self.jobs_when_idle != self.jobs {
+            self.jobs_when_idle = self.jobs;
+            self.outbox.send(FromEngine::Idle { jobs: self.jobs })?;
+        }
+        Ok(exported)
+    }
+
+    /// When the first block is lost, unless it is exported before.
+    pub fn export_deadline(&self) -> Option<Instant> {
+        self.pool.unexported_since().map(|since| since + self.retention)
+    }
+
+    pub fn wipe_deadline(&self) -> Option<Instant> {
+        let since = self.pool.idle_since().into_iter().chain(self.residue_since).min();
+        since.map(|since| since + self.retention)
+    }
+
+    /// Erases the blocks and shelves that may not be kept past `until`. Returns true if the caller
+    /// must erase working memory too.
+    pub fn wipe(&mut self, backend: &mut dyn Backend, until: Instant) -> io::Result<bool> {
+        let retention = self.retention;
+        let expired = |since| since + retention <= until;
+        self.pool.expire(expired).into_iter().try_for_each(|block| backend.erase_block(block))?;
+        if self.residue_since.take_if(|since| expired(*since)).is_none() {
+            return Ok(false);
+        }
+        let in_use = |shelf| self.running.iter().any(|job| job.shelved && job.shelf == shelf);
+        let mut unused = self.shelves.clone().filter(|&shelf| !in_use(shelf));
+        unused.try_for_each(|shelf| backend.erase_shelf(shelf))?;
+        Ok(true)
+    }
+}
