@@ -13,6 +13,9 @@ use anyhow::{Result, ensure};
 
 use crate::image::release::Shapes;
 
+const MADT_WARNING: &str = "warning: this policy accepts SEV-SNP, where the host can write a few bytes of the \
+    guest's memory at boot, through the MADT (docs/deployment.md, ACPI). To refuse SEV-SNP, set platforms = [\"tdx\"]";
+
 #[derive(clap::Args)]
 pub struct PolicyInit {
     /// An image to trust, measured from its files; may be repeated
@@ -67,6 +70,10 @@ impl PolicyInit {
         }
         if names_an_image && seed.model_digests.is_empty() && !seed.any_model {
             note!("It trusts no model yet: add --model-digest, or fill in `model_digests`.");
+        }
+        let trusts_snp = seed.measurements.iter().any(|it| matches!(it, Measurement::Snp(_)));
+        if (trusts_snp || publisher.is_some()) && seed.simulated_root.is_none() {
+            note!("{MADT_WARNING}");
         }
         let policy = policy_template(&seed);
         match self.out {

@@ -10,6 +10,7 @@ mod credentials;
 mod faults;
 mod memory;
 mod operations;
+mod policies;
 mod pooled;
 mod quotas;
 mod receipts;

@@ -21,7 +21,7 @@ fn exchange(attester: &Attester) -> (Attestation, Expected) {
         isolation: Isolation::Process,
         sandbox: vec![SandboxLayer::Seccomp, SandboxLayer::Landlock],
         wipe_delay_ms: 0,
-        traffic_shaping: TrafficShaping::None,
+        traffic_shaping: TrafficShaping::FixedSize,
         device: if attester.gpu_claim().is_some() { Device::Cuda } else { Device::Cpu },
         weight_placement: WeightPlacement::Private,
         gpu: attester.gpu_claim(),

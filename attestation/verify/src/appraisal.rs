@@ -2,12 +2,12 @@
 
 use std::fmt::{self, Display};
 
-use anchorite_protocol::Claims;
+use anchorite_protocol::{Claims, Isolation};
 use anchorite_text::Hex;
 use serde_json::{Value, json};
 
 use crate::{
-    Collateral, CpuEvidence, Finding, Measurement, Policy, Refusal, Time,
+    Collateral, CpuEvidence, Finding, Measurement, Policy, Refusal, Time, Warning,
     pki::Certificate,
     policy::{Format, Revocation},
     refusal::{found, listed, printable},
@@ -45,6 +45,7 @@ pub(crate) struct Facts {
     pub claims: Option<Claims>,
     /// Whether the claims were compared with a TLS connection that is open now.
     pub live: bool,
+    warnings: Vec<Warning>,
 }
 
 /// Proof that a policy accepted a live connection. Only [`Appraisal::verified`] makes one.
@@ -74,6 +75,15 @@ impl Appraisal {
             _ => None,
         });
         refusals.collect()
+    }
+
+    /// Every weakness to tell the user of, a simulated platform and a shared engine included.
+    pub fn warnings(&self) -> Vec<Warning> {
+        let pooled = self.claims().is_some_and(|claims| claims.isolation == Isolation::Pooled);
+        let mut warnings = self.facts.warnings.clone();
+        warnings.extend(pooled.then_some(Warning::SharedEngine));
+        warnings.extend(self.simulated().then_some(Warning::Simulated));
+        warnings
     }
 
     /// What the appliance claims. It is true only if the appraisal was accepted.
@@ -124,6 +134,8 @@ impl Appraisal {
             json["claims"] = json!(claims);
         }
         json["checks"] = self.checks.iter().map(Check::to_json).collect();
+        let warning = |it: &Warning| json!({"code": it.code(), "text": it.to_string()});
+        json["warnings"] = self.warnings().iter().map(warning).collect();
         json
     }
 }
@@ -162,21 +174,8 @@ impl Display for Appraisal {
                 }
             }
         }
-        if self
-            .claims()
-            .is_some_and(|claims| claims.isolation == anchorite_protocol::Isolation::Pooled)
-        {
-            writeln!(
-                f,
-                "Warning: the engine is SHARED. It sees the tokens of every pooled tenant."
-            )?;
-        }
-        if self.simulated() {
-            writeln!(
-                f,
-                "Warning: this platform is SIMULATED. No hardware protects it, and its host can \
-                 read everything."
-            )?;
+        for warning in self.warnings() {
+            writeln!(f, "Warning: {warning}")?;
         }
         match self.refusals().as_slice() {
             [] => write!(f, "Verdict: accepted"),
@@ -232,6 +231,10 @@ impl<'a> Judge<'a> {
 
     pub fn refuse(&mut self, refusal: Refusal) {
         self.add(Check::Refused(refusal));
+    }
+
+    pub fn warn(&mut self, warning: Warning) {
+        self.facts.warnings.push(warning);
     }
 
     pub fn record(&mut self, result: Result<impl Display, Refusal>) {

@@ -9,11 +9,11 @@ use anchorite_protocol::{
 use anchorite_text::{Hex, Span};
 
 use crate::{
-    ATTESTATION_VERSION, Appraisal, Attestation, Evidence, Policy, Refusal,
+    Appraisal, Attestation, Evidence, Policy, Refusal, Warning,
     appraisal::{Judge, Scope},
-    evidence::from_versioned_json,
+    evidence::{ATTESTATION_VERSIONS, from_versioned_json, known_version},
     nvidia,
-    policy::{Format, ModelDigests},
+    policy::{Format, ModelDigests, SHORT_WIPE_DELAY},
     refusal::{found, listed},
 };
 
@@ -46,9 +46,8 @@ impl Policy {
 impl Judge<'_> {
     pub fn attestation(&mut self, attestation: &Attestation, expected: Option<&Expected>) {
         let Attestation { version, binding, claims, evidence, release } = attestation;
-        if *version != ATTESTATION_VERSION {
-            let expected = format!("attestation version {ATTESTATION_VERSION}");
-            return self.refuse(Refusal::Version(found(expected, version)));
+        if let Err(refusal) = known_version("attestation", *version, ATTESTATION_VERSIONS) {
+            return self.refuse(refusal);
         }
         self.cpu(&evidence.cpu, &evidence.collateral, release.as_deref());
 
@@ -67,7 +66,7 @@ impl Judge<'_> {
         }
 
         let mut claims: Claims =
-            match from_versioned_json("claims", CLAIMS_VERSION, claims.as_bytes()) {
+            match from_versioned_json("claims", 1..=CLAIMS_VERSION, claims.as_bytes()) {
                 Ok(claims) => claims,
                 Err(refusal) => return self.refuse(refusal),
             };
@@ -146,18 +145,37 @@ impl Judge<'_> {
             listed(&policy.sandbox, ", "),
             listed(&claims.sandbox, ", "),
         );
-        if let Some(longest) = policy.max_wipe_delay {
-            let delay = Span(Duration::from_millis(claims.wipe_delay_ms.into()));
-            let expected = format!("at most {longest}");
-            self.require(delay.0 <= longest.0, "wipe delay", Refusal::WipeDelay, expected, delay);
-        }
-        if policy.traffic_shaping != TrafficShaping::None {
-            let (wanted, seen) = (policy.traffic_shaping, claims.traffic_shaping);
-            self.require(seen >= wanted, "traffic shaping", Refusal::TrafficShaping, wanted, seen);
-        }
+        self.wipe_delay(Span(Duration::from_millis(claims.wipe_delay_ms.into())));
+        self.traffic_shaping(claims.traffic_shaping);
         if claims.weight_placement == WeightPlacement::Shared {
             let allowed = policy.gpu.allow_shared_weights;
             self.require(allowed, "weights", Refusal::SharedWeights, "sealed or private", "shared");
+        }
+    }
+
+    fn wipe_delay(&mut self, seen: Span) {
+        match self.policy.max_wipe_delay() {
+            Some(longest) if seen.0 > longest.0 => {
+                return self.refuse(Refusal::WipeDelay(found(format!("at most {longest}"), seen)));
+            }
+            Some(_) => self.pass(format_args!("wipe delay: {seen}")),
+            None => self.unchecked(format_args!("wipe delay: {seen}; the policy sets no limit")),
+        }
+        if seen.0 > SHORT_WIPE_DELAY.0 {
+            self.warn(Warning::LongWipeDelay(seen));
+        }
+    }
+
+    fn traffic_shaping(&mut self, seen: TrafficShaping) {
+        match self.policy.traffic_shaping() {
+            wanted if seen < wanted => self.refuse(Refusal::TrafficShaping(found(wanted, seen))),
+            TrafficShaping::None => {
+                self.unchecked(format_args!("traffic shaping: {seen}; the policy requires none"));
+                if seen == TrafficShaping::None {
+                    self.warn(Warning::UnshapedTraffic);
+                }
+            }
+            _ => self.pass(format_args!("traffic shaping: {seen}")),
         }
     }
 }

@@ -1,8 +1,12 @@
 //! What a cell sends in answer to a nonce. None of it is trusted until a policy accepts it.
 
-use std::{fmt, ops::Deref};
+use std::{
+    fmt,
+    ops::{Deref, RangeInclusive},
+};
 
 use anchorite_protocol::Binding;
+use anchorite_text::describe_versions;
 use data_encoding::BASE64;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -11,8 +15,10 @@ use crate::{
     refusal::{Refusal, found, malformed},
 };
 
-/// The version of [`Attestation`] that this release writes and reads.
+/// The version of [`Attestation`] that this release writes.
 pub const ATTESTATION_VERSION: u32 = 1;
+/// The versions that it reads, live or saved.
+pub(crate) const ATTESTATION_VERSIONS: RangeInclusive<u32> = 1..=ATTESTATION_VERSION;
 /// The most that an [`Attestation`] takes, in JSON or postcard.
 pub const MAX_ATTESTATION_BYTES: usize = 512 << 10;
 
@@ -44,14 +50,14 @@ impl Attestation {
         if bytes.len() > MAX_ATTESTATION_BYTES {
             return Err(malformed("attestation", format!("one of {} bytes", bytes.len())));
         }
-        from_versioned_json("attestation", ATTESTATION_VERSION, bytes)
+        from_versioned_json("attestation", ATTESTATION_VERSIONS, bytes)
     }
 }
 
 /// Reads the version first, so that a newer format is not reported as a damaged one.
 pub(crate) fn from_versioned_json<T: de::DeserializeOwned>(
     what: &str,
-    known: u32,
+    known: RangeInclusive<u32>,
     bytes: &[u8],
 ) -> Result<T, Refusal> {
     #[derive(Deserialize)]
@@ -59,10 +65,19 @@ pub(crate) fn from_versioned_json<T: de::DeserializeOwned>(
         version: u32,
     }
     let Versioned { version } = serde_json::from_slice(bytes).map_err(|e| malformed(what, e))?;
-    if version != known {
-        return Err(Refusal::Version(found(format!("{what} version {known}"), version)));
-    }
+    known_version(what, version, known)?;
     serde_json::from_slice(bytes).map_err(|error| malformed(what, error))
+}
+
+pub(crate) fn known_version(
+    what: &str,
+    version: u32,
+    known: RangeInclusive<u32>,
+) -> Result<(), Refusal> {
+    if known.contains(&version) {
+        return Ok(());
+    }
+    Err(Refusal::Version(found(format!("{what} {}", describe_versions(&known)), version)))
 }
 
 /// What the hardware signed, and what it takes to check that offline.

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    ATTESTATION_VERSION, AmdCollateral, Appraisal, Attestation, Blob, Collateral, CpuEvidence,
-    Evidence, GpuEvidence, IntelCollateral, NvidiaCollateral, Policy, Refusal, SignedJson,
+    AmdCollateral, Appraisal, Attestation, Blob, Collateral, CpuEvidence, Evidence, GpuEvidence,
+    IntelCollateral, NvidiaCollateral, Policy, Refusal, SignedJson,
     appraisal::{Judge, Scope},
-    evidence::from_versioned_json,
+    evidence::{ATTESTATION_VERSIONS, from_versioned_json},
     pki,
     reader::hex,
     refusal::{found, malformed},
@@ -124,10 +124,10 @@ fn check(judge: &mut Judge, files: &Files) -> Result<(), Refusal> {
 
     match (top.optional(&[CONNECTION])?, cpu) {
         (Some(json), Some(cpu)) => {
-            let saved: Connection = from_versioned_json(CONNECTION, ATTESTATION_VERSION, &json)?;
+            let Connection { version, binding, claims } =
+                from_versioned_json(CONNECTION, ATTESTATION_VERSIONS, &json)?;
             let evidence = Evidence { cpu, gpu, collateral };
-            let attestation = Attestation::new(saved.binding, saved.claims, evidence);
-            judge.attestation(&attestation.with_release(release), None);
+            judge.attestation(&Attestation { version, binding, claims, evidence, release }, None);
         }
         (Some(_), None) => return Err(Refusal::Missing(found("a CPU's report", "only a GPU's"))),
         (None, cpu) => {

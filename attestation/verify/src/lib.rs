@@ -17,6 +17,7 @@ mod release;
 pub mod snp;
 pub mod tdx;
 mod time;
+mod warning;
 
 pub use appraisal::{Appraisal, Check, Verified};
 pub use collateral::{
@@ -35,3 +36,4 @@ pub use policy::{
 pub use refusal::{Finding, Refusal};
 pub use release::{MAX_RELEASE_BYTES, Release, SignedRelease, TdxImage};
 pub use time::{Period, Time};
+pub use warning::Warning;

@@ -110,7 +110,8 @@ refusals! {
         "If you trust this cloud provider's VLEK, add \"vlek\" to `snp.signers` in the policy.";
     Endorsement: "the certificate does not match the report", FORGED;
     Vmpl: "wrong VMPL", "If the guest runs under an SVSM that you trust, set `snp.vmpl` in the policy.";
-    Mitigations: "required mitigations are missing", UPDATE;
+    Mitigations: "required mitigations are missing",
+        "Ask the operator to update the machine's firmware and its settings, or review `[snp]` in the policy.";
 
     KeyBinding: "the quoting enclave does not vouch for the attestation key", FORGED;
     QuotingEnclave: "unknown quoting enclave", "Ask the operator to run Intel's current quoting enclave.";

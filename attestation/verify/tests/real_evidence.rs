@@ -271,7 +271,7 @@ fn a_policy_admits_a_vlek_and_a_vmpl_only_by_naming_both() {
 /// Nobody can make these reports cover our claims, so that must be all that a connection lacks.
 #[test]
 #[ignore = "needs EVIDENCE_DIR"]
-fn current_hardware_satisfies_the_policy_that_init_writes() {
+fn hardware_that_was_current_satisfies_the_policy_that_init_writes() {
     for (name, platform) in [("snp-milan-v5-crl", "snp"), ("tdx-v5", "tdx")] {
         let mut case = case(name);
         let measurements = vec![case.check().measurement().unwrap()];
@@ -285,7 +285,7 @@ fn current_hardware_satisfies_the_policy_that_init_writes() {
                 "version": 1, "tenant": "a".repeat(32), "cell_key": hash, "boot_ca": hash,
                 "release": "", "platform": platform, "isolation": "process", "wipe_delay_ms": 0,
                 "model": {"name": "", "precision": "q8", "digest": hash},
-                "sandbox": ["seccomp", "landlock"], "traffic_shaping": "none",
+                "sandbox": ["seccomp", "landlock"], "traffic_shaping": "fixed-size",
                 "device": "cpu", "weight_placement": "sealed",
             });
             let binding = json!({"nonce": hash, "exporter": hash});

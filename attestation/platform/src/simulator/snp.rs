@@ -3,7 +3,7 @@
 use anchorite_verify::{
     AmdCollateral, CpuEvidence,
     pki::write::{integer, tagged},
-    snp::{Generation, REPORT_BYTES, SIGNED_BYTES, Signer, Tcb},
+    snp::{Cpuid, Generation, REPORT_BYTES, SIGNED_BYTES, Signer, Tcb},
 };
 
 use super::{
@@ -29,18 +29,21 @@ pub struct SnpPlan {
 impl SnpPlan {
     /// A machine with nothing wrong.
     pub fn new(generation: Generation, signer: Signer) -> Self {
-        let (cpuid, tcb) = match generation {
-            Generation::Milan => ([0x19, 0x01, 1], [4, 0, 0, 0, 0, 0, 29, 222]),
-            Generation::Genoa => ([0x19, 0x11, 1], [12, 0, 0, 0, 0, 0, 28, 88]),
-            Generation::Turin => ([0x1a, 0x02, 1], [1, 3, 2, 5, 0, 0, 0, 97]),
+        let tcb = match generation {
+            Generation::Milan => [4, 0, 0, 0, 0, 0, 31, 222],
+            Generation::Genoa => [12, 0, 0, 0, 0, 0, 30, 91],
+            Generation::Turin => [1, 3, 2, 8, 0, 0, 0, 118],
         };
+        let Cpuid { family, model, stepping } = generation.usual_cpu();
         let mut report = [0; REPORT_BYTES];
         put(&mut report, 0x000, &5u32.to_le_bytes());
         put(&mut report, 0x008, &0x30000u64.to_le_bytes());
         put(&mut report, 0x034, &1u32.to_le_bytes());
+        // The alias check is complete, and SMT is off.
+        report[0x040] = 1 << 5;
         put(&mut report, MEASUREMENT_OFFSET, &measurement());
         put(&mut report, 0x160, &[0xff; 32]);
-        put(&mut report, 0x188, &cpuid);
+        put(&mut report, 0x188, &[family, model, stepping]);
         for offset in [0x038, 0x180, 0x1e0, 0x1f0] {
             put(&mut report, offset, &tcb);
         }

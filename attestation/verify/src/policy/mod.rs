@@ -4,7 +4,7 @@ mod template;
 mod values;
 
 pub use template::{PolicySeed, policy_template};
-pub(crate) use values::{Format, ModelDigests, Revocation, date};
+pub(crate) use values::{Format, MinimumTcb, ModelDigests, Revocation, WipeLimit, date};
 pub use values::{Measurement, Publisher, TcbStatus, TdxMeasurement};
 
 use std::{collections::BTreeSet, time::Duration};
@@ -15,12 +15,15 @@ use serde::Deserialize;
 
 use crate::{
     Time,
-    snp::{Generation, Signer, Tcb},
+    snp::{Generation, Signer},
 };
 
-const POLICY_VERSION: u32 = 1;
+/// The version that the template writes. A version chooses defaults: every key is valid in each.
+const POLICY_VERSION: u32 = 2;
+/// The longest wipe delay that needs no exception in a policy, and draws no warning.
+pub(crate) const SHORT_WIPE_DELAY: Span = Span(Duration::from_secs(60));
 
-/// The default is strict, and trusts no measurement and no model.
+/// The default is an empty file: it is of version 1, and trusts no measurement and no model.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
@@ -30,8 +33,8 @@ pub struct Policy {
     pub(crate) model_digests: ModelDigests,
     pub(crate) isolation: Vec<Isolation>,
     pub(crate) sandbox: Vec<SandboxLayer>,
-    pub(crate) max_wipe_delay: Option<Span>,
-    pub(crate) traffic_shaping: TrafficShaping,
+    max_wipe_delay: Option<WipeLimit>,
+    traffic_shaping: Option<TrafficShaping>,
     pub(crate) revocation: Option<Revocation>,
     max_age: Span,
     pub(crate) publishers: Vec<Publisher>,
@@ -50,14 +53,16 @@ pub(crate) struct SnpPolicy {
     pub chip_ids: Option<Vec<Hex<64>>>,
     pub mitigations: u64,
     pub min_tcb: MinimumTcbs,
+    require_alias_check: Option<bool>,
+    pub require_smt_off: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct MinimumTcbs {
-    milan: Option<Tcb>,
-    genoa: Option<Tcb>,
-    turin: Option<Tcb>,
+    milan: Option<MinimumTcb>,
+    genoa: Option<MinimumTcb>,
+    turin: Option<MinimumTcb>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
@@ -93,13 +98,20 @@ pub(crate) struct GpuPolicy {
 
 impl Policy {
     pub fn from_file(bytes: &[u8]) -> Result<Self, TextError> {
+        // The version comes first, so that a newer format's keys are not reported as misspelt.
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: Option<u32>,
+        }
+        if let Versioned { version: Some(version) } = anchorite_text::from_toml(bytes)? {
+            anchorite_text::check_version_in("policies", version, 1..=POLICY_VERSION)?;
+        }
         let policy: Self = anchorite_text::from_toml(bytes)?;
-        anchorite_text::check_version("policies", policy.version, POLICY_VERSION)?;
         let MinimumTcbs { milan, genoa, .. } = &policy.snp.min_tcb;
         let keys: BTreeSet<_> = policy.publishers.iter().map(|publisher| publisher.key).collect();
         let fault = if policy.tdx.tcb_statuses.contains(&TcbStatus::Revoked) {
             "`tdx.tcb_statuses` cannot allow Revoked"
-        } else if milan.iter().chain(genoa).any(|minimum| minimum.fmc != 0) {
+        } else if milan.iter().chain(genoa).any(|minimum| minimum.fmc.is_some_and(|fmc| fmc != 0)) {
             "in `snp.min_tcb`, only turin has `fmc`"
         } else if policy.gpu.required && policy.gpu.allow_unattested {
             "`gpu.required` and `gpu.allow_unattested` contradict each other"
@@ -121,6 +133,28 @@ impl Policy {
         &self.isolation
     }
 
+    pub(crate) fn is_version_1(&self) -> bool {
+        self.version == 1
+    }
+
+    pub(crate) fn max_wipe_delay(&self) -> Option<Span> {
+        match self.max_wipe_delay {
+            Some(WipeLimit::AtMost(longest)) => Some(longest),
+            None if !self.is_version_1() => Some(SHORT_WIPE_DELAY),
+            Some(WipeLimit::Any) | None => None,
+        }
+    }
+
+    pub(crate) fn traffic_shaping(&self) -> TrafficShaping {
+        let default =
+            if self.is_version_1() { TrafficShaping::None } else { TrafficShaping::FixedSize };
+        self.traffic_shaping.unwrap_or(default)
+    }
+
+    pub(crate) fn requires_alias_check(&self) -> bool {
+        self.snp.require_alias_check.unwrap_or(!self.is_version_1())
+    }
+
     pub(crate) fn measurements(&self) -> Vec<Measurement> {
         let snp = self.snp.measurements.iter().copied().map(Measurement::Snp);
         snp.chain(self.tdx.measurements.iter().copied().map(Measurement::Tdx)).collect()
@@ -128,7 +162,7 @@ impl Policy {
 }
 
 impl MinimumTcbs {
-    pub fn get(&self, generation: Generation) -> Option<Tcb> {
+    pub fn get(&self, generation: Generation) -> Option<MinimumTcb> {
         match generation {
             Generation::Milan => self.milan,
             Generation::Genoa => self.genoa,
@@ -140,14 +174,14 @@ impl MinimumTcbs {
 impl Default for Policy {
     fn default() -> Self {
         Self {
-            version: POLICY_VERSION,
+            version: 1,
             platforms: vec![Format::Snp, Format::Tdx],
             simulated_root: None,
             model_digests: ModelDigests::Listed(Vec::new()),
             isolation: Isolation::UNSHARED.into(),
             sandbox: vec![SandboxLayer::Seccomp, SandboxLayer::Landlock],
             max_wipe_delay: None,
-            traffic_shaping: TrafficShaping::None,
+            traffic_shaping: None,
             revocation: None,
             max_age: Span(Duration::from_secs(3600)),
             publishers: Vec::new(),
@@ -168,6 +202,8 @@ impl Default for SnpPolicy {
             chip_ids: None,
             mitigations: 0,
             min_tcb: MinimumTcbs::default(),
+            require_alias_check: None,
+            require_smt_off: false,
         }
     }
 }

@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use anchorite_protocol::Isolation;
 use anchorite_text::Hex;
 
-use super::{Measurement, POLICY_VERSION, Policy, Publisher, TdxMeasurement, TdxPolicy};
+use super::{
+    Measurement, POLICY_VERSION, Policy, Publisher, SHORT_WIPE_DELAY, TdxMeasurement, TdxPolicy,
+};
 use crate::{
     refusal::printable,
-    snp::{Generation, default_minimum},
+    snp::{Generation, Tcb},
 };
 
 /// What a new policy trusts from the start.
@@ -31,7 +33,7 @@ pub struct PolicySeed {
     pub allow_shared_weights: bool,
 }
 
-/// A strict policy that spells out and explains every setting.
+/// A strict policy that explains every setting. Floors are comments, so that they rise with the client.
 pub fn policy_template(seed: &PolicySeed) -> String {
     let defaults = Policy::default();
     let (mut snp, mut tdx) = (Vec::new(), String::new());
@@ -64,6 +66,7 @@ pub fn policy_template(seed: &PolicySeed) -> String {
         allow_unattested = seed.allow_unattested_gpu,
         allow_shared_weights = seed.allow_shared_weights,
         sandbox = list(&defaults.sandbox),
+        max_wipe_delay = SHORT_WIPE_DELAY,
         max_age = defaults.max_age,
         publishers = match seed.publisher {
             Some(Publisher { key, min_release }) => {
@@ -74,12 +77,17 @@ pub fn policy_template(seed: &PolicySeed) -> String {
         snp_measurements =
             if seed.labels.is_empty() { list(&snp) } else { labelled(&snp, &seed.labels) },
         rtmr0 = list(&seed.rtmr0),
-        milan = default_minimum(Generation::Milan),
-        genoa = default_minimum(Generation::Genoa),
-        turin = default_minimum(Generation::Turin),
+        milan = floor(Generation::Milan),
+        genoa = floor(Generation::Genoa),
+        turin = floor(Generation::Turin),
         min_tcb_evaluation = TdxPolicy::DEFAULT_MIN_EVALUATION,
         tdx_measurements = tdx,
     )
+}
+
+fn floor(generation: Generation) -> String {
+    let Tcb { snp, microcode, .. } = generation.usual_cpu().floor().expect("a known CPU");
+    format!("snp = {snp}, microcode = {microcode}")
 }
 
 fn labelled(digests: &[Hex<48>], labels: &BTreeMap<Hex<48>, String>) -> String {

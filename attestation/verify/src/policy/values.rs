@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use anchorite_text::Hex;
+use anchorite_text::{Hex, Span};
 use serde::{Deserialize, Deserializer, de};
 
-use crate::Time;
+use crate::{Time, snp::Tcb};
 
 /// What was booted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -120,6 +120,46 @@ impl<'de> Deserialize<'de> for ModelDigests {
                 items.iter().map(digest).collect::<Result<_, _>>().map(Self::Listed)
             }
             _ => Err(shape()),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum WipeLimit {
+    Any,
+    AtMost(Span),
+}
+
+impl<'de> Deserialize<'de> for WipeLimit {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let limit = match toml::Value::deserialize(deserializer)? {
+            toml::Value::String(word) if word.trim() == "any" => return Ok(Self::Any),
+            other => Span::deserialize(other),
+        };
+        let hint = |error: toml::de::Error| format!("{}, or \"any\"", error.message());
+        limit.map(Self::AtMost).map_err(|error| de::Error::custom(hint(error)))
+    }
+}
+
+/// The components of a minimum SNP TCB that a policy spells out.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct MinimumTcb {
+    pub fmc: Option<u8>,
+    bootloader: Option<u8>,
+    tee: Option<u8>,
+    snp: Option<u8>,
+    pub microcode: Option<u8>,
+}
+
+impl MinimumTcb {
+    pub fn or(self, default: Tcb) -> Tcb {
+        Tcb {
+            fmc: self.fmc.unwrap_or(default.fmc),
+            bootloader: self.bootloader.unwrap_or(default.bootloader),
+            tee: self.tee.unwrap_or(default.tee),
+            snp: self.snp.unwrap_or(default.snp),
+            microcode: self.microcode.unwrap_or(default.microcode),
         }
     }
 }

@@ -1,7 +1,10 @@
 //! AMD SEV-SNP: is the report genuine, and is the guest safely configured?
 
+mod firmware;
+mod floors;
 mod report;
 
+pub use floors::Cpuid;
 pub use report::{Generation, REPORT_BYTES, Report, SIGNED_BYTES, Signer, Tcb};
 
 use crate::{
@@ -57,6 +60,7 @@ pub(crate) fn verify(
     let generation = endorsed_generation(&report, intermediate)?;
     judge.record(endorsement(&report, leaf, generation));
     machine(judge, &report, generation);
+    firmware::check(judge, &report, generation);
     guest(judge, &report);
     Ok(())
 }
@@ -138,54 +142,6 @@ fn machine(judge: &mut Judge, report: &Report, generation: Generation) {
             Signer::Vlek => judge.refuse(Refusal::Chip(found("a listed chip's VCEK", "a VLEK"))),
         }
     }
-
-    let fallback = (judge.scope == Scope::Connection).then(|| default_minimum(generation));
-    match policy.min_tcb.get(generation).or(fallback) {
-        Some(minimum) => judge.record(minimum_tcb(report, generation, &minimum)),
-        None => judge.unchecked(format_args!(
-            "no minimum SNP TCB was required; it is {}",
-            Tcb::new(generation, report.reported_tcb)
-        )),
-    }
-    if policy.mitigations != 0 {
-        judge.require(
-            report.mitigations & policy.mitigations == policy.mitigations,
-            "mitigations",
-            Refusal::Mitigations,
-            format_args!("the bits {:#x} in a report of version 5", policy.mitigations),
-            format_args!("{:#x}", report.mitigations),
-        );
-    }
-}
-
-/// The least firmware that a connection is held to unless its policy says otherwise. For Milan and
-/// Genoa it is the fix for AMD-SB-3019. Microcode numbers differ between the models of one
-/// generation, so they are left to the policy.
-pub(crate) fn default_minimum(generation: Generation) -> Tcb {
-    let snp = match generation {
-        Generation::Milan => 24,
-        Generation::Genoa => 23,
-        Generation::Turin => 4,
-    };
-    Tcb { snp, ..Tcb::default() }
-}
-
-/// A guest that was launched on bad firmware stays suspect after an update, and uncommitted
-/// firmware can be rolled back, so all four versions count.
-fn minimum_tcb(report: &Report, generation: Generation, minimum: &Tcb) -> Result<String, Refusal> {
-    for (kind, bytes) in [
-        ("reported", report.reported_tcb),
-        ("launch", report.launch_tcb),
-        ("committed", report.committed_tcb),
-        ("current", report.current_tcb),
-    ] {
-        let tcb = Tcb::new(generation, bytes);
-        if !tcb.meets(minimum) {
-            let seen = format!("a {kind} TCB of {tcb}");
-            return Err(Refusal::MinimumTcb(found(format!("at least {minimum}"), seen)));
-        }
-    }
-    Ok(format!("TCB meets the minimum: {}", Tcb::new(generation, report.reported_tcb)))
 }
 
 fn guest(judge: &mut Judge, report: &Report) {

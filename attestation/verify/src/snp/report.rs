@@ -5,6 +5,7 @@ use std::fmt;
 use anchorite_text::Hex;
 use serde::{Deserialize, Serialize};
 
+use super::Cpuid;
 use crate::{
     AmdRequest, Blob,
     reader::{field, is_zero},
@@ -79,7 +80,7 @@ impl Tcb {
     }
 
     /// Every component must hold by itself: a high one does not make up for a low one.
-    pub(crate) fn meets(&self, minimum: &Self) -> bool {
+    pub fn meets(&self, minimum: &Self) -> bool {
         let parts = |tcb: &Self| [tcb.fmc, tcb.bootloader, tcb.tee, tcb.snp, tcb.microcode];
         parts(self).iter().zip(parts(minimum)).all(|(&have, need)| have >= need)
     }
@@ -100,11 +101,13 @@ pub struct Report<'a> {
     pub(crate) version: u32,
     pub(crate) guest_policy: u64,
     pub(crate) vmpl: u32,
+    pub(crate) platform_info: u64,
     pub signer: Signer,
     pub report_data: Hex<64>,
     pub(crate) measurement: Hex<48>,
     pub(crate) chip_id: Hex<64>,
-    /// From the CPUID fields, which version 2 lacks.
+    /// Version 2 names no CPU, and so no generation.
+    pub(crate) cpu: Option<Cpuid>,
     pub(crate) generation: Option<Generation>,
     pub(crate) reported_tcb: [u8; 8],
     pub(crate) current_tcb: [u8; 8],
@@ -141,24 +144,20 @@ impl<'a> Report<'a> {
             1 => Signer::Vlek,
             _ => return Err(malformed(WHAT, "one that neither a VCEK nor a VLEK signed")),
         };
-        let generation = match (bytes[0x188], bytes[0x189]) {
-            _ if version == 2 => None,
-            (0x19, 0x00..=0x0f) => Some(Generation::Milan),
-            (0x19, 0x10..=0x1f | 0xa0..=0xaf) => Some(Generation::Genoa),
-            (0x1a, 0x00..=0x11) => Some(Generation::Turin),
-            (family, model) => {
-                let seen = format!("family {family:#x}, model {model:#x}");
-                return Err(Refusal::Version(found("a Milan, Genoa or Turin CPU", seen)));
-            }
-        };
+        let [family, model, stepping] = field(bytes, 0x188);
+        let cpu = (version > 2).then_some(Cpuid { family, model, stepping });
+        let unknown = |cpu| Refusal::Version(found("a Milan, Genoa or Turin CPU", cpu));
+        let generation = cpu.map(|cpu| cpu.generation().ok_or_else(|| unknown(cpu))).transpose()?;
         Ok(Self {
             version,
             guest_policy: u64_at(0x08),
             vmpl: u32_at(0x30),
+            platform_info: u64_at(0x40),
             signer,
             report_data: Hex(field(bytes, 0x50)),
             measurement: Hex(field(bytes, 0x90)),
             chip_id: Hex(field(bytes, 0x1a0)),
+            cpu,
             generation,
             reported_tcb: field(bytes, 0x180),
             current_tcb: field(bytes, 0x38),

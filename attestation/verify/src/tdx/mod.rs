@@ -194,7 +194,8 @@ fn document<T: DeserializeOwned>(
         )));
     }
     heading.validity().require(what, judge.now)?;
-    let fallback = (judge.scope == Scope::Connection).then_some(TdxPolicy::DEFAULT_MIN_EVALUATION);
+    let strict = judge.scope == Scope::Connection || !judge.policy.is_version_1();
+    let fallback = strict.then_some(TdxPolicy::DEFAULT_MIN_EVALUATION);
     let oldest = judge.policy.tdx.min_tcb_evaluation.or(fallback).unwrap_or(0);
     let number = heading.tcb_evaluation_data_number;
     judge.require(

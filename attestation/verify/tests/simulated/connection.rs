@@ -41,11 +41,6 @@ cases! {
     a_missing_layer_that_the_policy_adds: "Sandbox", s.set("sandbox = ['seccomp', 'uid']");
     a_missing_layer_if_the_policy_allows: ACCEPTED,
         s.set("sandbox = ['seccomp']").claims.sandbox.pop();
-    a_long_wipe_delay: "WipeDelay", s.set("max_wipe_delay = '59s'");
-    a_wipe_delay_at_the_limit: ACCEPTED, s.set("max_wipe_delay = '1m'");
-    unshaped_traffic: "TrafficShaping", s.set("traffic_shaping = 'fixed-size'");
-    shaped_traffic: ACCEPTED,
-        s.set("traffic_shaping = 'fixed-size'").claims.traffic_shaping = TrafficShaping::FixedSize;
     shared_weights: "SharedWeights", s.claims.weight_placement = WeightPlacement::Shared;
     shared_weights_if_the_policy_allows: ACCEPTED,
         s.set("gpu.allow_shared_weights = true").claims.weight_placement = WeightPlacement::Shared;

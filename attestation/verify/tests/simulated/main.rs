@@ -19,6 +19,7 @@ macro_rules! cases {
 }
 
 mod connection;
+mod firmware;
 mod gpu;
 mod hostile;
 mod policy;
@@ -27,3 +28,4 @@ mod saved;
 mod scene;
 mod snp;
 mod tdx;
+mod terms;

@@ -63,7 +63,10 @@ fn an_unknown_key_is_an_error_in_every_table() {
 #[test]
 fn mistakes_are_named() {
     for (text, words) in [
-        ("version = 2", "policies of version 1, not 2"),
+        ("version = 0", "policies of version 1 to 2, not 0"),
+        ("version = 3\nnew = 1", "policies of version 1 to 2, not 3"),
+        ("max_wipe_delay = 60", "line 1: expected a duration with its unit"),
+        ("max_wipe_delay = 'none'", "or \"any\""),
         ("isolaton = []", "the nearest is `isolation`"),
         ("isolation = ['proces']", "the nearest is `process`"),
         ("model_digests = 'all'", "a list of model digests, or \"any\""),

@@ -95,7 +95,7 @@ impl Scene {
                 isolation: Isolation::Process,
                 sandbox: vec![SandboxLayer::Seccomp, SandboxLayer::Landlock],
                 wipe_delay_ms: 60_000,
-                traffic_shaping: TrafficShaping::None,
+                traffic_shaping: TrafficShaping::FixedSize,
                 device: Device::Cpu,
                 weight_placement: WeightPlacement::Sealed,
                 gpu: None,
@@ -129,6 +129,11 @@ impl Scene {
         };
         assert!(removed.is_some());
         self
+    }
+
+    /// Makes the policy one of version 1 that leaves both terms to their defaults.
+    pub fn version_1(&mut self) -> &mut Self {
+        self.set("version = 1").unset("max_wipe_delay").unset("traffic_shaping")
     }
 
     /// Changes the attestation after everything has been signed.
@@ -183,6 +188,20 @@ impl Scene {
         assert_eq!(codes(&appraisal), expected, "\n{appraisal}");
         assert!(appraisal.to_string().contains(words), "\n{appraisal}");
         assert_eq!(appraisal.verified().is_some(), expected == ACCEPTED);
+    }
+
+    /// The policy accepts it, with warnings of these codes besides that it is simulated.
+    #[track_caller]
+    pub fn warns_of(&self, expected: &[&str]) {
+        self.gives(ACCEPTED);
+        let appraisal = self.appraise();
+        let (warnings, json) = (appraisal.warnings(), appraisal.to_json());
+        let codes: Vec<_> = warnings.iter().map(Warning::code).collect();
+        assert_eq!(codes, [expected, &["Simulated"]].concat());
+        for (index, warning) in warnings.iter().enumerate() {
+            assert!(appraisal.to_string().contains(&format!("\nWarning: {warning}\n")));
+            assert_eq!(json["warnings"][index]["code"], warning.code());
+        }
     }
 }
 

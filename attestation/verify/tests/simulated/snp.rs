@@ -14,12 +14,12 @@ fn amd(attestation: &mut Attestation) -> &mut AmdCollateral {
 }
 
 impl Scene {
-    fn byte(&mut self, offset: usize, value: u8) -> &mut Self {
+    pub fn byte(&mut self, offset: usize, value: u8) -> &mut Self {
         self.snp.report[offset] = value;
         self
     }
 
-    fn machine(&mut self, plan: SnpPlan) -> &mut Self {
+    pub fn machine(&mut self, plan: SnpPlan) -> &mut Self {
         self.snp = plan;
         self
     }
@@ -28,7 +28,7 @@ impl Scene {
         self.machine(SnpPlan::new(Milan, Vlek)).set("snp.signers = ['vlek']")
     }
 
-    fn certify(&mut self, arc: &str, value: Vec<u8>) -> &mut Self {
+    pub fn certify(&mut self, arc: &str, value: Vec<u8>) -> &mut Self {
         self.snp.leaf.set(&format!("{AMD}.{arc}"), value);
         self
     }
@@ -54,6 +54,9 @@ fn every_version_generation_and_signer_is_accepted() {
         for version in 2..=5 {
             let mut scene = Scene::snp();
             scene.machine(SnpPlan::new(generation, signer)).byte(0, version);
+            if version == 2 {
+                scene.version_1();
+            }
             scene
                 .set("snp.signers = ['vcek', 'vlek']")
                 .gives(&format!(": generation: {generation}"));
@@ -74,7 +77,7 @@ cases! {
     data_in_the_tail: "Malformed: padding", s.tamper(|a| report(a)[1183] = 1);
     an_unsigned_report: "Malformed: neither", s.byte(0x48, 7 << 2);
     an_unknown_cpu: "Version: family 0x1b", s.byte(0x188, 0x1b);
-    bergamo_uses_genoas_keys: ACCEPTED, s.byte(0x189, 0xa0).certify("2", tagged(0x16, b"Bergamo"));
+    bergamo_uses_genoas_keys: ACCEPTED, s.byte(0x189, 0xa0).byte(0x18a, 2).certify("2", tagged(0x16, b"Bergamo"));
     unknown_platform_bits_are_fine: ACCEPTED, s.byte(0x40, 0xff);
     a_changed_report: "Signature", s.tamper(|a| report(a)[0xc0] ^= 1);
 
@@ -136,14 +139,6 @@ cases! {
     an_unlisted_chip: "Chip", s.set(&chip("52"));
     a_listed_chip: ACCEPTED, s.set(&chip("51"));
     a_chip_id_that_no_vcek_backs: "Chip", s.vlek().set(&chip("00"));
-    a_low_reported_tcb: "MinimumTcb: reported", s.byte(0x186, 22).certify("3.3", integer(22));
-    a_low_launch_tcb: "MinimumTcb: launch", s.byte(0x1f6, 22);
-    a_low_committed_tcb: "MinimumTcb: committed", s.byte(0x1e6, 22);
-    a_low_current_tcb: "MinimumTcb: current", s.byte(0x3e, 22);
-    a_low_tcb_under_the_default: "MinimumTcb", s.unset("snp.min_tcb").byte(0x1f6, 22);
-    a_low_tcb_if_the_policy_allows: ACCEPTED, s.set("snp.min_tcb.genoa.snp = 22").byte(0x1f6, 22);
-    high_microcode_does_not_excuse_a_bootloader: "MinimumTcb",
-        s.set("snp.min_tcb.genoa.bootloader = 13");
     required_mitigations: ACCEPTED, s.set("snp.mitigations = 3").byte(0x1f8, 7).byte(0x200, 3);
     a_mitigation_since_launch: "Mitigations",
         s.set("snp.mitigations = 3").byte(0x1f8, 1).byte(0x200, 3);

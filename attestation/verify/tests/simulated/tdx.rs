@@ -170,8 +170,8 @@ cases! {
     another_pce: "Collateral: PCE 0001", s.info("/pceId", "0001");
     an_old_evaluation: "TcbEvaluation", s.info("/tcbEvaluationDataNumber", 17);
     an_old_qe_evaluation: "TcbEvaluation", s.identity("/tcbEvaluationDataNumber", 17);
-    an_old_evaluation_under_the_default: "TcbEvaluation",
-        s.unset("tdx.min_tcb_evaluation").info("/tcbEvaluationDataNumber", 17);
+    an_old_evaluation_under_version_1: "TcbEvaluation",
+        s.version_1().info("/tcbEvaluationDataNumber", 17);
     an_old_evaluation_if_the_policy_allows: ACCEPTED,
         s.set("tdx.min_tcb_evaluation = 17").info("/tcbEvaluationDataNumber", 17);
 
