@@ -19,8 +19,8 @@ use anchorite_verify::{
 use data_encoding::BASE64;
 
 use super::{
-    ALWAYS, Authority, CertificatePlan,
-    pki::{Algorithm, Holder, Key, chain},
+    ALWAYS, Authority, CertificatePlan, Extension,
+    pki::{Algorithm, Holder, Key, chain, extensions},
     prefixed, sha384,
 };
 use crate::{Error, GpuDriver, GpuState};
@@ -45,6 +45,7 @@ pub struct GpuPlan {
 #[derive(Clone)]
 pub struct RimPlan {
     pub version: String,
+    pub product: String,
     /// Each index with its acceptable digests. One without any is inactive.
     pub entries: Vec<(u8, Vec<[u8; 48]>)>,
 }
@@ -55,6 +56,8 @@ pub struct OcspPlan {
     pub validity: Period,
     /// Without one, the issuer signs the reply itself.
     pub responder: Option<CertificatePlan>,
+    pub answer_extensions: Vec<Extension>,
+    pub reply_extensions: Vec<Extension>,
 }
 
 #[derive(Clone, Copy)]
@@ -71,15 +74,24 @@ impl Default for GpuPlan {
         let digest = |index: u8| sha384(&[index]);
         let rim = |version: &str, active: fn(u8) -> bool| {
             let entry = |index| (index, Vec::from_iter(active(index).then(|| digest(index))));
-            RimPlan { version: version.into(), entries: (0..64).map(entry).collect() }
+            RimPlan {
+                version: version.into(),
+                product: "GH100".into(),
+                entries: (0..64).map(entry).collect(),
+            }
         };
         let fwid = sha384(b"anchorite simulated GPU firmware");
         let mut leaf = CertificatePlan::leaf("Simulated GPU", 10);
         leaf.set(FWID_EXTENSION, sequence(&[octets(&fwid)]));
         let mut responder = CertificatePlan::leaf("Simulated OCSP responder", 30);
         responder.set("2.5.29.37", sequence(&[oid("1.3.6.1.5.5.7.3.9")]));
-        let ocsp =
-            OcspPlan { status: OcspStatus::Good, validity: ALWAYS, responder: Some(responder) };
+        let ocsp = OcspPlan {
+            status: OcspStatus::Good,
+            validity: ALWAYS,
+            responder: Some(responder),
+            answer_extensions: Vec::new(),
+            reply_extensions: Vec::new(),
+        };
         Self {
             state: GpuState { confidential: true, devtools: false, production: true },
             device_chain: vec![
@@ -204,8 +216,8 @@ impl RimPlan {
         use uri::{C14N, DSIG, ECDSA_SHA384, ENVELOPED, HASH, SHA384, SWID};
         let mut tag = format!(
             "<SoftwareIdentity xmlns=\"{SWID}\" xmlns:h=\"{HASH}\">\n\
-             <Meta colloquialVersion=\"{}\"></Meta>\n<Payload>\n",
-            self.version
+             <Meta colloquialVersion=\"{}\" product=\"{}\"></Meta>\n<Payload>\n",
+            self.version, self.product
         );
         for (index, hashes) in &self.entries {
             let (active, count) = (if hashes.is_empty() { "False" } else { "True" }, hashes.len());
@@ -260,11 +272,22 @@ impl OcspPlan {
             OcspStatus::Unknown => tagged(0x82, &[]),
         };
         let id = certificate_id(&parse(subject), &parse(issuer));
-        let answer = sequence(&[id, status, time(from), tagged(0xa0, &time(until))]);
+        let answer = sequence(&[
+            id,
+            status,
+            time(from),
+            tagged(0xa0, &time(until)),
+            extensions(&self.answer_extensions, Some(0xa1)),
+        ]);
         let responder =
             self.responder.as_ref().map(|it| issuer.issue(it, Key::generate(Algorithm::P384)));
         let signer = responder.as_ref().unwrap_or(issuer);
-        let body = sequence(&[tagged(0xa1, &name(&signer.name)), time(from), sequence(&[answer])]);
+        let body = sequence(&[
+            tagged(0xa1, &name(&signer.name)),
+            time(from),
+            sequence(&[answer]),
+            extensions(&self.reply_extensions, Some(0xa1)),
+        ]);
         let enclosed = responder.as_ref().map(|it| tagged(0xa0, &tagged(0x30, &it.certificate)));
         let basic = sequence(&[signer.key.sign_der(body), enclosed.unwrap_or_default()]);
         let typed = sequence(&[oid("1.3.6.1.5.5.7.48.1.1"), octets(&basic)]);

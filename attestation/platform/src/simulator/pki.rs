@@ -132,14 +132,14 @@ impl Key {
         }
     }
 
-    fn public_key_info(&self) -> Vec<u8> {
+    fn key_algorithm(&self) -> Vec<u8> {
         let ec = |curve| [oid("1.2.840.10045.2.1"), oid(curve)];
         let algorithm = match self.pair {
             Pair::Ecdsa { algorithm: Algorithm::P256, .. } => ec("1.2.840.10045.3.1.7"),
             Pair::Ecdsa { .. } => ec("1.3.132.0.34"),
             Pair::Rsa(_) => [oid("1.2.840.113549.1.1.1"), tagged(0x05, &[])],
         };
-        sequence(&[sequence(&algorithm), bits(self.public())])
+        sequence(&algorithm)
     }
 }
 
@@ -152,6 +152,8 @@ pub struct CertificatePlan {
     pub serial: u32,
     pub validity: Period,
     pub extensions: Vec<Extension>,
+    /// In place of the AlgorithmIdentifier of its real key.
+    pub key_algorithm: Option<Vec<u8>>,
 }
 
 #[derive(Clone)]
@@ -161,10 +163,31 @@ pub struct Extension {
     pub value: Vec<u8>,
 }
 
+/// The list of extensions under the tag `wrap`, or nothing if it is empty.
+pub(super) fn extensions(list: &[Extension], wrap: Option<u8>) -> Vec<u8> {
+    let encode = |extension: &Extension| {
+        let critical = if extension.critical { tagged(0x01, &[0xff]) } else { Vec::new() };
+        sequence(&[oid(&extension.oid), critical, octets(&extension.value)])
+    };
+    let encoded = sequence(&Vec::from_iter(list.iter().map(encode)));
+    match wrap {
+        _ if list.is_empty() => Vec::new(),
+        Some(tag) => tagged(tag, &encoded),
+        None => encoded,
+    }
+}
+
 impl CertificatePlan {
     pub(super) fn leaf(name: &str, serial: u32) -> Self {
         let extensions = Vec::new();
-        Self { name: name.into(), issuer_name: None, serial, validity: ALWAYS, extensions }
+        Self {
+            name: name.into(),
+            issuer_name: None,
+            serial,
+            validity: ALWAYS,
+            extensions,
+            key_algorithm: None,
+        }
     }
 
     pub(super) fn authority(name: &str, serial: u32) -> Self {
@@ -184,11 +207,7 @@ impl CertificatePlan {
     }
 
     pub(super) fn sign(&self, key: &Key, issuer_name: &str, issuer_key: &Key) -> Vec<u8> {
-        let extension = |extension: &Extension| {
-            let critical = if extension.critical { tagged(0x01, &[0xff]) } else { Vec::new() };
-            sequence(&[oid(&extension.oid), critical, octets(&extension.value)])
-        };
-        let extensions: Vec<_> = self.extensions.iter().map(extension).collect();
+        let key_algorithm = self.key_algorithm.clone().unwrap_or_else(|| key.key_algorithm());
         let body = sequence(&[
             tagged(0xa0, &integer(2)),
             integer(self.serial),
@@ -196,8 +215,8 @@ impl CertificatePlan {
             name(self.issuer_name.as_deref().unwrap_or(issuer_name)),
             sequence(&[time(self.validity.from), time(self.validity.until)]),
             name(&self.name),
-            key.public_key_info(),
-            if extensions.is_empty() { Vec::new() } else { tagged(0xa3, &sequence(&extensions)) },
+            sequence(&[key_algorithm, bits(key.public())]),
+            extensions(&self.extensions, Some(0xa3)),
         ]);
         sequence(&[issuer_key.sign_der(body)])
     }
@@ -210,11 +229,18 @@ pub struct CrlPlan {
     pub issuer_name: Option<String>,
     pub validity: Period,
     pub revoked_serials: Vec<u32>,
+    /// Those of each entry.
+    pub entry_extensions: Vec<Extension>,
 }
 
 impl Default for CrlPlan {
     fn default() -> Self {
-        Self { issuer_name: None, validity: ALWAYS, revoked_serials: Vec::new() }
+        Self {
+            issuer_name: None,
+            validity: ALWAYS,
+            revoked_serials: Vec::new(),
+            entry_extensions: Vec::new(),
+        }
     }
 }
 
@@ -233,7 +259,14 @@ impl Holder {
     }
 
     pub fn crl(&self, plan: &CrlPlan) -> Vec<u8> {
-        let entry = |&serial| sequence(&[integer(serial), time(plan.validity.from)]);
+        let number = Extension { oid: "2.5.29.20".into(), critical: false, value: integer(1) };
+        let entry = |&serial| {
+            sequence(&[
+                integer(serial),
+                time(plan.validity.from),
+                extensions(&plan.entry_extensions, None),
+            ])
+        };
         let entries: Vec<_> = plan.revoked_serials.iter().map(entry).collect();
         let body = sequence(&[
             integer(1),
@@ -242,6 +275,7 @@ impl Holder {
             time(plan.validity.from),
             time(plan.validity.until),
             if entries.is_empty() { Vec::new() } else { sequence(&entries) },
+            extensions(&[number], Some(0xa0)),
         ]);
         sequence(&[self.key.sign_der(body)])
     }

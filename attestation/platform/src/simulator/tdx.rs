@@ -5,7 +5,7 @@ use anchorite_verify::{
     Blob, CpuEvidence, IntelCollateral, SignedJson, TdxMeasurement,
     pki::{
         to_pem,
-        write::{integer, octets, oid, sequence},
+        write::{integer, octets, oid, sequence, tagged},
     },
     tdx::{QE_VENDOR, SGX_EXTENSION, TCB_SIGNER_NAME},
 };
@@ -95,13 +95,16 @@ impl TdxPlan {
     pub fn certify(&mut self, components: [u8; 16], pce_svn: u16) {
         let entry = |arc: &str, value| sequence(&[oid(&format!("{SGX_EXTENSION}.{arc}")), value]);
         let versions = components.map(u32::from).into_iter().chain([pce_svn.into()]);
-        let tcb: Vec<_> =
+        let mut tcb: Vec<_> =
             versions.zip(1..).map(|(svn, arc)| entry(&format!("2.{arc}"), integer(svn))).collect();
+        tcb.push(entry("2.18", octets(&components)));
         let platform = [
             entry("1", octets(&[0x51; 16])),
             entry("2", sequence(&tcb)),
             entry("3", octets(&[0; 2])),
             entry("4", octets(&FMSPC)),
+            // The SGX type, which is "scalable".
+            entry("5", tagged(0x0a, &[1])),
         ];
         self.pck.set(SGX_EXTENSION, sequence(&platform));
     }
@@ -131,9 +134,10 @@ fn document(id: &str, version: u32, mut fields: Value) -> Value {
 
 /// One current level, and an older one that has an advisory.
 fn levels(current: Value, older: Value, advisory: &str) -> Value {
+    let date = ALWAYS.from.to_string();
     json!([
-        {"tcb": current, "tcbStatus": "UpToDate"},
-        {"tcb": older, "tcbStatus": "OutOfDate", "advisoryIDs": [advisory]},
+        {"tcb": current, "tcbDate": date, "tcbStatus": "UpToDate"},
+        {"tcb": older, "tcbDate": date, "tcbStatus": "OutOfDate", "advisoryIDs": [advisory]},
     ])
 }
 

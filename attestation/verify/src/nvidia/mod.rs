@@ -4,6 +4,7 @@ mod c14n;
 mod report;
 mod rim;
 
+pub(crate) use report::VbiosVersion;
 pub use report::{REQUEST, RESPONSE, Report, opaque};
 pub use rim::{Rim, uri};
 
@@ -89,6 +90,10 @@ fn verify(
     nonce: Option<Hex<32>>,
 ) -> Result<(), Refusal> {
     let (report, chain) = device(judge, evidence, nonce)?;
+    if let Some(minimum) = judge.policy.gpu.min_vbios {
+        let (seen, expected) = (report.vbios()?, format!("VBIOS {minimum} or later"));
+        judge.require(seen >= minimum, "VBIOS", Refusal::MinimumTcb, expected, seen);
+    }
     let mut rims = Vec::new();
     for (what, xml, version) in [
         ("the driver RIM", &collateral.driver_rim, report.driver_version()?),
@@ -155,6 +160,10 @@ fn manifest(
     rim.verify(what)?;
     if !rim.version.eq_ignore_ascii_case(version) {
         return Err(Refusal::Rim(found(expected, format!("version {}", rim.version))));
+    }
+    if let Some(product) = rim.product.as_deref().filter(|&product| product != report::CHIP) {
+        let expected = format!("{what} for the chip {}", report::CHIP);
+        return Err(Refusal::Rim(found(expected, product)));
     }
     if rim.active.is_empty() {
         return Err(Refusal::Rim(found(expected, "one that requires nothing")));

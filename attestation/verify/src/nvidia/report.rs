@@ -1,8 +1,9 @@
 //! The layout of an H100's evidence: an SPDM 1.1 request, then its signed response.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use anchorite_text::Hex;
+use serde::{Deserialize, Deserializer};
 
 use crate::{
     reader::{Reader, hex},
@@ -10,6 +11,8 @@ use crate::{
 };
 
 const WHAT: &str = "GPU report";
+/// The chip of the H100 and the H200, as manifests name it.
+pub(super) const CHIP: &str = "GH100";
 const MAX_BYTES: usize = 16 << 10;
 
 /// SPDM 1.1, GET_MEASUREMENTS, signed, all blocks.
@@ -26,6 +29,33 @@ pub mod opaque {
     pub const PROJECT: u16 = 17;
     pub const PROJECT_SKU: u16 = 18;
     pub const FWID: u16 = 20;
+}
+
+/// Five bytes, the most significant first, as `nvidia-smi` prints them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct VbiosVersion([u8; 5]);
+
+impl FromStr for VbiosVersion {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let byte = |part: &str| part.parse().ok().map(|Hex([byte])| byte);
+        let parts: Option<Vec<u8>> = text.split('.').map(byte).collect();
+        let version = parts.and_then(|parts| parts.try_into().ok());
+        version.map(Self).ok_or("expected a VBIOS version such as \"96.00.9F.00.01\"")
+    }
+}
+
+impl<'de> Deserialize<'de> for VbiosVersion {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        anchorite_text::from_str(deserializer)
+    }
+}
+
+impl fmt::Display for VbiosVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.map(|part| hex(&[part])).join(".").to_uppercase())
+    }
 }
 
 /// A report that has been parsed, and not yet verified.
@@ -83,10 +113,14 @@ impl<'a> Report<'a> {
     }
 
     pub fn vbios_version(&self) -> Result<String, Refusal> {
+        Ok(self.vbios()?.to_string())
+    }
+
+    pub(crate) fn vbios(&self) -> Result<VbiosVersion, Refusal> {
         let &[a, b, c, d, e, ..] = self.required(opaque::VBIOS_VERSION)? else {
             return Err(malformed(WHAT, "a short VBIOS version"));
         };
-        Ok([d, c, b, a, e].map(|part| hex(&[part])).join(".").to_uppercase())
+        Ok(VbiosVersion([d, c, b, a, e]))
     }
 
     /// The names of the driver's and the VBIOS's manifests at NVIDIA's service.
@@ -98,7 +132,7 @@ impl<'a> Report<'a> {
             self.vbios_version()?.replace('.', ""),
         ];
         Ok((
-            format!("NV_GPU_DRIVER_GH100_{}", self.driver_version()?),
+            format!("NV_GPU_DRIVER_{CHIP}_{}", self.driver_version()?),
             format!("NV_GPU_VBIOS_{}", vbios.join("_").to_uppercase()),
         ))
     }

@@ -32,6 +32,8 @@ const WHAT: &str = "RIM";
 pub struct Rim {
     pub chain: Chain,
     pub version: String,
+    /// The chip. A manifest names no board: only its hashes tell boards apart.
+    pub(crate) product: Option<String>,
     /// The acceptable digests of each active index.
     pub active: BTreeMap<u8, Vec<Vec<u8>>>,
     /// The canonical `SignedInfo`.
@@ -78,6 +80,7 @@ impl Rim {
                 &certificates.map(binary).collect::<Result<Vec<_>, _>>()?,
             )?,
             version: attribute(meta, None, "colloquialVersion")?.into(),
+            product: meta.attribute("product").map(Into::into),
             active: active_entries(only_child(root, uri::SWID, "Payload")?)?,
             signed_info: canonical(info, None),
             signature: binary(value)?,

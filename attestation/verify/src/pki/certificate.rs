@@ -6,7 +6,10 @@ use anchorite_protocol::sha256;
 use anchorite_text::Hex;
 use x509_parser::prelude::{FromDer, X509Certificate, X509Name};
 
-use super::{Curve, MOST_DOCUMENTS, documents, signed::Signed};
+use super::{
+    Curve, MOST_DOCUMENTS, documents,
+    signed::{PublicKey, Signed},
+};
 use crate::{
     Period, Time,
     refusal::{Refusal, found, malformed},
@@ -29,7 +32,7 @@ pub struct Certificate {
     pub(crate) serial: Vec<u8>,
     pub(crate) issuer: Vec<u8>,
     pub(crate) subject: Vec<u8>,
-    pub(crate) key: Vec<u8>,
+    pub(crate) key: PublicKey,
     pub validity: Period,
     /// For a CA, how many more CAs may stand below it.
     ca_depth: Option<u32>,
@@ -72,6 +75,9 @@ impl Certificate {
         let constraints = x509.basic_constraints().map_err(damaged)?.map(|found| found.value);
         let usage = x509.key_usage().map_err(damaged)?.map(|found| found.value);
         let purposes = x509.extended_key_usage().map_err(damaged)?.map(|found| found.value);
+        // No purpose stands for signing evidence, so a key that is kept to some purposes signs none.
+        let unrestricted = purposes.is_none_or(|purposes| purposes.any);
+        let signs = usage.is_none_or(|usage| usage.digital_signature());
         Ok(Self {
             der: der.to_vec(),
             signed,
@@ -80,7 +86,7 @@ impl Certificate {
             serial: x509.raw_serial().to_vec(),
             issuer: x509.issuer().as_raw().to_vec(),
             subject: x509.subject().as_raw().to_vec(),
-            key: x509.public_key().subject_public_key.data.to_vec(),
+            key: PublicKey::new(x509.public_key()),
             validity: Period {
                 from: Time(x509.validity().not_before.timestamp()),
                 until: Time(x509.validity().not_after.timestamp()),
@@ -89,10 +95,10 @@ impl Certificate {
                 .filter(|constraints| constraints.ca)
                 .map(|constraints| constraints.path_len_constraint.unwrap_or(u32::MAX)),
             usage: Usage {
-                data: usage.is_none_or(|usage| usage.digital_signature()),
-                certificates: usage.is_none_or(|usage| usage.key_cert_sign()),
-                crls: usage.is_none_or(|usage| usage.crl_sign()),
-                ocsp: purposes.is_some_and(|purposes| purposes.ocsp_signing),
+                data: unrestricted && signs,
+                certificates: unrestricted && usage.is_none_or(|usage| usage.key_cert_sign()),
+                crls: unrestricted && usage.is_none_or(|usage| usage.crl_sign()),
+                ocsp: signs && purposes.is_some_and(|purposes| purposes.ocsp_signing),
             },
             extensions,
         })
@@ -114,7 +120,7 @@ impl Certificate {
 
     /// The public key, without its algorithm.
     pub fn key(&self) -> &[u8] {
-        &self.key
+        &self.key.bytes
     }
 
     pub fn fingerprint(&self) -> Hex<32> {
@@ -141,7 +147,11 @@ impl Certificate {
             let expected = format!("a leaf certificate that may sign {what}");
             return Err(Refusal::Chain(found(expected, &self.name)));
         }
-        if !curve.verifies(&self.key, message, signature) {
+        if !self.key.is_on(curve) {
+            let seen = format!("another kind of key in {}", self.name);
+            return Err(Refusal::Chain(found(format!("a {curve:?} key to sign {what}"), seen)));
+        }
+        if !curve.verifies(self.key(), message, signature) {
             let expected = format!("{what} signed by {}", self.name);
             return Err(Refusal::Signature(found(expected, "a signature that does not verify")));
         }

@@ -31,6 +31,11 @@ impl Crl {
         if list.extensions().iter().any(|extension| extension.critical) {
             return Err(malformed(WHAT, "a partial list"));
         }
+        // One on an entry can make it, and those after it, speak of another issuer's certificates.
+        let mut entries = list.iter_revoked_certificates();
+        if entries.any(|entry| entry.extensions().iter().any(|extension| extension.critical)) {
+            return Err(malformed(WHAT, "an entry with a critical extension"));
+        }
         let until = list.next_update().ok_or_else(|| malformed(WHAT, "one that never expires"))?;
         Ok(Self {
             signed,

@@ -4,7 +4,7 @@ use ring::digest::{self, Algorithm};
 
 use super::{
     Certificate,
-    der::{ENUMERATED, INTEGER, OCTET_STRING, OID, SEQUENCE},
+    der::{BOOLEAN, ENUMERATED, INTEGER, OCTET_STRING, OID, SEQUENCE},
     signed::Signed,
     write::{octets, oid, sequence, tagged},
 };
@@ -25,7 +25,7 @@ pub fn certificate_id(certificate: &Certificate, issuer: &Certificate) -> Vec<u8
     sequence(&[
         sequence(&[oid("2.16.840.1.101.3.4.2.2"), tagged(0x05, &[])]),
         hash(&issuer.subject),
-        hash(&issuer.key),
+        hash(&issuer.key.bytes),
         tagged(INTEGER, &certificate.serial),
     ])
 }
@@ -90,6 +90,7 @@ impl Reply {
             answers.push(Answer::read(list.tagged(SEQUENCE)?)?);
         }
         list.end()?;
+        end_in_extensions(body)?;
         Ok(Self { signed, responder, answers })
     }
 
@@ -98,7 +99,7 @@ impl Reply {
             let hash = |bytes| digest::digest(answer.hash, bytes);
             answer.serial == certificate.serial
                 && answer.issuer_name_hash == hash(&issuer.subject).as_ref()
-                && answer.issuer_key_hash == hash(&issuer.key).as_ref()
+                && answer.issuer_key_hash == hash(&issuer.key.bytes).as_ref()
         })
     }
 
@@ -146,15 +147,32 @@ impl Answer {
             }
             _ => Status::Unknown,
         };
+        let validity = Period { from: time(&mut reader)?, until: time(&mut reader.tagged(0xa0)?)? };
+        end_in_extensions(reader)?;
         Ok(Self {
             hash,
             issuer_name_hash: id.tagged(OCTET_STRING)?.rest.into(),
             issuer_key_hash: id.tagged(OCTET_STRING)?.rest.into(),
             serial: id.tagged(INTEGER)?.rest.into(),
             status,
-            validity: Period { from: time(&mut reader)?, until: time(&mut reader.tagged(0xa0)?)? },
+            validity,
         })
     }
+}
+
+/// Reads the optional extensions that end a reply or an answer. None is understood here.
+fn end_in_extensions(mut reader: Reader) -> Result<(), Refusal> {
+    if let Some(list) = reader.optional(0xa1)? {
+        let mut list = list.only(SEQUENCE)?;
+        while !list.is_empty() {
+            let mut extension = list.tagged(SEQUENCE)?;
+            extension.tagged(OID)?;
+            if extension.optional(BOOLEAN)?.is_some_and(|critical| critical.rest != [0]) {
+                return Err(malformed(WHAT, "a critical extension"));
+            }
+        }
+    }
+    reader.end()
 }
 
 fn time(reader: &mut Reader) -> Result<Time, Refusal> {

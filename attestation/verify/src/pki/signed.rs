@@ -1,6 +1,7 @@
 //! The envelope that certificates, CRLs and OCSP replies share: a body, an algorithm, a signature.
 
 use ring::signature::{self, VerificationAlgorithm};
+use x509_parser::x509::SubjectPublicKeyInfo;
 
 use super::der::{BIT_STRING, OID, SEQUENCE};
 use crate::{
@@ -11,9 +12,44 @@ use crate::{
 const ECDSA_SHA256: &[u8] = &[0x2a, 0x86, 0x48, 0xce, 0x3d, 4, 3, 2];
 const ECDSA_SHA384: &[u8] = &[0x2a, 0x86, 0x48, 0xce, 0x3d, 4, 3, 3];
 const RSA_PSS: &[u8] = &[0x2a, 0x86, 0x48, 0x86, 0xf7, 0x0d, 1, 1, 10];
+const RSA_KEY: &[u8] = &[0x2a, 0x86, 0x48, 0x86, 0xf7, 0x0d, 1, 1, 1];
+const EC_KEY: &[u8] = &[0x2a, 0x86, 0x48, 0xce, 0x3d, 2, 1];
+const P256: &[u8] = &[0x2a, 0x86, 0x48, 0xce, 0x3d, 3, 1, 7];
+const P384: &[u8] = &[0x2b, 0x81, 4, 0, 0x22];
+
+/// A certificate's key, which verifies only signatures of the algorithm that it is labelled for.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct PublicKey {
+    algorithm: Option<KeyAlgorithm>,
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum KeyAlgorithm {
+    Ec(Curve),
+    Rsa,
+}
+
+impl PublicKey {
+    pub fn new(info: &SubjectPublicKeyInfo) -> Self {
+        let curve = info.algorithm.parameters.as_ref().and_then(|it| it.as_oid().ok());
+        let algorithm =
+            match (info.algorithm.algorithm.as_bytes(), curve.as_ref().map(|it| it.as_bytes())) {
+                (EC_KEY, Some(P256)) => Some(KeyAlgorithm::Ec(Curve::P256)),
+                (EC_KEY, Some(P384)) => Some(KeyAlgorithm::Ec(Curve::P384)),
+                (RSA_KEY, _) => Some(KeyAlgorithm::Rsa),
+                _ => None,
+            };
+        Self { algorithm, bytes: info.subject_public_key.data.to_vec() }
+    }
+
+    pub fn is_on(&self, curve: Curve) -> bool {
+        self.algorithm == Some(KeyAlgorithm::Ec(curve))
+    }
+}
 
 /// The curve, with the hash of matching size, of a raw big-endian `r, s` signature.
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Curve {
     P256,
     P384,
@@ -83,15 +119,16 @@ impl Signed {
         Reader::new(what, &self.body).only(SEQUENCE)
     }
 
-    pub fn is_signed_by(&self, key: &[u8]) -> bool {
-        const P256_POINT_BYTES: usize = 65;
-        let algorithm: &dyn VerificationAlgorithm = match (self.scheme, key.len()) {
-            (Scheme::EcdsaSha256, P256_POINT_BYTES) => &signature::ECDSA_P256_SHA256_ASN1,
-            (Scheme::EcdsaSha256, _) => &signature::ECDSA_P384_SHA256_ASN1,
-            (Scheme::EcdsaSha384, _) => &signature::ECDSA_P384_SHA384_ASN1,
-            (Scheme::RsaPss, _) => &signature::RSA_PSS_2048_8192_SHA384,
+    pub fn is_signed_by(&self, key: &PublicKey) -> bool {
+        use KeyAlgorithm::{Ec, Rsa};
+        let algorithm: &dyn VerificationAlgorithm = match (self.scheme, key.algorithm) {
+            (Scheme::EcdsaSha256, Some(Ec(Curve::P256))) => &signature::ECDSA_P256_SHA256_ASN1,
+            (Scheme::EcdsaSha256, Some(Ec(Curve::P384))) => &signature::ECDSA_P384_SHA256_ASN1,
+            (Scheme::EcdsaSha384, Some(Ec(Curve::P384))) => &signature::ECDSA_P384_SHA384_ASN1,
+            (Scheme::RsaPss, Some(Rsa)) => &signature::RSA_PSS_2048_8192_SHA384,
+            _ => return false,
         };
-        let key = signature::UnparsedPublicKey::new(algorithm, key);
+        let key = signature::UnparsedPublicKey::new(algorithm, &key.bytes);
         key.verify(&self.body, &self.signature).is_ok()
     }
 }

@@ -15,6 +15,7 @@ use serde::Deserialize;
 
 use crate::{
     Time,
+    nvidia::VbiosVersion,
     snp::{Generation, Signer},
 };
 
@@ -94,6 +95,7 @@ pub(crate) struct GpuPolicy {
     pub required: bool,
     pub allow_unattested: bool,
     pub allow_shared_weights: bool,
+    pub min_vbios: Option<VbiosVersion>,
 }
 
 impl Policy {

@@ -137,6 +137,11 @@ cases! {
     a_broken_rim_chain: "Chain", s.gpu.rim_chain[1].extensions.clear();
     another_driver_version: "Rim: 0.0.2", s.gpu.driver_rim.version = "0.0.2".into();
     another_vbios_version: "Rim: VBIOS", s.gpu.vbios_rim.version = "00.00.0A.00.02".into();
+    a_rim_for_another_chip: "Rim: GB100", s.gpu.vbios_rim.product = "GB100".into();
+    a_vbios_at_the_minimum: ": VBIOS: 00.00.0A.00.01", s.set("gpu.min_vbios = ' 00.00.0a.00.01'");
+    a_vbios_above_the_minimum: ACCEPTED, s.set("gpu.min_vbios = '00.00.09.FF.FF'");
+    a_vbios_below_the_minimum: "MinimumTcb: VBIOS", s.set("gpu.min_vbios = '00.00.0A.00.02'");
+    a_vbios_of_an_older_series: "MinimumTcb: VBIOS", s.set("gpu.min_vbios = '01.00.00.00.00'");
     an_empty_rim: "Rim: requires nothing", s.gpu.vbios_rim.entries.clear();
     an_index_in_both_rims: "Rim: index 7 in both",
         s.gpu.vbios_rim.entries[7] = s.gpu.driver_rim.entries[7].clone();

@@ -22,6 +22,7 @@ mod connection;
 mod firmware;
 mod gpu;
 mod hostile;
+mod pki;
 mod policy;
 mod release;
 mod saved;

@@ -67,6 +67,8 @@ fn mistakes_are_named() {
         ("version = 3\nnew = 1", "policies of version 1 to 2, not 3"),
         ("max_wipe_delay = 60", "line 1: expected a duration with its unit"),
         ("max_wipe_delay = 'none'", "or \"any\""),
+        ("gpu.min_vbios = '96.00.9F.00'", "expected a VBIOS version"),
+        ("gpu.min_vbios = '96.00.9G.00.01'", "expected a VBIOS version"),
         ("isolaton = []", "the nearest is `isolation`"),
         ("isolation = ['proces']", "the nearest is `process`"),
         ("model_digests = 'all'", "a list of model digests, or \"any\""),
