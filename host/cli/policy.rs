@@ -3,18 +3,27 @@
 use std::path::{Path, PathBuf};
 
 use anchorite_host::{
+    config::{Config, Quotas},
     files::{self, Readers},
     note,
 };
 use anchorite_image::{Image, TdxRegisters};
 use anchorite_protocol::Hex;
-use anchorite_verify::{Measurement, PolicySeed, Publisher, TdxMeasurement, policy_template};
+use anchorite_verify::{
+    Measurement, PolicySeed, Publisher, TdxMeasurement, policy_template, simulator_policy,
+};
 use anyhow::{Result, ensure};
 
 use crate::image::release::Shapes;
 
 const MADT_WARNING: &str = "warning: this policy accepts SEV-SNP, where the host can write a few bytes of the \
     guest's memory at boot, through the MADT (docs/deployment.md, ACPI). To refuse SEV-SNP, set platforms = [\"tdx\"]";
+
+/// A policy that accepts the terms of each tenant in `config`, and that every release reads.
+pub fn for_simulator(seed: &PolicySeed, config: &Config) -> String {
+    let terms = config.tenants.iter().map(|tenant| tenant.entry(&Quotas::default()).terms);
+    simulator_policy(seed, terms.map(|terms| (terms.wipe_delay(), terms.traffic_shaping)))
+}
 
 #[derive(clap::Args)]
 pub struct PolicyInit {

@@ -58,11 +58,8 @@ impl Serve {
 
     fn announce(&self, config: &Config, booted: &Booted) -> Result<()> {
         if let Some(path) = &self.write_policy {
-            files::replace(
-                path,
-                &anchorite_verify::policy_template(&policy_seed(booted)?),
-                Readers::Anyone,
-            )?;
+            let policy = crate::policy::for_simulator(&policy_seed(booted)?, config);
+            files::replace(path, &policy, Readers::Anyone)?;
         }
         if booted.simulator.is_some() {
             Code::Simulated.log(SIMULATED_WARNING.trim_start_matches("warning: "));

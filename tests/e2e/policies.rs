@@ -24,6 +24,7 @@ async fn the_policy_from_init_refuses_each_weak_term_and_version_1_only_warns() 
          snp.measurements = ['{measurement}']\n"
     );
     fs::write(rig.path("old.toml"), old).unwrap();
+    assert!(fs::read_to_string(rig.path("policy.toml")).unwrap().contains("\nversion = 1\n"));
 
     for (tenant, refusals, warnings, lines) in [
         (0, &[][..], &["Simulated"][..], ["wipe delay: 2s", "shaping: fixed-size"]),
@@ -46,6 +47,7 @@ async fn the_policy_from_init_refuses_each_weak_term_and_version_1_only_warns() 
         let verdict: Value = serde_json::from_slice(&verify("old.toml --json").stdout).unwrap();
         assert_eq!(verdict["accepted"], true, "{verdict}");
         assert_eq!(codes(&verdict["warnings"]), warnings);
+        assert!(verify("policy.toml").status.success(), "the appliance's own policy");
         let checklist = text(&verify("old.toml").stdout);
         assert!(lines.iter().all(|line| checklist.contains(line)), "{checklist}");
     }

@@ -7,8 +7,6 @@ mod values;
 
 pub use values::{Hex, Size, Span, from_str};
 
-use std::ops::RangeInclusive;
-
 use serde::de::DeserializeOwned;
 
 /// No file that a person types is larger.
@@ -57,30 +55,19 @@ pub fn from_toml<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, TextError> {
     })
 }
 
-/// Refuses a file of another version. `kind` is a plural, such as "key files".
-pub fn check_version(kind: &str, found: u32, known: u32) -> Result<(), TextError> {
-    check_version_in(kind, found, known..=known)
-}
-
-/// Refuses a file whose version is not among the `known` ones.
-pub fn check_version_in(
-    kind: &str,
-    found: u32,
-    known: RangeInclusive<u32>,
-) -> Result<(), TextError> {
-    if known.contains(&found) {
+/// Accepts each version from 1 to `newest`, so that a release that writes a new version goes on
+/// reading its old files. `kind` is a plural, such as "key files".
+pub fn check_version(kind: &str, found: u32, newest: u32) -> Result<(), TextError> {
+    if (1..=newest).contains(&found) {
         return Ok(());
     }
-    let known = describe_versions(&known);
+    let known = versions_up_to(newest);
     Err(TextError::new(format!("this release reads {kind} of {known}, not {found}")))
 }
 
 /// Such as "version 1" or "version 1 to 3".
-pub fn describe_versions(versions: &RangeInclusive<u32>) -> String {
-    match (versions.start(), versions.end()) {
-        (only, last) if only == last => format!("version {only}"),
-        (first, last) => format!("version {first} to {last}"),
-    }
+pub fn versions_up_to(newest: u32) -> String {
+    if newest == 1 { "version 1".into() } else { format!("version 1 to {newest}") }
 }
 
 /// Rewrites serde's "unknown field `a`, expected one of `b`, `c`" around the nearest valid word.
@@ -143,12 +130,11 @@ mod tests {
     }
 
     #[test]
-    fn a_range_of_versions_includes_both_ends() {
-        let accepted = (0..6).filter(|&found| check_version_in("files", found, 2..=4).is_ok());
-        assert!(accepted.eq([2, 3, 4]));
-        let error = |known| check_version_in("files", 9, known).unwrap_err().to_string();
-        assert_eq!(error(2..=4), "this release reads files of version 2 to 4, not 9");
-        assert_eq!(error(2..=2), "this release reads files of version 2, not 9");
+    fn every_version_up_to_the_newest_is_read() {
+        assert!((0..6).filter(|&found| check_version("files", found, 3).is_ok()).eq([1, 2, 3]));
+        let error = |newest| check_version("files", 9, newest).unwrap_err().to_string();
+        assert_eq!(error(3), "this release reads files of version 1 to 3, not 9");
+        assert_eq!(error(1), "this release reads files of version 1, not 9");
     }
 
     #[test]

@@ -9,9 +9,9 @@ use anchorite_protocol::{
 use anchorite_text::{Hex, Span};
 
 use crate::{
-    Appraisal, Attestation, Evidence, Policy, Refusal, Warning,
+    ATTESTATION_VERSION, Appraisal, Attestation, Evidence, Policy, Refusal, Warning,
     appraisal::{Judge, Scope},
-    evidence::{ATTESTATION_VERSIONS, from_versioned_json, known_version},
+    evidence::{from_versioned_json, known_version},
     nvidia,
     policy::{Format, ModelDigests, SHORT_WIPE_DELAY},
     refusal::{found, listed},
@@ -46,7 +46,7 @@ impl Policy {
 impl Judge<'_> {
     pub fn attestation(&mut self, attestation: &Attestation, expected: Option<&Expected>) {
         let Attestation { version, binding, claims, evidence, release } = attestation;
-        if let Err(refusal) = known_version("attestation", *version, ATTESTATION_VERSIONS) {
+        if let Err(refusal) = known_version("attestation", *version, ATTESTATION_VERSION) {
             return self.refuse(refusal);
         }
         self.cpu(&evidence.cpu, &evidence.collateral, release.as_deref());
@@ -66,7 +66,7 @@ impl Judge<'_> {
         }
 
         let mut claims: Claims =
-            match from_versioned_json("claims", 1..=CLAIMS_VERSION, claims.as_bytes()) {
+            match from_versioned_json("claims", CLAIMS_VERSION, claims.as_bytes()) {
                 Ok(claims) => claims,
                 Err(refusal) => return self.refuse(refusal),
             };

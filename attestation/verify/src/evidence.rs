@@ -1,12 +1,9 @@
 //! What a cell sends in answer to a nonce. None of it is trusted until a policy accepts it.
 
-use std::{
-    fmt,
-    ops::{Deref, RangeInclusive},
-};
+use std::{fmt, ops::Deref};
 
 use anchorite_protocol::Binding;
-use anchorite_text::describe_versions;
+use anchorite_text::versions_up_to;
 use data_encoding::BASE64;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -15,10 +12,8 @@ use crate::{
     refusal::{Refusal, found, malformed},
 };
 
-/// The version of [`Attestation`] that this release writes.
+/// The version of [`Attestation`] that this release writes. It reads the earlier ones too.
 pub const ATTESTATION_VERSION: u32 = 1;
-/// The versions that it reads, live or saved.
-pub(crate) const ATTESTATION_VERSIONS: RangeInclusive<u32> = 1..=ATTESTATION_VERSION;
 /// The most that an [`Attestation`] takes, in JSON or postcard.
 pub const MAX_ATTESTATION_BYTES: usize = 512 << 10;
 
@@ -50,14 +45,14 @@ impl Attestation {
         if bytes.len() > MAX_ATTESTATION_BYTES {
             return Err(malformed("attestation", format!("one of {} bytes", bytes.len())));
         }
-        from_versioned_json("attestation", ATTESTATION_VERSIONS, bytes)
+        from_versioned_json("attestation", ATTESTATION_VERSION, bytes)
     }
 }
 
 /// Reads the version first, so that a newer format is not reported as a damaged one.
 pub(crate) fn from_versioned_json<T: de::DeserializeOwned>(
     what: &str,
-    known: RangeInclusive<u32>,
+    newest: u32,
     bytes: &[u8],
 ) -> Result<T, Refusal> {
     #[derive(Deserialize)]
@@ -65,19 +60,15 @@ pub(crate) fn from_versioned_json<T: de::DeserializeOwned>(
         version: u32,
     }
     let Versioned { version } = serde_json::from_slice(bytes).map_err(|e| malformed(what, e))?;
-    known_version(what, version, known)?;
+    known_version(what, version, newest)?;
     serde_json::from_slice(bytes).map_err(|error| malformed(what, error))
 }
 
-pub(crate) fn known_version(
-    what: &str,
-    version: u32,
-    known: RangeInclusive<u32>,
-) -> Result<(), Refusal> {
-    if known.contains(&version) {
+pub(crate) fn known_version(what: &str, version: u32, newest: u32) -> Result<(), Refusal> {
+    if (1..=newest).contains(&version) {
         return Ok(());
     }
-    Err(Refusal::Version(found(format!("{what} {}", describe_versions(&known)), version)))
+    Err(Refusal::Version(found(format!("{what} {}", versions_up_to(newest)), version)))
 }
 
 /// What the hardware signed, and what it takes to check that offline.

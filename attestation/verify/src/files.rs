@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    AmdCollateral, Appraisal, Attestation, Blob, Collateral, CpuEvidence, Evidence, GpuEvidence,
-    IntelCollateral, NvidiaCollateral, Policy, Refusal, SignedJson,
+    ATTESTATION_VERSION, AmdCollateral, Appraisal, Attestation, Blob, Collateral, CpuEvidence,
+    Evidence, GpuEvidence, IntelCollateral, NvidiaCollateral, Policy, Refusal, SignedJson,
     appraisal::{Judge, Scope},
-    evidence::{ATTESTATION_VERSIONS, from_versioned_json},
+    evidence::from_versioned_json,
     pki,
     reader::hex,
     refusal::{found, malformed},
@@ -125,7 +125,7 @@ fn check(judge: &mut Judge, files: &Files) -> Result<(), Refusal> {
     match (top.optional(&[CONNECTION])?, cpu) {
         (Some(json), Some(cpu)) => {
             let Connection { version, binding, claims } =
-                from_versioned_json(CONNECTION, ATTESTATION_VERSIONS, &json)?;
+                from_versioned_json(CONNECTION, ATTESTATION_VERSION, &json)?;
             let evidence = Evidence { cpu, gpu, collateral };
             judge.attestation(&Attestation { version, binding, claims, evidence, release }, None);
         }

@@ -32,6 +32,7 @@ pub use evidence::{
 pub use files::{Files, MAX_EVIDENCE_FILE_BYTES, check_evidence, save_evidence};
 pub use policy::{
     Measurement, Policy, PolicySeed, Publisher, TcbStatus, TdxMeasurement, policy_template,
+    simulator_policy,
 };
 pub use refusal::{Finding, Refusal};
 pub use release::{MAX_RELEASE_BYTES, Release, SignedRelease, TdxImage};

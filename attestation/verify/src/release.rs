@@ -4,7 +4,7 @@
 //! vouches for a measurement, which the hardware signs.
 
 use anchorite_protocol::framed;
-use anchorite_text::{Hex, TextError, check_version_in, from_toml};
+use anchorite_text::{Hex, TextError, check_version, from_toml};
 use ring::signature::{ED25519, UnparsedPublicKey};
 use serde::Deserialize;
 
@@ -104,7 +104,7 @@ impl SignedRelease {
         struct Versioned {
             version: u32,
         }
-        check_version_in("releases", from_toml::<Versioned>(bytes)?.version, 1..=RELEASE_VERSION)?;
+        check_version("releases", from_toml::<Versioned>(bytes)?.version, RELEASE_VERSION)?;
         let ReleaseFile { number, expires, publisher, signature, snp, tdx, rtmr0, .. } =
             from_toml(bytes)?;
         Ok(Self { release: Release { number, expires, snp, tdx, rtmr0 }, publisher, signature })

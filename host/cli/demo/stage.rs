@@ -15,7 +15,7 @@ use anchorite_host::{
     note,
 };
 use anchorite_protocol::{Device, Isolation, Precision, TenantId};
-use anchorite_verify::{PolicySeed, policy_template};
+use anchorite_verify::PolicySeed;
 use anyhow::{Context, Result, ensure};
 
 use crate::{connect::load_keys, proxy::follow_key_file, serve::policy_seed, signals::Stop};
@@ -149,12 +149,13 @@ impl Cast {
     async fn stage(&self, config: &Config, folder: &Path, booted: Booted) -> Result<Stage> {
         let endpoint: Endpoint = booted.address.to_string().parse().map_err(anyhow::Error::msg)?;
         let policy_file = folder.join("policy.toml");
-        let policy = policy_template(&PolicySeed {
+        let seed = PolicySeed {
             allow_pooled: self.isolation == Isolation::Pooled,
             allow_unattested_gpu: config.on_gpu(),
             allow_shared_weights: self.hardware.shared_weights,
             ..policy_seed(&booted)?
-        });
+        };
+        let policy = crate::policy::for_simulator(&seed, config);
         if config.on_gpu() {
             note!("{UNATTESTED_GPU}");
         }

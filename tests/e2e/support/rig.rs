@@ -126,18 +126,6 @@ impl Rig {
                 .unwrap();
         self.port =
             self.ready["endpoint"].as_str().unwrap().rsplit(':').next().unwrap().parse().unwrap();
-        self.accept_planned_terms();
-    }
-
-    /// The written policy refuses weak terms. A test that plans them means its tenant to agree.
-    fn accept_planned_terms(&self) {
-        let planned = |key| self.plan.tenants.iter().flatten().any(|lines| lines.contains(key));
-        if planned("wipe_delay") {
-            self.edit_policy("\nmax_wipe_delay = ", "\nmax_wipe_delay = 'any' #");
-        }
-        if planned("traffic_shaping") {
-            self.edit_policy("\ntraffic_shaping = ", "\ntraffic_shaping = 'none' #");
-        }
     }
 
     pub async fn stop(&mut self, signal: Signal) {

@@ -92,7 +92,6 @@ impl Plan<'_> {
                 format!("{key} = true\n")
             }
             Some(("isolation", _)) => "isolation = ['process', 'pooled']\n".into(),
-            Some(("max_wipe_delay", _)) => "max_wipe_delay = '5m'\n".into(),
             Some(("sandbox", _)) => "sandbox = []\n".into(),
             _ => format!("{line}\n"),
         };

@@ -3,7 +3,7 @@
 mod template;
 mod values;
 
-pub use template::{PolicySeed, policy_template};
+pub use template::{PolicySeed, policy_template, simulator_policy};
 pub(crate) use values::{Format, MinimumTcb, ModelDigests, Revocation, WipeLimit, date};
 pub use values::{Measurement, Publisher, TcbStatus, TdxMeasurement};
 
@@ -106,7 +106,7 @@ impl Policy {
             version: Option<u32>,
         }
         if let Versioned { version: Some(version) } = anchorite_text::from_toml(bytes)? {
-            anchorite_text::check_version_in("policies", version, 1..=POLICY_VERSION)?;
+            anchorite_text::check_version("policies", version, POLICY_VERSION)?;
         }
         let policy: Self = anchorite_text::from_toml(bytes)?;
         let MinimumTcbs { milan, genoa, .. } = &policy.snp.min_tcb;

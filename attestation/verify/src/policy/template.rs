@@ -1,9 +1,9 @@
-//! The commented policy that `policy init` writes.
+//! The policies that `policy init` and a simulated appliance write.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
-use anchorite_protocol::Isolation;
-use anchorite_text::Hex;
+use anchorite_protocol::{Isolation, TrafficShaping};
+use anchorite_text::{Hex, Span};
 
 use super::{
     Measurement, POLICY_VERSION, Policy, Publisher, SHORT_WIPE_DELAY, TdxMeasurement, TdxPolicy,
@@ -33,56 +33,102 @@ pub struct PolicySeed {
     pub allow_shared_weights: bool,
 }
 
-/// A strict policy that explains every setting. Floors are comments, so that they rise with the client.
+/// Fills in a template's own arguments, and those that say what `$seed` trusts.
+macro_rules! fill {
+    ($template:literal, $seed:ident, $($name:ident = $value:expr),+ $(,)?) => {{
+        let defaults = Policy::default();
+        let pooled = $seed.allow_pooled.then_some(Isolation::Pooled);
+        let isolation: Vec<_> = pooled.into_iter().chain(defaults.isolation).collect();
+        format!(
+            include_str!($template),
+            simulated_root = $seed.simulated_root(),
+            model_digests =
+                if $seed.any_model { "\"any\"".into() } else { list(&$seed.model_digests) },
+            isolation = list(&isolation),
+            allow_unattested = $seed.allow_unattested_gpu,
+            allow_shared_weights = $seed.allow_shared_weights,
+            sandbox = list(&defaults.sandbox),
+            max_age = defaults.max_age,
+            publishers = $seed.publishers(),
+            snp_measurements = $seed.snp_measurements(),
+            rtmr0 = list(&$seed.rtmr0),
+            tdx_measurements = $seed.tdx_measurements(),
+            $($name = $value),+
+        )
+    }};
+}
+
+/// A strict policy of the newest version, which explains every setting. Floors are comments, so
+/// that they rise with the client.
 pub fn policy_template(seed: &PolicySeed) -> String {
-    let defaults = Policy::default();
-    let (mut snp, mut tdx) = (Vec::new(), String::new());
-    for measurement in &seed.measurements {
-        match measurement {
-            Measurement::Snp(digest) => snp.push(*digest),
-            Measurement::Tdx(TdxMeasurement { mrtd, rtmr0, rtmr1, rtmr2, rtmr3 }) => {
-                tdx += &format!(
+    fill!(
+        "template.toml",
+        seed,
+        version = POLICY_VERSION,
+        max_wipe_delay = SHORT_WIPE_DELAY,
+        milan = floor(Generation::Milan),
+        genoa = floor(Generation::Genoa),
+        turin = floor(Generation::Turin),
+        min_tcb_evaluation = TdxPolicy::DEFAULT_MIN_EVALUATION,
+    )
+}
+
+/// The policy that a simulated appliance hands to its tenants, whose clients may be of any release.
+/// It is of version 1, and as strict as it can be while it accepts each of these `terms`, which are
+/// a wipe delay and a kind of shaping. It always accepts a delay of a minute.
+pub fn simulator_policy(
+    seed: &PolicySeed,
+    terms: impl IntoIterator<Item = (Duration, TrafficShaping)>,
+) -> String {
+    let (mut longest, mut weakest) = (SHORT_WIPE_DELAY.0, TrafficShaping::FixedSize);
+    for (delay, shaping) in terms {
+        (longest, weakest) = (longest.max(delay), weakest.min(shaping));
+    }
+    fill!("simulator.toml", seed, max_wipe_delay = Span(longest), traffic_shaping = weakest)
+}
+
+impl PolicySeed {
+    fn simulated_root(&self) -> String {
+        match self.simulated_root {
+            Some(root) => format!("simulated_root = \"{root}\""),
+            None => "# simulated_root = \"HEX\"".into(),
+        }
+    }
+
+    fn publishers(&self) -> String {
+        match self.publisher {
+            Some(Publisher { key, min_release }) => {
+                format!("[[publishers]]\nkey = \"{key}\"\nmin_release = {min_release}\n")
+            }
+            None => "# [[publishers]]\n# key = \"HEX\"\n# min_release = 1\n".into(),
+        }
+    }
+
+    fn snp_measurements(&self) -> String {
+        let snp = self.measurements.iter().filter(|it| matches!(it, Measurement::Snp(_)));
+        let digests: Vec<_> = snp.map(Measurement::launch_digest).collect();
+        if self.labels.is_empty() { list(&digests) } else { labelled(&digests, &self.labels) }
+    }
+
+    fn tdx_measurements(&self) -> String {
+        let mut tables = String::new();
+        for measurement in &self.measurements {
+            if let Measurement::Tdx(TdxMeasurement { mrtd, rtmr0, rtmr1, rtmr2, rtmr3 }) =
+                measurement
+            {
+                tables += &format!(
                     "[[tdx.measurements]]\nmrtd = \"{mrtd}\"\nrtmr0 = \"{rtmr0}\"\n\
                      rtmr1 = \"{rtmr1}\"\nrtmr2 = \"{rtmr2}\"\nrtmr3 = \"{rtmr3}\"\n"
                 );
             }
         }
+        if tables.is_empty() {
+            tables = "# [[tdx.measurements]]\n".into();
+            let keys = ["mrtd", "rtmr0", "rtmr1", "rtmr2"];
+            tables.extend(keys.map(|key| format!("# {key} = \"HEX\"\n")));
+        }
+        tables
     }
-    if tdx.is_empty() {
-        tdx = "# [[tdx.measurements]]\n".into();
-        tdx.extend(["mrtd", "rtmr0", "rtmr1", "rtmr2"].map(|key| format!("# {key} = \"HEX\"\n")));
-    }
-    let pooled = seed.allow_pooled.then_some(Isolation::Pooled);
-    let isolation: Vec<_> = pooled.into_iter().chain(defaults.isolation).collect();
-    format!(
-        include_str!("template.toml"),
-        version = POLICY_VERSION,
-        simulated_root = match seed.simulated_root {
-            Some(root) => format!("simulated_root = \"{root}\""),
-            None => "# simulated_root = \"HEX\"".into(),
-        },
-        model_digests = if seed.any_model { "\"any\"".into() } else { list(&seed.model_digests) },
-        isolation = list(&isolation),
-        allow_unattested = seed.allow_unattested_gpu,
-        allow_shared_weights = seed.allow_shared_weights,
-        sandbox = list(&defaults.sandbox),
-        max_wipe_delay = SHORT_WIPE_DELAY,
-        max_age = defaults.max_age,
-        publishers = match seed.publisher {
-            Some(Publisher { key, min_release }) => {
-                format!("[[publishers]]\nkey = \"{key}\"\nmin_release = {min_release}\n")
-            }
-            None => "# [[publishers]]\n# key = \"HEX\"\n# min_release = 1\n".into(),
-        },
-        snp_measurements =
-            if seed.labels.is_empty() { list(&snp) } else { labelled(&snp, &seed.labels) },
-        rtmr0 = list(&seed.rtmr0),
-        milan = floor(Generation::Milan),
-        genoa = floor(Generation::Genoa),
-        turin = floor(Generation::Turin),
-        min_tcb_evaluation = TdxPolicy::DEFAULT_MIN_EVALUATION,
-        tdx_measurements = tdx,
-    )
 }
 
 fn floor(generation: Generation) -> String {

@@ -22,7 +22,7 @@ const GENOA_X: Cpuid = Cpuid { stepping: 2, ..GENOA };
 /// Siena is the same.
 const BERGAMO: Cpuid = Cpuid { family: 0x19, model: 0xa0, stepping: 2 };
 const TURIN: Cpuid = Cpuid { family: 0x1a, model: 0x02, stepping: 1 };
-const TURIN_DENSE: Cpuid = Cpuid { family: 0x1a, model: 0x10, stepping: 0 };
+const TURIN_DENSE: Cpuid = Cpuid { family: 0x1a, model: 0x11, stepping: 0 };
 
 struct Bulletin {
     /// A bulletin binds from its publication, so that older evidence keeps its verdict.
@@ -34,6 +34,7 @@ struct Bulletin {
 /// Never edit a number that has been released: add a bulletin, and raise the simulator's TCB.
 const BULLETINS: &[Bulletin] = &[
     // AMD-SB-3020 and AMD-SB-3027, which include the fixes for AMD-SB-3015 and AMD-SB-3019.
+    // They are older than any evidence that an appliance has made.
     Bulletin {
         since: Time(i64::MIN),
         snp: &[(Generation::Milan, 27), (Generation::Genoa, 27), (Generation::Turin, 4)],

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use anchorite_protocol::Isolation;
-use anchorite_verify::{Policy, PolicySeed, policy_template};
+use anchorite_protocol::{Isolation, TrafficShaping};
+use anchorite_verify::{Policy, PolicySeed, policy_template, simulator_policy};
 
 fn error(text: &str) -> String {
     Policy::from_file(text.as_bytes()).unwrap_err().to_string()
@@ -40,6 +40,44 @@ fn every_setting_that_the_template_suggests_is_a_real_one() {
     };
     let enabled: String = template.lines().map(enable).collect();
     assert_ne!(Policy::from_file(enabled.as_bytes()).unwrap(), plain);
+}
+
+/// Released clients refuse a key that they do not know, so this list never grows.
+#[test]
+fn a_simulators_policy_has_only_the_keys_of_the_first_release() {
+    let policy: toml::Table = simulator_policy(&PolicySeed::default(), []).parse().unwrap();
+    let mut keys = Vec::new();
+    for (key, value) in &policy {
+        match value.as_table() {
+            Some(table) => keys.extend(table.keys().map(|inner| format!("{key}.{inner}"))),
+            None => keys.push(key.clone()),
+        }
+    }
+    keys.sort();
+    assert_eq!(
+        keys.join(" "),
+        "gpu.allow_shared_weights gpu.allow_unattested gpu.required isolation max_age \
+         max_wipe_delay model_digests platforms revocation sandbox snp.measurements tdx.rtmr0 \
+         traffic_shaping version"
+    );
+    assert_eq!(policy["version"].as_integer(), Some(1));
+}
+
+#[test]
+fn a_simulators_policy_spells_out_the_weakest_of_its_tenants_terms() {
+    use TrafficShaping::{FixedSize, None};
+    for (terms, expected) in [
+        (&[][..], ["1m", "fixed-size"]),
+        (&[(2, FixedSize)], ["1m", "fixed-size"]),
+        (&[(2, FixedSize), (2, None), (2, FixedSize)], ["1m", "none"]),
+        (&[(61, FixedSize), (3600, FixedSize), (2, FixedSize)], ["1h", "fixed-size"]),
+    ] {
+        let terms = terms.iter().map(|&(seconds, shaping)| (Duration::from_secs(seconds), shaping));
+        let policy: toml::Table = simulator_policy(&PolicySeed::default(), terms).parse().unwrap();
+        let written =
+            ["max_wipe_delay", "traffic_shaping"].map(|key| policy[key].as_str().unwrap());
+        assert_eq!(written, expected);
+    }
 }
 
 #[test]
