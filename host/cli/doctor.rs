@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use anchorite_host::config::{Config, Platform};
-use anchorite_vm::{Host, PciAddress, Settings, Status};
+use anchorite_vm::{Host, PciAddress, Settings, Status, snp_platform_status};
 use anyhow::Result;
 use serde_json::json;
 
@@ -27,7 +27,8 @@ impl Doctor {
         let mut settings =
             config.map_or_else(Settings::default, |config| config.vm.under(&config.folder));
         settings.gpu = self.gpu.or(settings.gpu);
-        let (machine, findings) = Host::default().examine(&settings, simulated);
+        let (machine, findings) =
+            Host::default().examine(&settings, simulated, snp_platform_status);
         let ready = findings.iter().all(|finding| finding.status != Status::Failed);
         if self.json {
             say!("{}", json!({"ready": ready, "machine": machine, "checks": findings}));
@@ -37,12 +38,16 @@ impl Doctor {
             let status = match finding.status {
                 Status::Ok => "ok",
                 Status::Unknown => "unknown",
+                Status::Warning => "warning",
                 Status::Failed => "FAILED",
             };
             say!("{status:<8} {:<14} {}", finding.check, finding.found);
             if let Some(fix) = &finding.fix {
                 say!("{:<23} fix: {fix}", "");
             }
+        }
+        if machine.is_confidential() {
+            say!("The checks for {machine} have not been run on hardware.");
         }
         say!("This host is {} for {machine}.", if ready { "ready" } else { "not ready" });
         Ok(ready)

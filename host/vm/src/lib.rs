@@ -11,7 +11,7 @@ mod qemu;
 mod settings;
 mod vm;
 
-pub use doctor::{Finding, Status};
+pub use doctor::{Finding, Status, snp_platform_status};
 pub use host::Host;
 pub use plan::Plan;
 pub use settings::{Machine, PciAddress, Settings};

@@ -8,10 +8,11 @@ use std::{
 };
 
 use anchorite_vm::{Finding, Host, Machine, Settings, Status};
+use sev::{Generation, firmware::host::SnpPlatformStatus, parser::ByteParser};
 use tempfile::TempDir;
 
 const GPU: &str = "/sys/bus/pci/devices/0000:41:00.0";
-const EPYC: &str = "vendor_id\t: AuthenticAMD\ncpu family\t: 25\nmodel\t\t: 17\n\
+const EPYC: &str = "vendor_id\t: AuthenticAMD\ncpu family\t: 25\nmodel\t\t: 17\nstepping\t: 1\n\
                     model name\t: AMD EPYC 9124 16-Core Processor\nflags\t\t: fpu sev sev_es sev_snp\n";
 const XEON: &str = "vendor_id\t: GenuineIntel\ncpu family\t: 6\nmodel\t\t: 207\n\
                     model name\t: INTEL(R) XEON(R) GOLD 5515+\nflags\t\t: fpu tdx_host_platform\n";
@@ -41,6 +42,7 @@ impl Tree {
         ] {
             tree.write(path, text);
         }
+        tree.firmware(&[]);
         tree.bind("vfio-pci");
         tree.qemu("10.1.0", "sev-snp-guest tdx-guest iommufd");
         tree.gpu_mode("on");
@@ -88,6 +90,15 @@ impl Tree {
         symlink(Path::new("../../drivers").join(driver), link).unwrap();
     }
 
+    /// The stand-in for `/dev/sev` is a file with the reply to SNP_PLATFORM_STATUS: that of an
+    /// up-to-date Genoa, but for the bytes at these offsets.
+    fn firmware(&self, changes: &[(usize, u8)]) {
+        let tcb = [12, 0, 0, 0, 0, 0, 30, 91];
+        let mut status = [[1, 58, 1, 0b11, 4, 0, 0, 0], [0; 8], tcb, tcb].concat();
+        changes.iter().for_each(|&(offset, value)| status[offset] = value);
+        fs::write(self.path("/dev/sev"), status).unwrap();
+    }
+
     /// As on a host whose kernel could not turn the TEE on.
     fn without_tee(&self, cpuinfo: &str) {
         self.write("/proc/cpuinfo", cpuinfo);
@@ -97,7 +108,11 @@ impl Tree {
     fn examine(&self) -> (Machine, Vec<Finding>) {
         let gpu = "41:00.0".parse().ok();
         let settings = Settings { qemu: self.path("/qemu"), gpu, ..Settings::default() };
-        Host(self.0.path().into()).examine(&settings, false)
+        Host(self.0.path().into()).examine(&settings, false, || {
+            let is_turin = fs::read_to_string(self.path("/proc/cpuinfo"))?.contains(": 26\n");
+            let generation = if is_turin { Generation::Turin } else { Generation::Genoa };
+            SnpPlatformStatus::from_bytes_with(&fs::read(self.path("/dev/sev"))?, generation)
+        })
     }
 }
 
@@ -119,6 +134,42 @@ fn expect(cpuinfo: &str, spoil: impl Fn(&Tree), failing: &[&str], fix: &str) {
     );
 }
 
+fn snp_firmware_is_judged_as_a_default_policy_would() {
+    let judge = |cpuinfo: &str, changes: &[(usize, u8)], status, words: &str| {
+        let tree = Tree::good(EPYC);
+        tree.write("/proc/cpuinfo", cpuinfo);
+        tree.firmware(changes);
+        let findings = tree.examine().1;
+        let firmware = findings.iter().find(|finding| finding.check == "snp firmware").unwrap();
+        assert!(firmware.status == status && firmware.found.contains(words), "{firmware:?}");
+        assert_eq!(firmware.fix.is_none(), status == Status::Ok);
+    };
+    judge(EPYC, &[], Status::Ok, "accepts 1.58.4 (bootloader = 12, tee = 0, snp = 30");
+    for (change, words) in [
+        ((22, 29), "current TCB has snp = 29, microcode = 91, and needs snp = 30"),
+        ((23, 90), "current TCB has snp = 30, microcode = 90"),
+        ((30, 29), "reported TCB has snp = 29"),
+        ((31, 90), "reported TCB has snp = 30, microcode = 90"),
+        ((3, 0b01), "alias check"),
+        ((8, 0b001), "masked"),
+        ((8, 0b010), "masked"),
+        ((8, 0b100), "VLEK"),
+    ] {
+        judge(EPYC, &[change], Status::Warning, words);
+    }
+    judge(&EPYC.replace(": 1\n", ": 9\n"), &[], Status::Warning, "model 0x11, stepping 9");
+    // Turin lays out its TCB differently, and has other floors.
+    let turin = EPYC.replace(": 25", ": 26").replace(": 17", ": 2");
+    judge(&turin, &[(19, 8), (23, 118), (27, 8), (31, 118)], Status::Ok, "snp = 8");
+    judge(&turin, &[(19, 7), (23, 118), (27, 7), (31, 118)], Status::Warning, "needs snp = 8");
+
+    let tree = Tree::good(EPYC);
+    tree.write("/dev/sev", "");
+    let unknown = tree.examine().1.into_iter().find(|finding| finding.status != Status::Ok);
+    assert_eq!(unknown.map(|it| (it.check, it.status)), Some(("snp firmware", Status::Unknown)));
+    assert!(Tree::good(XEON).examine().1.iter().all(|finding| finding.check != "snp firmware"));
+}
+
 // One test, because a thread that forks while another writes a script makes that script busy.
 #[test]
 fn a_good_host_passes_and_each_gap_is_named_with_its_fix() {
@@ -128,6 +179,8 @@ fn a_good_host_passes_and_each_gap_is_named_with_its_fix() {
         assert_eq!((judged, Host(tree.0.path().into()).tee()), (machine, Some(machine)));
         assert!(findings.iter().all(|finding| finding.status == Status::Ok), "{findings:?}");
     }
+
+    snp_firmware_is_judged_as_a_default_policy_would();
 
     let rome = EPYC.replace("25", "23").replace(" sev_snp", "");
     expect(EPYC, |host| host.without_tee(&rome), &["cpu", "firmware", "kvm"], "Milan");

@@ -1,10 +1,16 @@
 //! Whether a host can run a VM with these settings, and what to do about each gap. It changes nothing.
 
 mod gpu;
+mod snp;
 mod tee;
+
+pub use snp::snp_platform_status;
+
+use std::io;
 
 use rustix::fs::{Access, access};
 use serde::Serialize;
+use sev::firmware::host::SnpPlatformStatus;
 
 use crate::{Host, Machine, Settings, qemu};
 
@@ -14,6 +20,8 @@ pub enum Status {
     Ok,
     /// It could not be checked from here. It does not fail the host.
     Unknown,
+    /// The VM would run, and tenants may refuse it. It does not fail the host.
+    Warning,
     Failed,
 }
 
@@ -43,13 +51,22 @@ impl Finding {
 }
 
 impl Host {
-    /// The kind of machine that was judged, and the findings.
-    pub fn examine(&self, settings: &Settings, simulated: bool) -> (Machine, Vec<Finding>) {
+    /// The kind of machine that was judged, and the findings. `snp_status` is
+    /// [`snp_platform_status`], or a test's stand-in.
+    pub fn examine(
+        &self,
+        settings: &Settings,
+        simulated: bool,
+        snp_status: impl FnOnce() -> io::Result<SnpPlatformStatus>,
+    ) -> (Machine, Vec<Finding>) {
         let usual = if simulated { Machine::Emulated } else { tee::of_vendor(self) };
         let machine = settings.machine.unwrap_or(usual);
         let mut findings = Vec::new();
         if machine.is_confidential() {
             findings.extend(tee::examine(self, machine, settings));
+        }
+        if machine == Machine::Snp && self.tee() == Some(Machine::Snp) {
+            findings.push(snp::examine(self, snp_status()));
         }
         if machine != Machine::Emulated {
             findings.push(self.device(

@@ -8,7 +8,7 @@ use rustix::{
 use super::Finding;
 use crate::{Host, Machine, Settings, qemu::version_in, settings::QuoteService};
 
-const CPUINFO: &str = "/proc/cpuinfo";
+pub const CPUINFO: &str = "/proc/cpuinfo";
 /// Zen 3.
 const FIRST_SNP_FAMILY: u32 = 0x19;
 /// Sapphire Rapids, in family 6.
