@@ -51,9 +51,7 @@ fn each_cpu_is_held_to_the_bulletins_of_the_given_time() {
     for (cpu, floors) in FLOORS {
         for (at, (snp, microcode)) in times.into_iter().zip(floors) {
             let verdict = |snp, microcode| {
-                let mut scene = Scene::snp();
-                let attestation = scene.cpu(cpu).firmware(snp, microcode).attestation();
-                codes(&scene.policy().appraise(&attestation, &scene.expected, at))
+                codes(&Scene::snp().cpu(cpu).firmware(snp, microcode).appraise_at(at))
             };
             assert_eq!(
                 [verdict(snp, microcode), verdict(snp - 1, 255), verdict(255, microcode - 1)],

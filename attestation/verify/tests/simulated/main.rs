@@ -22,11 +22,14 @@ mod connection;
 mod firmware;
 mod gpu;
 mod hostile;
+#[path = "../oracles/mod.rs"]
+mod oracles;
 mod pki;
 mod policy;
 mod release;
 mod saved;
 mod scene;
+mod second_opinion;
 mod snp;
 mod tdx;
 mod terms;

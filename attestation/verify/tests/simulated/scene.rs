@@ -177,7 +177,15 @@ impl Scene {
     }
 
     pub fn appraise(&self) -> Appraisal {
-        self.policy().appraise(&self.attestation(), &self.expected, now())
+        self.appraise_at(now())
+    }
+
+    /// Another verifier must agree about the CPU's evidence, or differ for a known reason.
+    pub fn appraise_at(&self, at: SystemTime) -> Appraisal {
+        let attestation = self.attestation();
+        let root = if self.cpu == SimulatedCpu::Snp { AMD.root() } else { INTEL.root() };
+        crate::oracles::compare(&save_evidence(&attestation), Some(root), at);
+        self.policy().appraise(&attestation, &self.expected, at)
     }
 
     /// `outcome` is [`ACCEPTED`], or the code of every refusal. Words after a colon must be in the checklist.

@@ -4,80 +4,24 @@
 //! Every byte of each report and quote is changed in turn, and a sample of the collateral's.
 //! `EVIDENCE_EVERY_BYTE=1` changes all of those too, which takes about half an hour of CPU time.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    time::{Duration, SystemTime},
-};
+mod case;
+#[path = "../oracles/mod.rs"]
+mod oracles;
+mod second_opinion;
+
+use std::time::Duration;
 
 use anchorite_verify::{
-    Appraisal, Check, Files, Policy, PolicySeed, check_evidence,
+    Appraisal, Check, Files, PolicySeed, check_evidence,
     nvidia::{self, Rim},
     pki::{Chain, ocsp, to_pem},
     policy_template, tdx,
 };
+use case::{Case, accepted_cases, case, cases};
 use data_encoding::{BASE64, HEXLOWER};
 use serde_json::{Value, json};
 
-struct Case {
-    name: String,
-    files: Files,
-    expected: Value,
-}
-
-fn evidence_dir() -> PathBuf {
-    std::env::var_os("EVIDENCE_DIR").expect("set EVIDENCE_DIR to the folder of cases").into()
-}
-
-fn read_folder(folder: &Path, prefix: &str, files: &mut Files) {
-    for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
-        let name = format!("{prefix}{}", entry.file_name().display());
-        if entry.path().is_dir() {
-            read_folder(&entry.path(), &format!("{name}/"), files);
-        } else {
-            files.insert(name, fs::read(entry.path()).unwrap());
-        }
-    }
-}
-
-fn case(name: &str) -> Case {
-    let mut files = Files::new();
-    read_folder(&evidence_dir().join(name), "", &mut files);
-    let expected = serde_json::from_slice(&files.remove("expected.json").unwrap()).unwrap();
-    Case { name: name.into(), files, expected }
-}
-
-fn cases() -> Vec<Case> {
-    let folders = fs::read_dir(evidence_dir()).unwrap().map(Result::unwrap);
-    let folders = folders.filter(|entry| entry.path().join("expected.json").exists());
-    let cases: Vec<_> = folders.map(|entry| case(entry.file_name().to_str().unwrap())).collect();
-    assert!(cases.len() >= 16, "found only {} cases", cases.len());
-    cases
-}
-
-fn accepted_cases() -> impl Iterator<Item = Case> {
-    cases().into_iter().filter(|case| case.reasons().is_empty())
-}
-
 impl Case {
-    fn time(&self, key: &str) -> SystemTime {
-        humantime::parse_rfc3339(self.expected[key].as_str().unwrap()).unwrap()
-    }
-
-    fn reasons(&self) -> Vec<&str> {
-        let reasons = self.expected["refuse_because"].as_array().unwrap();
-        reasons.iter().map(|reason| reason.as_str().unwrap()).collect()
-    }
-
-    fn check(&self) -> Appraisal {
-        check_evidence(&self.files, None, self.time("valid_at"))
-    }
-
-    fn check_under(&self, policy: &str) -> Appraisal {
-        let policy = Policy::from_file(policy.as_bytes()).unwrap();
-        check_evidence(&self.files, Some(&policy), self.time("valid_at"))
-    }
-
     /// Flips a bit at each offset in turn, with `store` putting the bytes back into the case.
     fn refuses_each_change(
         &self,
