@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::support::{Plan, Rig, anchorite, text};
+use crate::support::{Plan, Rig, anchorite, proxy::RunningProxy, text};
 
 fn codes(list: &Value) -> Vec<&str> {
     list.as_array().unwrap().iter().filter_map(|entry| entry["code"].as_str()).collect()
@@ -64,5 +64,20 @@ fn init_warns_of_the_madt_where_the_policy_trusts_sev_snp_hardware() {
         let output = anchorite(".".as_ref(), &format!("policy init --any-model {options}"));
         assert!(text(&output.stdout).contains("\nversion = 2\n"));
         assert_eq!(text(&output.stderr).contains("MADT"), warns, "{options}");
+    }
+}
+
+#[tokio::test]
+async fn the_proxy_and_chat_warn_of_weak_terms_and_only_of_those() {
+    let tenants = vec![Some(""), Some("traffic_shaping = 'none'\nwipe_delay = '1h'")];
+    let rig = Rig::from(Plan { tenants, ..Plan::default() });
+    for (tenant, weak) in [(0, false), (1, true)] {
+        let chat = anchorite(rig.folder.path(), &format!("chat {}", rig.target(tenant)));
+        assert!(chat.status.success());
+        let _proxy = RunningProxy::start(&rig, &rig.target(tenant)).await;
+        for said in [text(&chat.stderr), fs::read_to_string(rig.path("proxy.log")).unwrap()] {
+            let warnings = ["SIMULATED", "NOT SHAPED", "for up to 1h"];
+            assert_eq!(warnings.map(|words| said.contains(words)), [true, weak, weak], "{said}");
+        }
     }
 }

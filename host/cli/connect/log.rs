@@ -9,7 +9,7 @@ use std::{
 
 use anchorite_client::{Notice, VerifiedBoot};
 use anchorite_host::note;
-use anchorite_protocol::{Isolation, Platform};
+use anchorite_verify::Warning;
 
 use super::SIMULATED_WARNING;
 
@@ -52,11 +52,11 @@ fn once(line: &str) {
 
 /// Each is said once, however many cells have it.
 pub fn warn_of_weaknesses(boot: &VerifiedBoot) {
-    if boot.claims().platform == Platform::Simulated {
-        once(SIMULATED_WARNING);
-    }
-    if boot.claims().isolation == Isolation::Pooled {
-        once("warning: the engine is SHARED, and sees the tokens of every pooled tenant");
+    for warning in boot.appraisal().warnings() {
+        match warning {
+            Warning::Simulated => once(SIMULATED_WARNING),
+            other => once(&format!("warning: {other}")),
+        }
     }
 }
 

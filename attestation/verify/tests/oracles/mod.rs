@@ -69,7 +69,10 @@ impl Opinion {
         let why = |code: &str, refusal: String| {
             let mut known = self.differences.iter();
             let known = known.find(|known| known.code == code && refusal.contains(known.words));
-            known.inspect(|it| println!("KNOWN {} {}", it.code, it.words)).map(|known| known.why).ok_or(format!("only one refuses ({code}): {refusal}"))
+            known
+                .inspect(|it| println!("KNOWN {} {}", it.code, it.words))
+                .map(|known| known.why)
+                .ok_or(format!("only one refuses ({code}): {refusal}"))
         };
         let reading = match &self.verdict {
             Ok(reading) => reading,
