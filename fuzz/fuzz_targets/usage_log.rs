@@ -8,8 +8,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let policy = Policy::default();
     let mut audit = Audit::new(&policy, None);
     for line in bytes.split(|byte| *byte == b'\n') {
-        let _ = audit.read(line);
+        let _ = audit.read(line, "");
     }
     // The default policy trusts no meter, so nothing may ever be billed.
-    assert!(audit.finish(0..u64::MAX).ok().is_none_or(|bills| bills.is_empty()));
+    assert!(audit.finish(0..u64::MAX, false).bills.is_empty());
 });

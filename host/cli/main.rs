@@ -1,10 +1,14 @@
 //! The `anchorite` command. Exit status: 0 success, 1 refused or failed, 2 usage.
 
-/// Writes a line to standard output. A closed pipe is an error, and no panic.
+/// Writes a line to standard output. If its reader has left, as `head` does, the command still does
+/// the rest of its work, and its exit status still gives its verdict.
 macro_rules! say {
     ($($text:tt)*) => {{
         use std::io::Write as _;
-        writeln!(std::io::stdout(), $($text)*)?
+        match writeln!(std::io::stdout(), $($text)*) {
+            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {}
+            written => written?,
+        }
     }};
 }
 
@@ -31,7 +35,10 @@ mod table;
 mod tenant;
 mod usage;
 
-use std::process::ExitCode;
+use std::{
+    io::{self, ErrorKind, Write},
+    process::ExitCode,
+};
 
 use anchorite_host::{log, note, one_line};
 use anyhow::Result;
@@ -174,6 +181,14 @@ async fn run(command: Command) -> Result<Passed> {
     Ok(true)
 }
 
+/// Whether an answer was being streamed to a reader that has left. A connection can break in the same
+/// way, so standard output itself is asked.
+fn reader_has_left(error: &anyhow::Error) -> bool {
+    let broken = |error: &io::Error| error.kind() == ErrorKind::BrokenPipe;
+    error.downcast_ref().is_some_and(broken)
+        && writeln!(io::stdout()).is_err_and(|error| broken(&error))
+}
+
 fn main() -> ExitCode {
     if let Some(status) = anchorite_enclave::run_role() {
         return status;
@@ -183,6 +198,7 @@ fn main() -> ExitCode {
     if matches!(command, Command::Proxy(_) | Command::Demo(_) | Command::Bench(_)) {
         anchorite_sys::wipe_freed_memory();
     }
+    let streams = matches!(command, Command::Chat(_) | Command::Demo(_));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(run(command));
@@ -191,6 +207,7 @@ fn main() -> ExitCode {
     });
     match outcome {
         Ok(passed) => ExitCode::from(u8::from(!passed)),
+        Err(error) if streams && reader_has_left(&error) => ExitCode::SUCCESS,
         Err(error) => {
             match log::Format::current() {
                 log::Format::Text => note!("error: {}", one_line(&error)),

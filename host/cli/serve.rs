@@ -1,13 +1,14 @@
 use std::path::{Path, PathBuf};
 
 use anchorite_host::{
-    Booted, Operator,
+    Booted, Ending, Operator,
     config::Config,
     files::{self, Readers},
     log::Code,
+    one_line,
 };
 use anchorite_verify::PolicySeed;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use serde_json::json;
 
 use crate::{connect::SIMULATED_WARNING, signals::Stop};
@@ -45,15 +46,24 @@ impl Serve {
     /// With an image, the appliance runs in a VM.
     pub async fn serve(&self, config: Config, image: Option<&Path>) -> Result<()> {
         let (mut stop, mut operator) = (Stop::listen()?, Operator::open(&self.config, config)?);
-        let Some(started) = stop.or(operator.start(image)).await else { return Ok(()) };
-        let (mut appliance, booted) = started?;
-        let serving = async {
-            self.announce(&operator.config, &booted)?;
-            Err(operator.run(&mut appliance).await)
+        let (outcome, ending) = match stop.or(operator.start(image)).await {
+            Some(Ok((mut appliance, booted))) => {
+                let serving = async {
+                    self.announce(&operator.config, &booted)?;
+                    Err(operator.run(&mut appliance).await)
+                };
+                let outcome = stop.or(serving).await.unwrap_or(Ok(()));
+                // A second signal kills the guest.
+                (outcome, stop.or(operator.stop(appliance)).await.unwrap_or(Ending::CutShort))
+            }
+            // A guest that never became ready owes no statement, unless it has begun to give them.
+            Some(Err(error)) => (Err(error), Ending::InOrder),
+            None => (Ok(()), Ending::InOrder),
         };
-        let outcome = stop.or(serving).await;
-        stop.or(operator.stop(appliance)).await;
-        outcome.unwrap_or(Ok(()))
+        match (outcome, operator.close(ending)) {
+            (Err(cause), Err(loss)) => Err(anyhow!("{}; {loss}", one_line(&cause))),
+            (outcome, closed) => outcome.and(closed),
+        }
     }
 
     fn announce(&self, config: &Config, booted: &Booted) -> Result<()> {

@@ -165,6 +165,21 @@ impl Named {
             Ok(())
         };
         let (editor, id) = self.change("is removed", edit).await?;
+        for other in editor.config.neighbours(&self.file.config) {
+            if let Some(store) = other.store
+                && let Ok(Some(Reply::Status(status))) =
+                    admin::ask(&other.path, Request::Status).await
+                && status.tenants.iter().any(|tenant| tenant.id == id)
+            {
+                note!(
+                    "Its sealed blocks stay in {}, because the appliance of {} serves it from that \
+                     folder too. They are deleted when it is removed there.",
+                    store.join(id.to_string()).display(),
+                    other.path.display()
+                );
+                return Ok(());
+            }
+        }
         // A running appliance has the store's credentials, which this shell may lack.
         let purged = match self.file.ask(Change::Purge(id)).await {
             Ok(None) => anchorite_host::purge(editor.config, id).await,

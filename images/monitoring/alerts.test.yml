@@ -6,6 +6,8 @@ tests:
       - { series: 'up{job="anchorite"}', values: 1x60 0x60 }
       - { series: anchorite_ready, values: 1x60 0x60 }
       - { series: 'anchorite_events_total{code="usage_log_failed"}', values: 0x60 1x60 }
+      - { series: 'anchorite_events_total{code="guest_silent"}', values: 0x60 1x60 }
+      - { series: 'anchorite_events_total{code="out_of_descriptors"}', values: 0x60 1x60 }
       - { series: 'anchorite_events_total{code="process_crashed"}', values: 0x60 0+1x60 }
       - { series: 'anchorite_events_total{code="process_strayed"}', values: 0x60 1x60 }
       - { series: 'anchorite_events_total{code="store_failed"}', values: 0x90 1x30 }
@@ -17,4 +19,4 @@ tests:
       - { expr: count(ALERTS), eval_time: 59m, exp_samples: [] }
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 110m
-        exp_samples: [{ labels: "{}", value: 10 }]
+        exp_samples: [{ labels: "{}", value: 12 }]

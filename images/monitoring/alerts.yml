@@ -21,7 +21,19 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} could not write its usage log."
-          action: Free space for `usage_log` before a restart. Until then the records wait in memory.
+          action: Free space for `usage_log`. Until then the records wait in memory, and a stop prints them.
+      - alert: AnchoriteGuestStalled
+        expr: increase(anchorite_events_total{code="guest_silent"}[1h]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: The guest of {{ $labels.instance }} stopped reporting.
+          action: If the log has no `guest_recovered` after it, restart the appliance.
+      - alert: AnchoriteOutOfDescriptors
+        expr: increase(anchorite_events_total{code="out_of_descriptors"}[1h]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} ran out of file descriptors."
+          action: Raise its hard limit on open files, and restart it.
       - alert: AnchoriteProcessesFailing
         expr: sum without (code) (increase(anchorite_events_total{code=~"process_crashed|process_hung"}[10m])) > 3
         labels: { severity: warning }

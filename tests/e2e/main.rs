@@ -2,6 +2,7 @@
 
 mod api;
 mod audit;
+mod bucket;
 mod cache;
 mod client;
 mod command_line;
@@ -9,6 +10,7 @@ mod compat;
 mod credentials;
 mod faults;
 mod memory;
+mod mistakes;
 mod operations;
 mod policies;
 mod pooled;

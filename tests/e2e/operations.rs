@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::support::{direct::Direct, *};
 
 /// Its output if it succeeds, or else its errors.
-fn operate(rig: &Rig, arguments: &str) -> Result<String, String> {
+pub fn operate(rig: &Rig, arguments: &str) -> Result<String, String> {
     let output = anchorite(rig.folder.path(), &format!("{arguments} --config anchorite.toml"));
     if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
 }
@@ -92,6 +92,8 @@ async fn a_change_that_the_guest_refuses_is_undone_and_changes_at_once_are_all_k
         (format!("tenant add t1 {key} --isolation dedicated"), "must be the only one"),
         (format!("tenant add t0 {key}"), "already a tenant `t0`"),
         ("tenant quota t0 kv_memory=lots".into(), "expected a size"),
+        ("tenant quota t0 kv_memory=0".into(), "at least 64KiB"),
+        ("tenant quota t0 kv_memory=1".into(), "at least 64KiB"),
         ("tenant suspend t9".into(), "has no tenant `t9`"),
     ] {
         let error = operate(&rig, &arguments).unwrap_err();
@@ -112,7 +114,12 @@ async fn a_change_that_the_guest_refuses_is_undone_and_changes_at_once_are_all_k
 
 #[tokio::test]
 async fn a_new_quota_reaches_a_busy_cell_and_status_shows_who_waits() {
-    let rig = Rig::new("max_engines = 1\ntimers.engine_lease = '1h'");
+    let rig = Rig::from(Plan {
+        settings: "max_engines = 1\ntimers.engine_lease = '1h'".into(),
+        // With traffic shaping, refusals are counted only once a minute.
+        tenants: vec![Some("traffic_shaping = 'none'"), Some("")],
+        ..Plan::default()
+    });
     let (first, second) = (rig.client(0), rig.client(1));
     let _running = stream(&first, &endless()).await;
     let _waiting = tokio::spawn(async move { ask(&second, &prompt("hi", 1)).await });
@@ -173,6 +180,7 @@ async fn a_watched_config_is_read_again_and_a_second_appliance_cannot_take_its_s
     assert_eq!(status(&rig)["phase"], "ready");
     rig.stop(Signal::KILL).await;
     assert!(operate(&rig, "status").unwrap_err().contains("no appliance runs"));
+    assert!(!rig.path("anchorite.sock").exists(), "a dead socket is cleared away");
     operate(&rig, "tenant suspend t0").unwrap();
 }
 

@@ -1,5 +1,7 @@
 //! Signed usage totals, from the cell to an offline check.
 
+mod losses;
+
 use std::fs;
 
 use anchorite_protocol::usage::{MeterKey, Signed, Statement};
@@ -22,6 +24,17 @@ fn check(rig: &Rig, records: &[Value], flags: &str) -> Value {
     verdict
 }
 
+/// With traffic shaping, usage is signed only once a minute.
+fn signing_often() -> Plan {
+    let tenants = vec![Some("traffic_shaping = 'none'"); 2];
+    Plan { settings: "timers.usage = '20ms'".into(), tenants, ..Plan::default() }
+}
+
+/// `None` if the verdict has no totals for this tenant.
+fn requests(rig: &Rig, verdict: &Value, tenant: usize) -> Option<u64> {
+    verdict["tenants"][rig.keys(tenant).tenant_id().to_string()]["requests"].as_u64()
+}
+
 #[tokio::test]
 async fn totals_add_up_over_boots_and_are_coarse_where_traffic_is_shaped() {
     let tenants = vec![Some("traffic_shaping = 'none'"), Some("")];
@@ -41,12 +54,12 @@ async fn totals_add_up_over_boots_and_are_coarse_where_traffic_is_shaped() {
     };
     assert_eq!([bill(0), bill(1)], [[2, 2, prompt_tokens, 600], [2, 2, 0, 512]], "{verdict}");
     let earlier = check(&rig, &records(&rig), "--policy policy.toml --until 2020-01-01T00:00:00Z");
-    assert_eq!(earlier["tenants"][rig.keys(0).tenant_id().to_string()]["requests"], 0);
+    assert_eq!(requests(&rig, &earlier, 0), Some(0));
 }
 
 #[tokio::test]
 async fn an_altered_missing_or_forged_statement_is_refused() {
-    let mut rig = Rig::new("timers.usage = '20ms'");
+    let mut rig = Rig::from(signing_often());
     for lines in [2, 3] {
         ask(&rig.client(0), &prompt("hello", 2)).await;
         until("a statement", || records(&rig).len() == lines).await;
@@ -98,4 +111,64 @@ async fn an_altered_missing_or_forged_statement_is_refused() {
             json!(key.sign(Statement { meter: key.public(), ..signed.statement }));
     }
     assert!(refusal(&forged).contains("line 1: the meter's attestation is refused"));
+}
+
+#[tokio::test]
+async fn one_tenants_refused_records_withhold_only_its_own_totals() {
+    let tenants = vec![Some(""), Some("isolation = 'pooled'")];
+    let mut rig = Rig::from(Plan { tenants, ..Plan::default() });
+    fs::copy(rig.path("policy.toml"), rig.path("strict.toml")).unwrap();
+    rig.accept_pooled();
+    for tenant in [0, 1] {
+        ask(&rig.client(tenant), &prompt("hello", 2)).await;
+    }
+    rig.stop(Signal::TERM).await;
+    let totals = |log: &[Value], flags: &str| {
+        let verdict = check(&rig, log, flags);
+        (verdict["accepted"] == true, [0, 1].map(|tenant| requests(&rig, &verdict, tenant)))
+    };
+    let mut log = records(&rig);
+    assert_eq!(totals(&log, "--policy strict.toml"), (false, [Some(1), None]));
+    assert_eq!(totals(&log, "--policy strict.toml --any-terms"), (true, [Some(1); 2]));
+    assert_eq!(totals(&log, "--any-terms"), (false, [None; 2]), "the image is still checked");
+
+    let output = anchorite(rig.folder.path(), "usage check usage.jsonl --policy strict.toml");
+    let ([ann, bob], errors) = ([0, 1].map(|n| rig.keys(n).tenant_id()), text(&output.stderr));
+    assert!(output.status.code() == Some(1) && text(&output.stdout).contains(&ann.to_string()));
+    assert!(errors.contains(&format!("no totals for tenant {bob}")), "{errors}");
+    assert!(errors.contains("--any-terms") && !errors.contains("Ask the operator"), "{errors}");
+
+    // More bad lines than are ever listed stand before all the good ones.
+    let mut altered =
+        log.iter().rfind(|line| line.to_string().contains(&ann.to_string())).unwrap().clone();
+    altered["record"]["usage"]["statement"]["totals"]["requests"] = 9.into();
+    log.splice(..0, vec![altered; 150]);
+    assert_eq!(totals(&log, "--policy policy.toml"), (false, [None, Some(1)]));
+}
+
+#[tokio::test]
+async fn a_log_is_billed_across_a_change_of_model() {
+    let mut rig = Rig::new("");
+    ask(&rig.client(0), &prompt("hello", 2)).await;
+    rig.stop(Signal::TERM).await;
+    let upgraded = unix_now() + 1;
+    fs::rename(rig.path("policy.toml"), rig.path("old.toml")).unwrap();
+    anchorite_loader::testing::write_tiny_model(rig.path("tiny"), 2).unwrap();
+    until("the next second", || unix_now() >= upgraded).await;
+    rig.start();
+    ask(&rig.client(0), &prompt("hello", 2)).await;
+    rig.stop(Signal::TERM).await;
+
+    let from = chrono::DateTime::from_timestamp(upgraded as i64, 0).unwrap().to_rfc3339();
+    for (flags, billed, left_out) in [
+        ("", None, 0),
+        (" --from 2020-12-01", None, 0),
+        (&format!(" --from {from}"), Some(1), 1),
+        (" --from 2020-12-01 --policy old.toml", Some(2), 0),
+    ] {
+        let verdict = check(&rig, &records(&rig), &format!("--policy policy.toml{flags}"));
+        assert_eq!(requests(&rig, &verdict, 0), billed, "{verdict}");
+        assert_eq!(verdict["accepted"], billed.is_some());
+        assert_eq!(verdict["left_out"], left_out);
+    }
 }

@@ -23,6 +23,9 @@ use tokio::{process::Command, time};
 use crate::cgroup::{Cgroup, CgroupRoot};
 
 const CONFINE_WAIT: Duration = Duration::from_secs(30);
+/// Kept free for the children that are already starting, so that a shortage shows before any fails.
+pub const SPARE_DESCRIPTORS: usize = 32;
+const ROOM_WAIT: Duration = Duration::from_secs(2);
 
 /// Killed when dropped.
 pub struct Child {
@@ -120,6 +123,12 @@ impl Spawner {
         post: Post,
         layers: Option<Vec<SandboxLayer>>,
     ) -> Result<(Child, Link, Vec<SandboxLayer>)> {
+        if !socket::has_room(SPARE_DESCRIPTORS) {
+            // The host hears of the shortage meanwhile, and so does not take this for a crash.
+            time::sleep(ROOM_WAIT).await;
+            let room = socket::has_room(SPARE_DESCRIPTORS);
+            ensure!(room, "cannot start the {}: {}", post.role, socket::OUT_OF_DESCRIPTORS);
+        }
         let (near, far) = socket::pair()?;
         // A child's output could hold a tenant's text, so it goes nowhere.
         let process = Command::new("/proc/self/exe")

@@ -5,23 +5,57 @@ use std::{
     marker::PhantomData,
     mem::{self, MaybeUninit},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use bytes::Bytes;
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+use rustix::{
+    io::Errno,
+    net::{
+        self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+        SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+    },
 };
+use tokio::sync::Notify;
 
 use crate::frame::{self, Message, PREFIX_BYTES};
 
 const ANCILLARY_BYTES: usize = rustix::cmsg_space!(ScmRights(4));
 
+/// What the supervisor tells the host when [`shortages`] has grown. It travels as the cause in a
+/// `Report::NoEngine`, because a released launcher stops reading at a report that it does not know.
+pub const OUT_OF_DESCRIPTORS: &str = "the supervisor is out of file descriptors";
+
+static SHORTAGES: AtomicU64 = AtomicU64::new(0);
+static SHORTAGE: Notify = Notify::const_new();
+
+/// How often this process is known to have had no room for a descriptor.
+pub fn shortages() -> u64 {
+    SHORTAGES.load(Relaxed)
+}
+
+/// Returns once [`shortages`] has grown since this last returned.
+pub async fn next_shortage() {
+    SHORTAGE.notified().await;
+}
+
+/// Whether this process can open so many more descriptors. If not, that is one of the [`shortages`].
+pub fn has_room(descriptors: usize) -> bool {
+    (0..descriptors.div_ceil(2)).map(|_| pair()).collect::<io::Result<Vec<_>>>().is_ok()
+}
+
+fn count_shortage() {
+    SHORTAGES.fetch_add(1, Relaxed);
+    SHORTAGE.notify_one();
+}
+
 /// Two connected sockets that no program started later inherits.
 pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
-    let (a, b) =
-        net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-    Ok((a, b))
+    let pair = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None);
+    if let Err(Errno::MFILE | Errno::NFILE) = pair {
+        count_shortage();
+    }
+    Ok(pair?)
 }
 
 /// A pair with room for whole KV blocks, as far as the system allows, to save wake-ups.
@@ -161,8 +195,13 @@ impl<M: Message> Incoming<M> {
             if received.bytes == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
-            if self.descriptors.len() > M::MAX_DESCRIPTORS {
+            // The kernel drops the descriptors that this process has no room for.
+            let dropped = received.flags.contains(ReturnFlags::CTRUNC);
+            if self.descriptors.len() + usize::from(dropped) > M::MAX_DESCRIPTORS {
                 return Err(frame::malformed());
+            }
+            if dropped {
+                count_shortage();
             }
             self.filled += received.bytes;
             if self.filled == PREFIX_BYTES {

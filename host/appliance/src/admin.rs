@@ -78,6 +78,20 @@ fn connect(path: &Path) -> io::Result<Option<std::os::unix::net::UnixStream>> {
     }
 }
 
+/// Keeps a socket that is bound, but does not listen yet, from being removed as stale.
+fn lock_folder(socket: &Path) -> Option<File> {
+    File::open(files::folder_of(socket)).ok().filter(|folder| folder.try_lock().is_ok())
+}
+
+/// Removes the socket of an appliance that was killed. Returns whether one runs there.
+fn remove_unless_live(path: &Path) -> io::Result<bool> {
+    let live = connect(path)?.is_some();
+    if !live && fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket()) {
+        fs::remove_file(path)?;
+    }
+    Ok(live)
+}
+
 async fn read<T: DeserializeOwned>(
     socket: &mut UnixStream,
     limit: u64,
@@ -114,7 +128,12 @@ pub async fn ask(config: &Path, request: Request) -> Result<Option<Reply>> {
 
 async fn ask_at(path: &Path, request: Request) -> Result<Option<Reply>> {
     let exchange = async {
-        let Some(socket) = connect(path)? else { return Ok(None) };
+        let Some(socket) = connect(path)? else {
+            if let Some(_lock) = lock_folder(path) {
+                let _ = remove_unless_live(path);
+            }
+            return Ok(None);
+        };
         socket.set_nonblocking(true)?;
         let mut socket = UnixStream::from_std(socket)?;
         write(&mut socket, &request).await?;
@@ -133,11 +152,11 @@ pub struct Admin {
 impl Admin {
     pub fn listen(path: PathBuf, board: Board) -> Result<Self> {
         let bind = || {
-            if connect(&path)?.is_some() {
+            // Whoever holds the lock for longer is not removing a socket.
+            let pause = || std::thread::sleep(Duration::from_millis(10));
+            let _lock = (0..100).find_map(|_| lock_folder(&path).ok_or_else(pause).ok());
+            if remove_unless_live(&path)? {
                 bail!("another appliance is using it");
-            }
-            if fs::symlink_metadata(&path).is_ok_and(|file| file.file_type().is_socket()) {
-                fs::remove_file(&path)?;
             }
             let listener = with_address(&path, UnixListener::bind)?;
             fs::set_permissions(&path, Permissions::from_mode(0o600))?;

@@ -3,6 +3,7 @@
 use std::{
     net::{SocketAddr, TcpListener},
     path::Path,
+    sync::Arc,
     time::Duration,
 };
 
@@ -22,12 +23,12 @@ use tokio::{
 
 use crate::{
     board::{Board, Phase},
-    channel::Channel,
+    channel::{Channel, LAST_WRITES_WAIT},
     collateral,
     config::{Config, Platform},
     guest::{Guest, Started},
     model::ModelFiles,
-    store,
+    store::Store,
     usage::Ledger,
 };
 
@@ -42,6 +43,16 @@ pub struct Booted {
     pub simulator: Option<Simulator>,
 }
 
+/// How a guest ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    InOrder,
+    /// It says that it ended in order, but its last reports may not have left it.
+    Silent,
+    /// It failed, or was killed.
+    CutShort,
+}
+
 /// Dropping it kills the guest.
 pub struct Appliance {
     running: Guest,
@@ -49,7 +60,9 @@ pub struct Appliance {
     guest: Outbox<ToGuest>,
     answers: mpsc::UnboundedReceiver<Report>,
     board: Board,
-    channel: JoinHandle<()>,
+    pub(crate) store: Arc<Store>,
+    /// Gives whether the guest was silent at its end.
+    channel: JoinHandle<bool>,
 }
 
 impl Appliance {
@@ -64,13 +77,13 @@ impl Appliance {
         config: &Config,
         listener: TcpListener,
         board: Board,
-        ledger: Option<Ledger>,
+        ledger: Option<Arc<Ledger>>,
     ) -> Result<(Self, Booted)> {
         config.check_gpu(image.is_some())?;
         config.release()?;
         let (model, base) = (config.model.clone(), config.folder.clone());
         let model = task::spawn_blocking(move || ModelFiles::find(&model, &base)).await??;
-        let store = store::open(config)?;
+        let store = Arc::new(Store::open(config, board.clone())?);
         let cache =
             config.folder.join(config.collateral_cache.as_deref().unwrap_or("collateral".as_ref()));
         let fetcher = (config.platform == Platform::Hardware)
@@ -91,14 +104,14 @@ impl Appliance {
         let collateral = fetcher.map(|fetcher| collateral::keep_fresh(fetcher, guest.clone()));
         let channel = Channel {
             guest: guest.clone(),
-            store,
+            store: store.clone(),
             collateral,
             board: board.clone(),
             ledger,
             answers: answer,
         };
         let (channel, overdue) = (tokio::spawn(channel.run(inbox)), running.overdue());
-        let mut appliance = Self { running, stop_wait, guest, answers, board, channel };
+        let mut appliance = Self { running, stop_wait, guest, answers, board, store, channel };
         appliance.board.describe(&setup);
 
         let _ = appliance.guest.send(ToGuest::Order(Order::Setup(setup.into()))).await;
@@ -164,14 +177,20 @@ impl Appliance {
     }
 
     /// Lets running requests finish and their blocks reach the store.
-    pub async fn stop(mut self) {
+    pub async fn stop(mut self) -> Ending {
         self.board.set_phase(Phase::Stopping);
-        let _ = time::timeout(self.stop_wait, async {
+        let ended = time::timeout(self.stop_wait, async {
             let _ = self.guest.send(ToGuest::Order(Order::Stop)).await;
-            self.running.ended().await;
-            let _ = (&mut self.channel).await;
-        })
-        .await;
+            self.running.ended_in_order().await
+        });
+        let in_order = ended.await.unwrap_or(false);
+        drop(self.running);
+        let silent = time::timeout(LAST_WRITES_WAIT + Duration::from_secs(1), self.channel).await;
+        match (in_order, silent) {
+            (true, Ok(Ok(false))) => Ending::InOrder,
+            (true, _) => Ending::Silent,
+            (false, _) => Ending::CutShort,
+        }
     }
 }
 

@@ -209,6 +209,11 @@ impl Board {
         let phase = self.phase();
         let state = self.state();
         let mut tenants: Vec<_> = state.tenants.values().map(|row| row.status.clone()).collect();
+        for Tier { bytes, quota_bytes } in tenants.iter_mut().map(|it| &mut it.cache.sealed_memory)
+        {
+            // The vault keeps to the quota, but rounds up what it reports.
+            *bytes = (*bytes).min(*quota_bytes);
+        }
         tenants.sort_by(|a, b| a.name.cmp(&b.name));
         let pool = |size, pooled: bool| {
             let members = tenants.iter().filter(|it| (it.isolation == Isolation::Pooled) == pooled);

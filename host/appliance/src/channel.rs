@@ -1,7 +1,6 @@
 //! The host's end of the channel to the guest: it stores blocks, and takes the guest's reports.
 
 use std::{
-    collections::HashMap,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -10,28 +9,35 @@ use std::{
 };
 
 use anchorite_wire::{
-    host::{Fault, FromGuest, Report, StoreAction, ToGuest},
+    host::{FromGuest, Report, StoreAction, ToGuest},
     link::{Inbox, Outbox},
-    socket::Packet,
+    socket::{OUT_OF_DESCRIPTORS, Packet},
+    status::EngineState,
 };
 use bytes::Bytes;
-use object_store::ObjectStore;
-use tokio::{sync::mpsc, task::JoinSet, time};
+use tokio::{
+    sync::mpsc,
+    task::JoinSet,
+    time::{self, MissedTickBehavior},
+};
 
 use crate::{
     board::{Board, Phase},
+    health::Health,
     log::Code,
-    store::TenantStore,
+    store::{Store, TenantStore},
     usage::{Ledger, Record},
 };
 
 const STORE_WAIT: Duration = Duration::from_secs(30);
+/// For the writes that are still under way when the guest has ended.
+pub const LAST_WRITES_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Channel {
     pub guest: Outbox<ToGuest>,
-    pub store: Arc<dyn ObjectStore>,
+    pub store: Arc<Store>,
     pub board: Board,
-    pub ledger: Option<Ledger>,
+    pub ledger: Option<Arc<Ledger>>,
     /// Takes the guest's requests for collateral. A simulator makes its own.
     pub collateral: Option<std::sync::mpsc::Sender<Vec<u8>>>,
     /// Takes the reports that someone is waiting for.
@@ -39,25 +45,25 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// Ends when the guest has, and its last blocks are written.
-    pub async fn run(self, mut inbox: Inbox<FromGuest>) {
-        let (mut stores, mut work) = (HashMap::new(), JoinSet::new());
-        let failing = Arc::new(AtomicBool::new(false));
-        while let Ok(Packet { message, payload, .. }) = inbox.receive().await {
+    /// Ends when the guest has, and its last blocks are written. Returns whether it was silent then.
+    pub async fn run(self, mut inbox: Inbox<FromGuest>) -> bool {
+        let (mut work, failing) = (JoinSet::new(), Arc::new(AtomicBool::new(false)));
+        // Ticks are counted, so that a pause of this process is not taken for the guest's.
+        let (mut ticks, mut health) = (time::interval(Duration::from_secs(1)), Health::default());
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let packet = tokio::select! {
+                packet = inbox.receive() => packet,
+                _ = ticks.tick() => {
+                    health.tick(self.board.phase());
+                    continue;
+                }
+            };
+            let Ok(Packet { message, payload, .. }) = packet else { break };
             match message {
-                FromGuest::Report(report) => self.hear(report),
+                FromGuest::Report(report) => self.hear(report, &mut health),
                 FromGuest::Store { request, tenant, action } => {
-                    let quota = self.board.tenant(tenant, |it| it.cache.host_storage.quota_bytes);
-                    let store = quota.map(|quota| {
-                        let own = stores.entry(tenant).or_insert_with(|| {
-                            Arc::new(TenantStore::new(
-                                self.store.clone(),
-                                tenant,
-                                self.board.clone(),
-                            ))
-                        });
-                        (own.clone(), quota)
-                    });
+                    let store = self.board.tenant(tenant, |_| ()).map(|()| self.store.of(tenant));
                     let (guest, failing) = (self.guest.clone(), failing.clone());
                     while work.try_join_next().is_some() {}
                     work.spawn(async move {
@@ -70,23 +76,18 @@ impl Channel {
                 }
             }
         }
-        let _ = time::timeout(Duration::from_secs(2), work.join_all()).await;
+        if time::timeout(LAST_WRITES_WAIT, work.join_all()).await.is_err() {
+            Code::StoreFailed.log("the block store did not take the last blocks before the stop");
+        }
+        health.is_silent()
     }
 
-    fn hear(&self, report: Report) {
+    fn hear(&self, report: Report, health: &mut Health) {
         match report {
             Report::Fault { role, tenant, fault } => {
-                let code = match fault {
-                    Fault::Crashed => Code::ProcessCrashed,
-                    Fault::Hung => Code::ProcessHung,
-                    Fault::Strayed => Code::ProcessStrayed,
-                    Fault::Overstayed => Code::LeaseOverstayed,
-                };
-                let name = tenant.map(|id| self.board.name(id));
-                let owner =
-                    name.as_ref().map(|name| format!(" of tenant {name}")).unwrap_or_default();
-                code.log_for(name.as_deref(), format_args!("the {role}{owner} {fault}"));
+                health.fault(role, tenant.map(|id| self.board.name(id)).as_deref(), fault);
             }
+            Report::NoEngine(cause) if cause == OUT_OF_DESCRIPTORS => health.out_of_descriptors(),
             Report::NoEngine(cause) => {
                 let cause = cause.replace(char::is_control, " ");
                 Code::GpuStartFailed
@@ -95,7 +96,15 @@ impl Channel {
             Report::WantCollateral(request) => {
                 drop(self.collateral.as_ref().map(|keeper| keeper.send(request)))
             }
-            Report::Activity(activities) => self.board.hear_activity(activities),
+            Report::Activity(activities) => {
+                health.heard();
+                if let Some(ledger) = &self.ledger {
+                    let served =
+                        activities.iter().filter(|(_, it)| it.engine == EngineState::Leased);
+                    served.for_each(|(tenant, _)| ledger.expect(*tenant));
+                }
+                self.board.hear_activity(activities);
+            }
             Report::SealedMemory(held) => self.board.hear_sealed_memory(held),
             Report::Meter { meter, tenant, attestation } => {
                 let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
@@ -131,13 +140,13 @@ impl Channel {
 
 /// A failing store is reported once, until it has taken a block again.
 async fn perform(
-    store: Option<(Arc<TenantStore>, u64)>,
+    store: Option<Arc<TenantStore>>,
     action: StoreAction,
     sealed: Bytes,
     failing: &AtomicBool,
 ) -> Option<Bytes> {
-    let Some((store, quota)) = store else { return Some(Bytes::new()) };
-    let cause = match time::timeout(STORE_WAIT, store.perform(action, sealed, quota)).await {
+    let Some(store) = store else { return Some(Bytes::new()) };
+    let cause = match time::timeout(STORE_WAIT, store.perform(action, sealed)).await {
         Ok(Ok(found)) => {
             failing.fetch_and(!matches!(action, StoreAction::Put(_)), Relaxed);
             return Some(found);

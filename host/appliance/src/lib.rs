@@ -8,6 +8,7 @@ mod collateral;
 pub mod config;
 pub mod files;
 mod guest;
+mod health;
 mod hub;
 pub mod log;
 mod metrics;
@@ -17,8 +18,9 @@ mod operator;
 mod progress;
 mod store;
 pub mod usage;
+mod warnings;
 
-pub use appliance::{Appliance, Booted};
+pub use appliance::{Appliance, Booted, Ending};
 pub use operator::Operator;
 pub use store::purge;
 

@@ -102,7 +102,7 @@ pub fn render(status: &Status) -> String {
             ("failed", it.refusals.failed.into()),
         ]
     });
-    split("tenant_cache_bytes", "Sealed blocks, rounded up to 16.", "tier", |it| {
+    split("tenant_cache_bytes", "Sealed blocks, rounded up to 16 or to the quota.", "tier", |it| {
         vec![("memory", it.cache.sealed_memory.bytes), ("store", it.cache.host_storage.bytes)]
     });
     split("tenant_cache_quota_bytes", "The most that each tier may hold.", "tier", |it| {

@@ -5,6 +5,7 @@ use std::{
     fs,
     net::TcpListener,
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
@@ -16,13 +17,14 @@ use tokio::{
 };
 
 use crate::{
-    Appliance, Booted,
+    Appliance, Booted, Ending,
     admin::{Admin, Change, Reply},
     board::Board,
     config::Config,
     log::Code,
-    monitor, one_line, store,
+    monitor, one_line,
     usage::Ledger,
+    warnings,
 };
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -36,6 +38,9 @@ pub struct Operator {
     board: Board,
     admin: Admin,
     hangups: Signal,
+    ledger: Arc<Ledger>,
+    /// The hard limit on open files, if the guest inherits it.
+    descriptor_limit: Option<u64>,
 }
 
 fn listen(address: std::net::SocketAddr) -> Result<TcpListener> {
@@ -54,14 +59,26 @@ impl Operator {
             tokio::spawn(monitor::serve(listener.try_into()?, board.clone()));
         }
         let watched = (config.watch && path.is_file()).then(|| fs::read(path)).transpose()?;
-        Ok(Self { path: path.into(), config, watched, board, admin, hangups })
+        let ledger = Ledger::open(config.usage_log())?;
+        let (path, descriptor_limit) = (path.into(), None);
+        Ok(Self { path, config, watched, board, admin, hangups, ledger, descriptor_limit })
     }
 
     /// With an image, the appliance runs in a VM.
-    pub async fn start(&self, image: Option<&Path>) -> Result<(Appliance, Booted)> {
-        let (listener, ledger) =
-            (listen(self.config.listen)?, Ledger::open(self.config.usage_log())?);
-        Appliance::start_from(image, &self.config, listener, self.board.clone(), Some(ledger)).await
+    pub async fn start(&mut self, image: Option<&Path>) -> Result<(Appliance, Booted)> {
+        let (listener, ledger) = (listen(self.config.listen)?, Some(self.ledger.clone()));
+        self.descriptor_limit =
+            Some(warnings::raise_descriptor_limit()).filter(|_| image.is_none());
+        warnings::shared_files(&self.config, &self.path);
+        self.warn_of_tenants(&self.config);
+        Appliance::start_from(image, &self.config, listener, self.board.clone(), ledger).await
+    }
+
+    fn warn_of_tenants(&self, config: &Config) {
+        warnings::small_quotas(config);
+        if let Some(limit) = self.descriptor_limit {
+            warnings::few_descriptors(config, limit);
+        }
     }
 
     /// Returns only if the appliance ends by itself, with the cause.
@@ -80,23 +97,36 @@ impl Operator {
                 Some((change, answer)) = self.admin.next_change() => match change {
                     Change::Reload => drop(answer.send(self.reload(appliance).await.into())),
                     Change::Purge(tenant) => {
-                        let purge = store::purge(self.config.clone(), tenant);
-                        tokio::spawn(async { answer.send(purge.await.map(|()| Vec::new()).into()) });
+                        let store = appliance.store.of(tenant);
+                        tokio::spawn(async move {
+                            let purged = store.delete_all().await.map_err(anyhow::Error::from);
+                            answer.send(purged.map(|()| Vec::new()).into())
+                        });
                     }
                 },
             }
         }
     }
 
-    pub async fn stop(&mut self, appliance: Appliance) {
+    pub async fn stop(&mut self, appliance: Appliance) -> Ending {
         Code::Stopping.log("stopping: running requests finish first");
         self.admin.refuse_changes();
-        appliance.stop().await;
+        appliance.stop().await
+    }
+
+    /// Prints the signed usage that the log has not taken, and fails unless the log has all of it.
+    pub fn close(self, ending: Ending) -> Result<()> {
+        self.ledger.close(ending, |tenant| self.board.name(tenant))
     }
 
     /// A config with a mistake changes nothing.
     async fn reload(&self, appliance: &mut Appliance) -> Result<Vec<(TenantId, String)>> {
-        let outcome = async { appliance.set_roster(&Config::load(&self.path)?).await }.await;
+        let outcome = async {
+            let config = Config::load(&self.path)?;
+            self.warn_of_tenants(&config);
+            appliance.set_roster(&config).await
+        }
+        .await;
         match &outcome {
             Ok(refused) => {
                 for (id, line) in refused {

@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     io::{BufRead, BufReader},
     path::PathBuf,
-    process::{Child, Command, Stdio},
+    process::{Child, Command, ExitStatus, Stdio},
     sync::Arc,
 };
 
@@ -129,14 +129,19 @@ impl Rig {
     }
 
     pub async fn stop(&mut self, signal: Signal) {
+        let status = self.end(signal).await;
+        assert_eq!(status.success(), signal != Signal::KILL, "{}", self.log());
+    }
+
+    /// For a stop that may fail.
+    pub async fn end(&mut self, signal: Signal) -> ExitStatus {
         let family = processes::family(self.pid());
         processes::send(self.pid(), signal);
         until("every process ends", || {
             !family.iter().any(|process| processes::is_alive(process.pid))
         })
         .await;
-        let status = self.server.take().unwrap().wait().unwrap();
-        assert_eq!(status.success(), signal != Signal::KILL, "{}", self.log());
+        self.server.take().unwrap().wait().unwrap()
     }
 
     pub async fn restart(&mut self) {

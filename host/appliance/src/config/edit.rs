@@ -95,8 +95,13 @@ impl Editor {
         let new = new.map(|text| text.parse::<i64>().map_or(text.into(), Value::from));
         // Even a key that is taken away must be a known one.
         let probe = format!("{} = {}", toml_edit::Key::new(key), new.clone().unwrap_or(1.into()));
-        anchorite_text::from_toml::<super::Quotas>(probe.as_bytes())
+        let quotas = anchorite_text::from_toml::<super::Quotas>(probe.as_bytes())
             .map_err(|error| anyhow!("quota `{key}`: {}", error.message))?;
+        ensure!(
+            new.is_none() || !quotas.too_small(),
+            "quota `{key}`: expected at least {}KiB; write a size with its unit, such as 1GiB",
+            super::MIN_MEMORY >> 10
+        );
         let comments = assign(quota.as_table_like_mut().expect("the config was read"), key, new);
         keep_above(tenant, &comments);
         Ok(())
@@ -228,6 +233,14 @@ mod tests {
             |key, new| edited(&added, |it| it.set_quota(0, key, new)).unwrap_err().to_string();
         assert!(error("wieght", None).contains("the nearest is `weight`"));
         assert_eq!(error("weight", Some("0")), "quota `weight`: expected a weight from 1 to 100");
+        for key in ["kv_memory", "engine_memory"] {
+            for size in ["0", "1", "512", "63KiB"] {
+                assert!(error(key, Some(size)).contains("at least 64KiB"), "{key}={size}");
+            }
+            for size in [Some("64KiB"), None] {
+                edited(&added, |it| it.set_quota(0, key, size)).unwrap();
+            }
+        }
         assert!(
             edited(&added, add_bob).unwrap_err().to_string().contains("already a tenant `bob`")
         );

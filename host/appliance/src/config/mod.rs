@@ -2,6 +2,7 @@
 
 mod edit;
 mod gpu;
+mod neighbours;
 mod tenant;
 
 use std::{
@@ -19,7 +20,9 @@ use anchorite_wire::host::{self, HOST_VERSION, MAX_TENANTS, Setup};
 use anyhow::{Context, Result};
 pub use edit::Editor;
 pub use gpu::{GpuConfig, Weights};
+pub use neighbours::Neighbour;
 use serde::{Deserialize, Deserializer, de};
+pub(crate) use tenant::MIN_MEMORY;
 pub use tenant::{Quotas, TenantConfig};
 
 use crate::{files, log};

@@ -10,6 +10,9 @@ use anchorite_text::{Size, Span};
 use anchorite_wire::host::{Quota, Tenant, Terms};
 use serde::Deserialize;
 
+/// A smaller `kv_memory` or `engine_memory` serves no model. Most likely its unit was left out.
+pub const MIN_MEMORY: u64 = 64 << 10;
+
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TenantConfig {
@@ -71,6 +74,10 @@ impl TryFrom<Span> for WipeDelay {
 }
 
 impl Quotas {
+    pub(super) fn too_small(&self) -> bool {
+        [self.kv_memory, self.engine_memory].iter().flatten().any(|size| size.0 < MIN_MEMORY)
+    }
+
     pub(crate) fn kv_bytes(&self) -> u64 {
         self.kv_memory.map_or(1 << 30, |size| size.0)
     }

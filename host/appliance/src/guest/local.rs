@@ -60,6 +60,10 @@ pub fn start(
 }
 
 impl Supervisor {
+    pub async fn ended_in_order(&mut self) -> bool {
+        self.0.wait().await.is_ok_and(|status| status.success())
+    }
+
     pub async fn ended(&mut self) -> anyhow::Error {
         let status = self.0.wait().await;
         let mut said = String::new();

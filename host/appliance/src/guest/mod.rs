@@ -60,6 +60,15 @@ impl Guest {
         }
     }
 
+    /// Waits for the guest to end. Safe to cancel.
+    pub async fn ended_in_order(&mut self) -> bool {
+        match self {
+            Self::Local(supervisor) => supervisor.ended_in_order().await,
+            // QEMU's status does not say how the guest ended. Init's last line does.
+            Self::Vm(vm) => vm.ended().await.to_string().ends_with("it stopped in order"),
+        }
+    }
+
     /// Returns, with the cause, once the boot has taken too long. Firmware that refuses just hangs.
     pub fn overdue(&self) -> impl Future<Output = anyhow::Error> + use<> {
         let overdue = match self {

@@ -1,10 +1,11 @@
 //! The usage log: what the supervisor signed for billing, one JSON record to a line.
 
 mod check;
+mod file;
 mod ledger;
 
 use anchorite_protocol::{PublicKey, TenantId, usage::Signed};
-pub use check::{Audit, Bill};
+pub use check::{Audit, Bill, Findings, Rules};
 pub use ledger::Ledger;
 use serde::{Deserialize, Serialize};
 

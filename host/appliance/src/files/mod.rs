@@ -1,8 +1,10 @@
 //! Reads the files that people type, and writes files so that nothing is half-written or lost.
 
+mod atomic;
+
 use std::{
     fs::{self, File, Permissions},
-    io::{self, Read, Write},
+    io::{self, ErrorKind, Read, Write},
     os::unix::{
         self,
         fs::{MetadataExt, PermissionsExt},
@@ -12,7 +14,8 @@ use std::{
 
 use anchorite_text::{MAX_FILE_BYTES, TextError};
 use anyhow::{Context, Result, anyhow, ensure};
-use tempfile::NamedTempFile;
+use atomic::Existing;
+pub(crate) use atomic::sync_folder_of;
 
 /// Reads one byte more than `limit` at most, so that the parser can say that the file is too large.
 pub fn read_up_to(path: &Path, limit: usize) -> Result<Vec<u8>> {
@@ -53,23 +56,21 @@ pub(crate) fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-fn staged(path: &Path, contents: &str, readers: Readers) -> io::Result<NamedTempFile> {
-    let folder = folder_of(path);
-    fs::create_dir_all(folder)?;
-    let mut file = NamedTempFile::new_in(folder)?;
-    file.as_file().set_permissions(Permissions::from_mode(readers as u32))?;
-    file.write_all(contents.as_bytes())?;
-    file.as_file().sync_all()?;
-    Ok(file)
+fn write(path: &Path, existing: Existing, contents: &str, readers: Readers) -> io::Result<()> {
+    atomic::write(path, existing, |file| {
+        file.set_permissions(Permissions::from_mode(readers as u32))?;
+        file.write_all(contents.as_bytes())
+    })
 }
 
 /// Never replaces a file.
 pub fn create(path: &Path, contents: &str, readers: Readers) -> Result<()> {
-    match staged(path, contents, readers).and_then(|file| Ok(file.persist_noclobber(path)?)) {
-        Err(_) if path.exists() => {
+    let existed = path.exists();
+    match write(path, Existing::Keep, contents, readers) {
+        Err(error) if existed || (error.kind() == ErrorKind::AlreadyExists && path.exists()) => {
             Err(anyhow!("{} already exists, and is left as it is", path.display()))
         }
-        outcome => outcome.map(drop).with_context(|| format!("cannot write {}", path.display())),
+        outcome => outcome.with_context(|| format!("cannot write {}", path.display())),
     }
 }
 
@@ -88,24 +89,24 @@ pub fn replace(path: &Path, contents: &str, readers: Readers) -> Result<()> {
         fs::write(path, contents)
     } else {
         let target = path.canonicalize().unwrap_or_else(|_| path.into());
-        staged(&target, contents, readers)
-            .and_then(|file| file.persist(&target).map(drop).map_err(Into::into))
+        write(&target, Existing::Replace, contents, readers)
     };
     written.with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Replaces a file in one step that outlasts a power cut, and keeps its owner and mode.
+/// Replaces a file in one step, and keeps its owner and mode.
 pub(crate) fn rewrite(path: &Path, contents: &str) -> Result<()> {
     let write = || {
         let target = path.canonicalize()?;
-        let (old, new) = (fs::metadata(&target)?, staged(&target, contents, Readers::Owner)?);
-        unix::fs::fchown(&new, Some(old.uid()), None)?;
-        // An owner who is not in the file's group cannot keep it. No other group gains its rights.
-        let group_kept = unix::fs::fchown(&new, None, Some(old.gid())).is_ok();
-        let mode = if group_kept { old.mode() } else { old.mode() & !0o070 };
-        new.as_file().set_permissions(Permissions::from_mode(mode))?;
-        new.persist(&target)?;
-        File::open(folder_of(&target))?.sync_all()
+        let old = fs::metadata(&target)?;
+        atomic::write(&target, Existing::Replace, |new| {
+            new.write_all(contents.as_bytes())?;
+            unix::fs::fchown(&*new, Some(old.uid()), None)?;
+            // An owner who is not in the file's group cannot keep it. No other group gains its rights.
+            let group_kept = unix::fs::fchown(&*new, None, Some(old.gid())).is_ok();
+            let mode = if group_kept { old.mode() } else { old.mode() & !0o070 };
+            new.set_permissions(Permissions::from_mode(mode))
+        })
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
@@ -117,7 +118,7 @@ mod tests {
 
     #[test]
     fn no_break_spaces_are_spaces_and_an_empty_file_is_an_error() {
-        let file = NamedTempFile::new().unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
         let read =
             |text| fs::write(&file, text).map(|()| parse(file.path(), Config::from_file)).unwrap();
         assert_eq!(read("platform\u{a0}= 'simulated'\nmodel =\u{a0}'m'").unwrap().model, "m");
