@@ -7,9 +7,8 @@ use std::{
 };
 
 use anchorite_protocol::{
-    AttestRequest, Binding, CLOCK_HEADER, Claims, Grant, Hex, KeyLease, KeyStatus,
-    MAX_LEASE_SECONDS, Purpose, TenantId, TenantKeys, Token, random, receipt::RECEIPT_HEADER,
-    sha256,
+    AttestOffer, Binding, CLOCK_HEADER, Claims, Grant, Hex, KeyLease, KeyStatus, MAX_LEASE_SECONDS,
+    Purpose, TenantId, TenantKeys, Token, random, receipt::RECEIPT_HEADER, sha256,
 };
 use anchorite_verify::{Appraisal, Attestation, Expected, Policy, Refusal, Verified};
 use bytes::Bytes;
@@ -77,7 +76,7 @@ impl Unverified {
     pub async fn verify(self, keys: &TenantKeys, policy: &Policy) -> Result<Attested, Error> {
         let mut wire = self.0;
         let nonce = Hex(random());
-        let question = Bytes::from(serde_json::json!(AttestRequest { nonce }).to_string());
+        let question = Bytes::from(serde_json::json!(AttestOffer::new(nonce)).to_string());
         let mut tries_left = 20;
         let answer = loop {
             match wire.signed(keys, Purpose::Attest, Method::POST, question.clone()).await {

@@ -50,9 +50,13 @@ impl ClaimsV2 {
     /// `None` if version 1 would leave something out. It depends only on what is frozen for the
     /// boot, so it holds for connections that resume without attesting too.
     pub fn to_v1(&self) -> Option<Claims> {
-        let known = self.known();
-        let is_whole = known.sandbox.len() == self.sandbox.len();
-        is_whole.then_some(Claims { version: CLAIMS_VERSION, ..known })
+        let is_whole = self.unknown_layers().is_empty();
+        is_whole.then(|| Claims { version: CLAIMS_VERSION, ..self.known() })
+    }
+
+    /// The sandbox layers that this release has no word for.
+    pub fn unknown_layers(&self) -> Vec<&String> {
+        self.sandbox.iter().filter(|word| layer(word).is_none()).collect()
     }
 
     /// What a policy judges: all but `info`, and sandbox layers that this release has no word for.
@@ -75,9 +79,6 @@ impl ClaimsV2 {
             gpu,
             info: _,
         } = self.clone();
-        let layer = |word: &String| {
-            word.parse().ok().filter(|layer: &SandboxLayer| layer.to_string() == *word)
-        };
         Claims {
             version,
             tenant,
@@ -87,7 +88,7 @@ impl ClaimsV2 {
             platform,
             model,
             isolation,
-            sandbox: sandbox.iter().filter_map(layer).collect(),
+            sandbox: sandbox.iter().filter_map(|word| layer(word)).collect(),
             wipe_delay_ms,
             traffic_shaping,
             device,
@@ -95,6 +96,34 @@ impl ClaimsV2 {
             gpu,
         }
     }
+}
+
+/// Keeps the version, so that the claims serialise as they came.
+impl From<Claims> for ClaimsV2 {
+    fn from(claims: Claims) -> Self {
+        Self {
+            version: claims.version,
+            tenant: claims.tenant,
+            cell_key: claims.cell_key,
+            boot_ca: claims.boot_ca,
+            release: claims.release,
+            platform: claims.platform,
+            model: claims.model,
+            isolation: claims.isolation,
+            sandbox: claims.sandbox.iter().map(ToString::to_string).collect(),
+            wipe_delay_ms: claims.wipe_delay_ms,
+            traffic_shaping: claims.traffic_shaping,
+            device: claims.device,
+            weight_placement: claims.weight_placement,
+            gpu: claims.gpu,
+            info: Map::new(),
+        }
+    }
+}
+
+/// By its exact spelling, where `parse` alone would trim.
+fn layer(word: &str) -> Option<SandboxLayer> {
+    word.parse().ok().filter(|layer: &SandboxLayer| layer.to_string() == word)
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use anchorite_protocol::{Claims, Isolation};
+use anchorite_protocol::{Claims, ClaimsV2, Isolation};
 use anchorite_text::Hex;
 use serde_json::{Value, json};
 
@@ -43,6 +43,8 @@ pub(crate) struct Facts {
     pub report_data: Option<Hex<64>>,
     pub gpu_nonce: Option<Hex<32>>,
     pub claims: Option<Claims>,
+    /// The same, with the parts that no policy judges.
+    pub stated: Option<ClaimsV2>,
     /// Whether the claims were compared with a TLS connection that is open now.
     pub live: bool,
     warnings: Vec<Warning>,
@@ -130,7 +132,7 @@ impl Appraisal {
         if let Some(nonce) = facts.gpu_nonce {
             json["nonce"] = json!(nonce);
         }
-        if let Some(claims) = &facts.claims {
+        if let Some(claims) = &facts.stated {
             json["claims"] = json!(claims);
         }
         json["checks"] = self.checks.iter().map(Check::to_json).collect();

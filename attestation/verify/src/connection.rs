@@ -3,15 +3,14 @@
 use std::time::{Duration, SystemTime};
 
 use anchorite_protocol::{
-    Binding, CLAIMS_VERSION, Claims, Device, GpuMode, Platform, TenantId, TrafficShaping,
-    WeightPlacement,
+    Binding, Claims, ClaimsV2, Device, GpuMode, Platform, TenantId, TrafficShaping, WeightPlacement,
 };
 use anchorite_text::{Hex, Span};
 
 use crate::{
     ATTESTATION_VERSION, Appraisal, Attestation, Evidence, Policy, Refusal, Warning,
     appraisal::{Judge, Scope},
-    evidence::{from_versioned_json, known_version},
+    evidence::known_version,
     nvidia,
     policy::{Format, ModelDigests, SHORT_WIPE_DELAY},
     refusal::{found, listed},
@@ -65,19 +64,24 @@ impl Judge<'_> {
             None => {}
         }
 
-        let mut claims: Claims =
-            match from_versioned_json("claims", CLAIMS_VERSION, claims.as_bytes()) {
-                Ok(claims) => claims,
-                Err(refusal) => return self.refuse(refusal),
-            };
+        let stated = match attestation.unverified_claims() {
+            Ok(stated) => stated,
+            Err(refusal) => return self.refuse(refusal),
+        };
+        let mut claims = stated.known();
         if let Some(expected) = expected {
             self.require_one_of("tenant", Refusal::Tenant, &[expected.tenant], claims.tenant);
             self.require_one_of("TLS key", Refusal::CellKey, &[expected.cell_key], claims.cell_key);
             self.require_one_of("boot CA", Refusal::BootCa, &[expected.boot_ca], claims.boot_ca);
         }
         self.service(&claims);
+        if let layers @ [_, ..] = &stated.unknown_layers()[..] {
+            let layers = listed(layers, ", ");
+            self.unchecked(format_args!("sandbox layers that this client does not know: {layers}"));
+        }
         self.accelerator(&claims, evidence, &report_data.0);
         self.platform(&mut claims);
+        self.facts.stated = Some(ClaimsV2 { platform: claims.platform, ..stated });
         self.facts.claims = Some(claims);
     }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Deref};
 
-use anchorite_protocol::Binding;
+use anchorite_protocol::{Binding, CLAIMS_VERSION, Claims, ClaimsV2, NEWEST_CLAIMS_VERSION};
 use anchorite_text::versions_up_to;
 use data_encoding::BASE64;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -47,21 +47,35 @@ impl Attestation {
         }
         from_versioned_json("attestation", ATTESTATION_VERSION, bytes)
     }
+
+    /// Reads the claims, of any version. They are true only if a policy accepts the attestation.
+    pub fn unverified_claims(&self) -> Result<ClaimsV2, Refusal> {
+        let text = self.claims.as_bytes();
+        let claims = match version_of("claims", NEWEST_CLAIMS_VERSION, text)? {
+            CLAIMS_VERSION => serde_json::from_slice::<Claims>(text).map(Into::into),
+            _ => serde_json::from_slice(text),
+        };
+        claims.map_err(|error| malformed("claims", error))
+    }
 }
 
-/// Reads the version first, so that a newer format is not reported as a damaged one.
 pub(crate) fn from_versioned_json<T: de::DeserializeOwned>(
     what: &str,
     newest: u32,
     bytes: &[u8],
 ) -> Result<T, Refusal> {
+    version_of(what, newest, bytes)?;
+    serde_json::from_slice(bytes).map_err(|error| malformed(what, error))
+}
+
+/// The version is read first, so that a newer format is not reported as a damaged one.
+fn version_of(what: &str, newest: u32, bytes: &[u8]) -> Result<u32, Refusal> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u32,
     }
     let Versioned { version } = serde_json::from_slice(bytes).map_err(|e| malformed(what, e))?;
-    known_version(what, version, newest)?;
-    serde_json::from_slice(bytes).map_err(|error| malformed(what, error))
+    known_version(what, version, newest).map(|()| version)
 }
 
 pub(crate) fn known_version(what: &str, version: u32, newest: u32) -> Result<(), Refusal> {

@@ -3,17 +3,19 @@
 use std::{
     future::ready,
     sync::Arc,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anchorite_client::{Call, Client, Error, Options, Policy, Unverified};
-use anchorite_verify::Refusal;
+use anchorite_protocol::{ATTEST_PATH, Hex, PROOF_HEADER, Proof, Purpose};
+use anchorite_verify::{Attestation, Expected, Refusal};
 use rustix::process::Signal;
+use serde_json::json;
 
 use super::{SECRET, key_status, other_models_policy, sample};
 use crate::support::{
-    CHAT, Plan, Rig, ask, balancer::Balancer, choices, eventually, processes, prompt,
-    stand_in::StandIn, stream, until,
+    CHAT, Plan, Rig, ask, balancer::Balancer, choices, direct::Direct, eventually, processes,
+    prompt, stand_in::StandIn, stream, unix_now, until,
 };
 
 fn accepted(client: &Client) -> u64 {
@@ -101,4 +103,29 @@ async fn an_attestation_of_an_unknown_version_is_refused_and_not_asked_for_again
         matches!(why.refusals()[..], [Refusal::Version(_)]) && error.to_string().contains("99")
     );
     assert_eq!(newer.heard().lines().count(), 1);
+    assert!(newer.heard().contains(r#""claims_versions":[1,2]"#));
+}
+
+#[tokio::test]
+async fn claims_come_in_the_oldest_version_that_the_client_offers() {
+    let rig = Rig::new("");
+    let cell = rig.attested(0).await.unwrap();
+    let known = cell.boot().claims();
+    let mut connection = Direct::trusting(&cell, rig.port).connect().await;
+    let proof = Proof::sign(&rig.keys(0), Purpose::Attest, &connection.exporter, unix_now());
+    let (proof, nonce) = (proof.to_string(), Hex([1; 32]));
+    for (offer, version) in [
+        (json!({"nonce": nonce}), 1),
+        (json!({"nonce": nonce, "claims_versions": [2, 1]}), 1),
+        (json!({"nonce": nonce, "claims_versions": [2, 3]}), 2),
+        (json!({"nonce": nonce, "claims_versions": [3]}), 2),
+    ] {
+        let headers = [(PROOF_HEADER, &*proof)];
+        let answer = connection.send("POST", ATTEST_PATH, &headers, offer.to_string()).await;
+        let attestation = Attestation::from_json(answer.body.as_bytes()).unwrap();
+        let (tenant, cell_key, boot_ca) = (known.tenant, known.cell_key, known.boot_ca);
+        let expected = Expected { tenant, binding: attestation.binding, cell_key, boot_ca };
+        let appraisal = rig.policy().appraise(&attestation, &expected, SystemTime::now());
+        assert_eq!(appraisal.verified().unwrap().claims().version, version, "{offer}");
+    }
 }

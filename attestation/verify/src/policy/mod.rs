@@ -125,7 +125,7 @@ impl Policy {
         Err(TextError::new(fault))
     }
 
-    /// How long a verified boot CA stands in for attesting each connection.
+    /// How long a verified cell key stands in for attesting each connection.
     pub fn max_age(&self) -> Duration {
         self.max_age.0
     }

@@ -11,7 +11,6 @@ cases! {
     a_simulator_that_claims_to_be_hardware: "Platform: SIMULATED",
         s.claims.platform = Platform::Snp;
     a_newer_attestation: "Version", s.tamper(|a| a.version += 1);
-    newer_claims: "Version: claims version 1", s.claims.version += 1;
 
     replayed_evidence: "Replayed", s.binding.nonce = Hex([9; 32]);
     evidence_replayed_from_another_connection: "Replayed",

@@ -18,6 +18,7 @@ macro_rules! cases {
     };
 }
 
+mod claims;
 mod connection;
 mod firmware;
 mod gpu;

@@ -41,6 +41,8 @@ pub struct Scene {
     /// What the guest claims of its GPU, given the truth.
     pub gpu_claim: fn(GpuClaim) -> Option<GpuClaim>,
     pub claims: Claims,
+    /// Changes the text of the claims before it is signed.
+    pub restate: fn(&mut serde_json::Value),
     pub binding: Binding,
     pub expected: Expected,
     pub policy: toml::Table,
@@ -100,6 +102,7 @@ impl Scene {
                 weight_placement: WeightPlacement::Sealed,
                 gpu: None,
             },
+            restate: |_| (),
             binding,
             expected: Expected { tenant, binding, cell_key, boot_ca },
             policy: policy_template(&seed).parse().unwrap(),
@@ -159,7 +162,9 @@ impl Scene {
         }
         collateral.nvidia = gpu.as_ref().map(|gpu| gpu.collateral.clone());
 
-        let claims = serde_json::to_string(&claims).unwrap();
+        let mut claims = serde_json::json!(claims);
+        (self.restate)(&mut claims);
+        let claims = claims.to_string();
         let report_data = self.binding.report_data(&claims);
         let cpu = if self.cpu == SimulatedCpu::Snp {
             let machine = self.authority.snp(&self.snp);

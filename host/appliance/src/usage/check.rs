@@ -7,7 +7,7 @@ use std::{
 };
 
 use anchorite_protocol::{
-    Claims, Hex, PublicKey, TenantId,
+    Hex, PublicKey, TenantId,
     usage::{METER_BINDING, Signed, Statement, Totals, USAGE_VERSION, meter_fingerprint},
 };
 use anchorite_verify::{Attestation, Expected, Finding, Policy, Refusal};
@@ -131,13 +131,11 @@ impl<'a> Audit<'a> {
         at: SystemTime,
     ) -> Result<()> {
         let attestation = Attestation::from_json(&serde_json::to_vec(attestation)?)?;
-        let claims: Claims =
-            serde_json::from_str(&attestation.claims).context("unreadable claims")?;
         let expected = Expected {
             tenant,
             binding: METER_BINDING,
             cell_key: meter_fingerprint(meter),
-            boot_ca: claims.boot_ca,
+            boot_ca: attestation.unverified_claims()?.boot_ca,
         };
         let appraisals = self.rules.policies.iter().map(|policy| {
             let appraisal = policy.appraise(&attestation, &expected, at);
