@@ -22,6 +22,9 @@ fn behind(settings: Settings, user: u64, heavy: impl Fn(&mut Cell)) -> (Vec<usiz
         heavy(cell);
         cell.user = user;
         cell.submit(greedy(prompt(0, 30), 2));
+        // So little fits in the socket that, once these are written, the engine has read every job.
+        rustix::net::sockopt::set_socket_send_buffer_size(cell.stream.get_ref(), 1).unwrap();
+        (0..20).for_each(|_| cell.send(ToEngine::Cancel(u64::MAX), &[]));
         drop(release);
         cell.settle();
         (cell.finished.clone(), cell.replies.clone())

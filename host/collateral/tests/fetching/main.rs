@@ -66,9 +66,9 @@ impl Host {
         let amd =
             AmdCollateral { chain: to_pem(&machine.collateral.chain).into(), ..machine.collateral };
         let (chip, query) = match generation {
-            Generation::Milan => (64, "blSPL=4&teeSPL=0&snpSPL=29&ucodeSPL=222"),
-            Generation::Genoa => (64, "blSPL=12&teeSPL=0&snpSPL=28&ucodeSPL=88"),
-            Generation::Turin => (8, "fmcSPL=1&blSPL=3&teeSPL=2&snpSPL=5&ucodeSPL=97"),
+            Generation::Milan => (64, "blSPL=4&teeSPL=0&snpSPL=31&ucodeSPL=222"),
+            Generation::Genoa => (64, "blSPL=12&teeSPL=0&snpSPL=30&ucodeSPL=91"),
+            Generation::Turin => (8, "fmcSPL=1&blSPL=3&teeSPL=2&snpSPL=8&ucodeSPL=118"),
         };
         let base = format!("/{signer}/v1/{generation}");
         self.mock.serve(&format!("{base}/{}?{query}", "51".repeat(chip)), Reply::ok(&amd.leaf));
@@ -110,7 +110,7 @@ fn another_tcb_needs_another_vcek() {
     host.at(0);
     host.request.amd.as_mut().unwrap().tcb[7] += 1;
     assert_eq!(host.at(1).0.collateral.amd, None);
-    assert!(host.mock.requests()[0].contains("ucodeSPL=89"));
+    assert!(host.mock.requests()[0].contains("ucodeSPL=92"));
 }
 
 #[test]
