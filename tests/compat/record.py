@@ -92,6 +92,14 @@ def chat(proxy: dict[str, Any], stream: bool) -> bytes:
     return fetch(urllib.request.Request(proxy["base_url"] + "/chat/completions", body, headers))
 
 
+def accept_old_firmware(policy: Path) -> None:
+    """The release simulates firmware that a version 2 policy refuses unless it is told not to."""
+    text = policy.read_text().replace("# require_alias_check = true", "require_alias_check = false")
+    floor = "min_tcb.genoa = { snp = 28, microcode = 88 }"
+    if "version = 2" in text:
+        policy.write_text(re.sub("# min_tcb.genoa = .*", floor, text))
+
+
 def use(client: str, name: str, ready: dict[str, Any]) -> None:
     """What a tenant does with one boot."""
     trust = ["policy", "init", "--simulated-root", ready["simulated_root"]]
@@ -103,6 +111,7 @@ def use(client: str, name: str, ready: dict[str, Any]) -> None:
         trust += ["--publisher", publisher, "--min-release", "7"]
         run(client, *trust, "--out", "publisher.policy.toml")
         for made in "init", "publisher":
+            accept_old_firmware(Path(f"{made}.policy.toml"))
             target = [ready["endpoint"], "--key", "tenant.key", "--policy", f"{made}.policy.toml"]
             run(client, "verify", *target)
 
