@@ -34,7 +34,7 @@ def two_users(folder: Path, model: str) -> Iterator[list[Tenant]]:
         f"[[tenant]]\nname = 'one'\npublic_key = '{public}'\n"
     )
     with ExitStack() as stack:
-        serve = ["serve", "--config", config, "--write-policy", policy]
+        serve: list[str | Path] = ["serve", "--config", config, "--write-policy", policy]
         _, ready = stack.enter_context(serving(*serve))
         proxy = ["proxy", ready["endpoint"], "--key", key, "--policy", policy]
         proxy += ["--listen", "localhost:0", "--user"]

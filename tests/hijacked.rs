@@ -74,7 +74,7 @@ fn rogue_cell() -> io::Result<()> {
 /// Returns the loot.
 fn attack(attack: Attack, control: &OwnedFd, vault: &OwnedFd) -> io::Result<Vec<u8>> {
     let attest = || FromCell::Attest {
-        oldest_claims: 1,
+        accepts: anchorite_wire::control::Accepts::EVERY_RELEASE,
         binding: Binding { nonce: Hex([0; 32]), exporter: Hex([0; 32]) },
         signed: true,
     };

@@ -3,7 +3,8 @@
 
 use std::time::UNIX_EPOCH;
 
-use anchorite_collateral::{intel::split_reply, nvidia::unwrap_rim};
+use anchorite_collateral::nvidia::unwrap_rim;
+use anchorite_verify::tdx::split_reply;
 use anchorite_verify::{Files, check_evidence, tdx::Heading};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -45,6 +45,9 @@ pub struct Bench {
     /// Tokens in each reply
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..))]
     max_tokens: u32,
+    /// Sample at temperature 1 with this `top_p`, and not greedily
+    #[arg(long, value_name = "P")]
+    top_p: Option<f64>,
     /// How often to measure
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
@@ -95,7 +98,7 @@ impl Bench {
     async fn measure(&self, servers: &[Server]) -> Result<()> {
         let model = servers[0].first_model().await?;
         // Processes start and weights are paged in before the clock runs.
-        try_join_all(servers.iter().map(|server| one(server, &model, 8, 4))).await?;
+        try_join_all(servers.iter().map(|server| one(server, &model, 8, 4, None))).await?;
         let mut rounds = Vec::new();
         for _ in 0..self.rounds {
             let (started, streams) = (
@@ -105,7 +108,10 @@ impl Bench {
             let in_turn = async |server| {
                 let mut rates = Vec::new();
                 for _ in 0..self.requests {
-                    rates.push(one(server, &model, self.prompt_tokens, self.max_tokens).await?);
+                    rates.push(
+                        one(server, &model, self.prompt_tokens, self.max_tokens, self.top_p)
+                            .await?,
+                    );
                 }
                 anyhow::Ok(rates)
             };
@@ -137,13 +143,17 @@ async fn one(
     model: &str,
     prompt_tokens: u32,
     max_tokens: u32,
+    top_p: Option<f64>,
 ) -> Result<(f64, f64)> {
     // Ids give an exact length. These are ordinary tokens in any vocabulary.
     let prompt: Vec<_> = (0..prompt_tokens).map(|_| fastrand::u32(40..100)).collect();
-    let request = json!({
+    let mut request = json!({
         "model": model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": true,
         "stream_options": {"include_usage": true},
     });
+    if let Some(top_p) = top_p {
+        (request["temperature"], request["top_p"]) = (json!(1), json!(top_p));
+    }
     let sent = Instant::now();
     let mut stream = server.stream("/completions", request).await?;
     let pieces = stream.rest().await?;

@@ -39,6 +39,9 @@ fn print(status: &Status) -> Result<()> {
         status.phase,
         status.model
     );
+    if let Some(cause) = &status.cannot_attest {
+        say!("It cannot attest, and so takes no traffic from a balancer: {cause}.");
+    }
     let pool =
         |pool: Pool| format!("{} of {} leased, {} awaited", pool.leased, pool.size, pool.waiting);
     say!("Engines: {}. Pooled lanes: {}.\n", pool(status.engines), pool(status.pooled_lanes));

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -20,9 +21,11 @@ namespace {
 struct Device {
     std::string name;
     uint64_t memory;
+    std::vector<std::string> nodes;
 };
 
 std::string device_name;
+std::vector<std::string> device_nodes;
 int settings_file = -1, retained;
 thread_local bool bound;
 std::map<std::string, long> calls;
@@ -40,6 +43,12 @@ std::string read_settings_file() {
     return text;
 }
 
+// The driver opens no node that it cannot look at first.
+int open_node(const std::string& node) {
+    struct stat about;
+    return stat(node.c_str(), &about) < 0 ? -1 : open(node.c_str(), O_RDWR | O_CLOEXEC);
+}
+
 // Returns the devices whose nodes all open. They stay open, as the driver's do.
 std::vector<Device> read_settings() {
     std::istringstream lines(read_settings_file());
@@ -53,8 +62,8 @@ std::vector<Device> read_settings() {
             if (!(words >> device.name >> device.memory) || device.name.size() != 40)
                 warps::fail("a device in emulator.conf needs GPU-UUID or MIG-UUID, and its bytes");
             bool reachable = listed = true;
-            for (std::string node; words >> node;)
-                reachable &= open(node.c_str(), O_RDWR | O_CLOEXEC) >= 0;
+            for (std::string node; words >> node; device.nodes.push_back(node))
+                reachable &= open_node(node) >= 0;
             if (reachable) devices.push_back(device);
             continue;
         }
@@ -64,6 +73,8 @@ std::vector<Device> read_settings() {
         else if (key == "fault_token") words >> settings.fault_token;
         else if (key == "fault_launch") words >> settings.fault_launch;
         else if (key == "hang_token") words >> settings.hang_token;
+        else if (key == "reopen") words >> settings.reopen;
+        else if (key == "system_call") words >> settings.system_call;
         else words.setstate(std::ios::failbit);
         if (!words) warps::fail(("a bad line in emulator.conf: " + line).c_str());
     }
@@ -102,6 +113,14 @@ int emulator_enter(const char* function) {
     return fault;
 }
 
+int emulator_first_launch() {
+    REQUIRE(settings.system_call < 0 || syscall(settings.system_call) >= 0, OPERATING_SYSTEM);
+    if (!settings.reopen) return SUCCESS;
+    for (const std::string& node : device_nodes)
+        REQUIRE(close(open_node(node)) == 0, OPERATING_SYSTEM);
+    return SUCCESS;
+}
+
 // For tests: the calls made in the context since this was last asked, as "NAME COUNT" lines.
 extern "C" EXPORTED const char* emulator_take_calls() {
     const std::lock_guard guard(lock);
@@ -121,6 +140,7 @@ API cuInit(unsigned flags) {
     for (size_t index = 0; index < devices.size(); index++) {
         if (wanted != devices[index].name && wanted != std::to_string(index)) continue;
         device_name = devices[index].name, settings.memory = devices[index].memory;
+        device_nodes = devices[index].nodes;
         return SUCCESS;
     }
     return NO_DEVICE;

@@ -24,7 +24,8 @@ enum { SUCCESS = 0, EACH_ERROR(ENUMERATE) };
 // From emulator.conf, beside the library. docs/gpu-kernels.md lists them.
 struct Settings {
     uint64_t memory = 0;
-    long contexts = -1, fault_token = -1, fault_launch = -1, hang_token = -1;
+    long contexts = -1, fault_token = -1, fault_launch = -1, hang_token = -1, system_call = -1;
+    bool reopen = true;
     int major = 9, minor = 0;
     std::string vmm;
 };
@@ -37,6 +38,8 @@ extern std::atomic<int> fault;
 
 // Counts the call, and says why this thread cannot make it.
 EXPORTED int emulator_enter(const char* function);
+// What the driver asks of the kernel when a graph is first launched.
+int emulator_first_launch();
 #define REQUIRE(condition, error) \
     if (!(condition)) return error
 #define ENTER                          \

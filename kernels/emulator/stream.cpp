@@ -136,6 +136,9 @@ API cuGraphLaunch(std::shared_ptr<Graph>* instance, Stream* stream) {
     REQUIRE(instances.contains(instance), INVALID_VALUE);
     // The driver would upload it now, which tests count as a late allocation.
     if (!instances[instance]) cuGraphUpload(instance, stream);
+    static std::set<const void*> launched;
+    if (launched.insert(instance).second)
+        if (const int error = emulator_first_launch()) return error;
     return emulator_enqueue(stream,
                             [graph = *instance, faults = ++launches == settings.fault_launch] {
                                 if (faults) fault = ILLEGAL_ADDRESS;

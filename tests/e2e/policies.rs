@@ -53,20 +53,6 @@ async fn the_policy_from_init_refuses_each_weak_term_and_version_1_only_warns() 
     }
 }
 
-#[test]
-fn init_warns_of_the_madt_where_the_policy_trusts_sev_snp_hardware() {
-    let (key, digest) = ("ab".repeat(32), "ab".repeat(48));
-    for (options, warns) in [
-        (format!("--measurement {digest}"), true),
-        (format!("--publisher {key} --min-release 1"), true),
-        (format!("--measurement {digest} --simulated-root {key}"), false),
-    ] {
-        let output = anchorite(".".as_ref(), &format!("policy init --any-model {options}"));
-        assert!(text(&output.stdout).contains("\nversion = 2\n"));
-        assert_eq!(text(&output.stderr).contains("MADT"), warns, "{options}");
-    }
-}
-
 #[tokio::test]
 async fn the_proxy_and_chat_warn_of_weak_terms_and_only_of_those() {
     let tenants = vec![Some(""), Some("traffic_shaping = 'none'\nwipe_delay = '1h'")];

@@ -38,9 +38,9 @@ bundle() {
         add_programs "$folder" build --release --bin anchorite --example gpu-hardware
         add_programs "$folder" test --release --no-run --package anchorite-cuda --lib
     fi
-    cp "$2"/libcu{da,blasLt}.so "$folder/emulator"
+    cp "$2"/libcu{da.so.1,blasLt.so.13} "$folder/emulator"
     cc -shared -fPIC attestation/platform/tests/nvml_stand_in.c -o "$folder/emulator/libnvidia-ml.so.1"
-    cp tests/gpu/hardware/{run,with_transformers.py} "$folder"
+    cp tests/gpu/hardware/{run,with_*.py} "$folder"
     add_strace "$folder/strace"
     chmod -R a+rX "$folder"
     tar -C "$SCRATCH" -c anchorite-gpu | gzip --fast >"$SCRATCH/bundle"
@@ -56,5 +56,6 @@ run_bundle() {
     # Engines have uids of their own, and must reach the emulator.
     chmod a+x "$SCRATCH"
     tar -C "$SCRATCH" -xzf "$1"
+    echo "${EMULATOR_SETTINGS:-}" >"$SCRATCH/anchorite-gpu/emulator/emulator.conf"
     OUT=${OUT:-$PWD/target} "$SCRATCH/anchorite-gpu/run" "${@:2}"
 }

@@ -14,6 +14,24 @@ if grep tokens_per_second "$SCRATCH/gpu-report.json"; then
     exit 1
 fi
 
+echo "Once more, with a driver that needs a system call which no list allows:"
+getppid=110
+if EMULATOR_SETTINGS="system_call $getppid" OUT=$SCRATCH run_bundle "$SCRATCH/rehearsal.tar.gz" --rehearse; then
+    echo "a run without seccomp passed" >&2
+    exit 1
+fi
+python3 - "$SCRATCH" <<'END'
+import json, sys
+report = json.load(open(f"{sys.argv[1]}/gpu-report.json"))
+checks = report["checks"]
+assert report["complete"] and "seccomp" not in report["sandbox_that_served"], report
+assert [name for name, check in checks.items() if check["outcome"] == "failed"] == ["sandbox_profile"]
+assert "getppid" in checks["sandbox_profile"]["why"], checks["sandbox_profile"]
+assert checks["kernels_match_the_cpu"]["outcome"] == "passed"
+assert "prefill_16" in checks["speed_engine"]["details"] and "runs" in checks["speed_private"]["details"]
+assert "getppid()" in open(f"{sys.argv[1]}/gpu-trace.txt").read()
+END
+
 echo "Once more, with too little time:"
 if OUT=$SCRATCH run_bundle "$SCRATCH/rehearsal.tar.gz" --rehearse --deadline 1 >/dev/null; then
     echo "a run that was cut short passed" >&2

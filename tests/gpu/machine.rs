@@ -15,7 +15,7 @@ pub const GPU: &str = "GPU-00000000-0000-0000-0000-000000000001";
 /// An engine of the tiny model takes 1 GiB for its context, some buffers, and its KV quota.
 pub const GIB: u64 = 1 << 30;
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Machine<'a> {
     pub settings: &'a str,
     pub tenants: &'a [&'static str],
@@ -44,13 +44,14 @@ impl Machine<'_> {
             fs::create_dir_all(rig.path(folder)).unwrap();
         }
         let emulator = env::var("EMULATOR").expect("run `tests/run gpu-emulated`");
-        for library in ["libcuda.so", "libcublasLt.so"] {
+        for library in ["libcuda.so.1", "libcublasLt.so.13"] {
             fs::copy(format!("{emulator}/{library}"), rig.path("lib").join(library)).unwrap();
         }
         let compiled = Command::new("cc")
             .args(["-shared", "-fPIC", "attestation/platform/tests/nvml_stand_in.c", "-o"])
             .arg(rig.path("lib/libnvidia-ml.so.1"))
             .args(self.nvml.split_whitespace().map(|setting| format!("-D{setting}")))
+            .arg(format!("-DLOST={:?}", rig.path("lost")))
             .status();
         assert!(compiled.unwrap().success());
 
@@ -71,6 +72,10 @@ impl Machine<'_> {
         if !lines.contains("device ") {
             lines +=
                 &format!("\ndevice {GPU} {} DEV/nvidiactl DEV/nvidia0 DEV/nvidia-uvm", 80 * GIB);
+        }
+        if !wrapper.is_empty() {
+            // Root of a user namespace can give an engine no uid, and so no leave to reopen its nodes.
+            lines += "\nreopen 0";
         }
         let nodes = rig.path("dev").canonicalize().unwrap();
         fs::write(rig.path("lib/emulator.conf"), lines.replace("DEV", nodes.to_str().unwrap()))

@@ -2,6 +2,7 @@
 //! its folder in `EMULATOR`, and runs the tests that are ignored here.
 
 mod leases;
+mod losses;
 mod machine;
 mod mig;
 mod no_driver;

@@ -107,20 +107,26 @@ fn a_gpu_that_cannot_serve_fails_the_boot_with_its_cause() {
         Machine { emulator: &emulator, ..Machine::default() }.assert_no_boot(cause);
     }
     for (missing, cause) in
-        [("lib/libcublasLt.so", "cuBLASLt"), ("dev/nvidia-uvm", "nvidia-modprobe")]
+        [("lib/libcublasLt.so.13", "cuBLASLt"), ("dev/nvidia-uvm", "nvidia-modprobe")]
     {
         let rig = Machine::default().prepare();
         fs::remove_file(rig.path(missing)).unwrap();
         assert_no_boot(&rig, cause);
     }
-    let rig = Machine::default().prepare();
-    fs::write(rig.path("old.c"), "long cublasLtGetVersion(void) { return 120800; }").unwrap();
+    let old = Machine::default().prepare();
+    fs::write(old.path("old.c"), "long cublasLtGetVersion(void) { return 120800; }").unwrap();
     let mut compile = Command::new("cc");
     compile
-        .args(["-shared", "-fPIC", "old.c", "-o", "lib/libcublasLt.so"])
-        .current_dir(&rig.folder);
+        .args(["-shared", "-fPIC", "old.c", "-o", "lib/libcublasLt.so.13"])
+        .current_dir(&old.folder);
     assert!(compile.status().unwrap().success());
-    assert_no_boot(&rig, "version 120800");
+    assert_no_boot(&old, "version 120800");
+
+    // Under the name that a toolkit gives it, the same file shadows nothing.
+    let mut rig = Machine::default().prepare();
+    fs::copy(old.path("lib/libcublasLt.so.13"), rig.path("lib/libcublasLt.so")).unwrap();
+    fs::copy(old.path("lib/libcublasLt.so.13"), rig.path("lib/libcuda.so")).unwrap();
+    rig.start();
 }
 
 #[tokio::test]
@@ -178,7 +184,7 @@ async fn every_thread_of_an_engine_has_the_second_filter_and_a_cell_has_no_gpu()
             let path = rig.path(name).display().to_string();
             fs::exists(format!("/proc/{pid}/root{path}")).unwrap()
         };
-        let names = ["dev/nvidia0", "lib/libcuda.so", "dev/nvidia1", "0.key"];
+        let names = ["dev/nvidia0", "lib/libcuda.so.1", "dev/nvidia1", "0.key"];
         assert_eq!(names.map(|name| sees(engine, name)), [true, true, false, false]);
         assert_eq!(names.map(|name| sees(cell, name)), [false; 4]);
     }

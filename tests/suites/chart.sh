@@ -47,8 +47,10 @@ grep --quiet --line-regexp "appVersion: $("$ANCHORITE" --version | cut -d ' ' -f
 grep --quiet "/rust:$(sed -n 's/^rustc = "\(.*\)"/\1/p' images/image.toml)-" images/container/appliance.Containerfile
 deploy simulated restricted --set platform=simulated,secrets.simulator=simulator
 deploy snp restricted --values tests/chart/everything.yaml
-deploy tdx privileged --set platform=tdx
-deploy tdx-vsock restricted --set platform=tdx,config.vm.quote_service=vsock:2:4050
+deploy tdx privileged --set platform=tdx,quoteServiceGroup=998
+has tdx statefulset/anchorite .spec.template.spec.securityContext.supplementalGroups '[998]'
+deploy tdx-vsock restricted --set platform=tdx,config.vm.quote_service=vsock:2:4050,seccompProfile=vsock.json
+has tdx-vsock statefulset/anchorite .spec.template.spec.securityContext.seccompProfile.type Localhost
 deploy gpu privileged --set devices.gpu=nvidia.com/GH100_H100_PCIE
 namespace sidecar restricted >/dev/null
 strictly sidecar <images/container/sidecar.yaml

@@ -66,5 +66,14 @@ caught "a removed barrier" "attention differs from the CPU's" check_planted deco
 
 source tests/gpu/emulated.sh
 
+echo "-- NVIDIA's own libcuda starts in the sandbox"
+if ((EUID == 0)) || [[ -n ${CI:-} ]]; then
+    compat=$TOOLS/cuda-compat-impl
+    [[ -d $compat/cuda-compat ]] || conda_tool cuda-compat-impl 595
+    LIBCUDA=$compat/cuda-compat/libcuda.so.1 cargo test --test libcuda -- --ignored
+else
+    echo "IGNORED: it needs root, to give the engine a uid"
+fi
+
 wait "$staged" || { cat "$SCRATCH/staged.log"; exit 1; }
 cat "$SCRATCH/staged.log"

@@ -76,7 +76,9 @@ impl Unverified {
     pub async fn verify(self, keys: &TenantKeys, policy: &Policy) -> Result<Attested, Error> {
         let mut wire = self.0;
         let nonce = Hex(random());
-        let question = Bytes::from(serde_json::json!(AttestOffer::new(nonce)).to_string());
+        let boot_gpu_report = !policy.needs_fresh_gpu_report();
+        let offer = AttestOffer { boot_gpu_report, ..AttestOffer::new(nonce) };
+        let question = Bytes::from(serde_json::json!(offer).to_string());
         let mut tries_left = 20;
         let answer = loop {
             match wire.signed(keys, Purpose::Attest, Method::POST, question.clone()).await {

@@ -2,10 +2,10 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anchorite_protocol::{GpuClaim, Platform};
+use anchorite_protocol::{GpuClaim, Hex, Platform};
 use anchorite_verify::{
-    Collateral, CollateralRequest, CpuEvidence, Evidence, MAX_COLLATERAL_BYTES, snp::Report,
-    tdx::Quote,
+    Collateral, CollateralRequest, CpuEvidence, Evidence, GpuEvidence, MAX_COLLATERAL_BYTES,
+    nvidia::nonce_for, snp::Report, tdx::Quote,
 };
 
 use crate::{
@@ -58,8 +58,7 @@ impl Attester {
     pub fn on_kernel(kernel: impl Kernel + 'static) -> Result<Self, Error> {
         let cpu = Cpu::Hardware(Tsm::open(Box::new(kernel))?);
         let attester = Self { cpu, gpu: None, state: Mutex::default() };
-        // A first report shows that the device works, and which collateral it needs.
-        attester.evidence(&[0; 64])?;
+        attester.try_cpu()?;
         Ok(attester)
     }
 
@@ -92,18 +91,43 @@ impl Attester {
         }
     }
 
-    /// Blocks while the hardware works, which takes up to a second on TDX.
+    /// Blocks while the hardware works. Any GPU signs a new report too.
     pub fn evidence(&self, report_data: &[u8; 64]) -> Result<Evidence, Error> {
-        let cpu = match &self.cpu {
-            Cpu::Simulated(simulator) => simulator.report(report_data),
+        self.collect(report_data, |gpu| gpu.evidence(nonce_for(report_data)))
+    }
+
+    /// [`Self::evidence`], with the GPU's one report for the boot.
+    pub fn evidence_with_boot_report(
+        &self,
+        report_data: &[u8; 64],
+        boot_ca: Hex<32>,
+    ) -> Result<Evidence, Error> {
+        self.collect(report_data, |gpu| gpu.boot_evidence(boot_ca))
+    }
+
+    /// Shows that the CPU still gives reports, and which collateral they need.
+    pub fn try_cpu(&self) -> Result<(), Error> {
+        self.cpu_evidence(&[0; 64]).map(drop)
+    }
+
+    fn collect(
+        &self,
+        report_data: &[u8; 64],
+        of_gpu: impl FnOnce(&Gpu) -> Result<GpuEvidence, Error>,
+    ) -> Result<Evidence, Error> {
+        let cpu = self.cpu_evidence(report_data)?;
+        let gpu = self.gpu.as_ref().map(of_gpu).transpose()?;
+        Ok(Evidence { cpu, gpu, collateral: self.state().stapled.clone() })
+    }
+
+    fn cpu_evidence(&self, report_data: &[u8; 64]) -> Result<CpuEvidence, Error> {
+        match &self.cpu {
+            Cpu::Simulated(simulator) => Ok(simulator.report(report_data)),
             Cpu::Hardware(tsm) => {
                 let (cpu, table) = tsm.report(report_data)?;
-                self.note_wanted(&cpu, &table)?;
-                cpu
+                self.note_wanted(&cpu, &table).map(|()| cpu)
             }
-        };
-        let gpu = self.gpu.as_ref().map(|gpu| gpu.evidence(report_data)).transpose()?;
-        Ok(Evidence { cpu, gpu, collateral: self.state().stapled.clone() })
+        }
     }
 
     /// A firmware update under a running guest changes the certificate that its reports need.

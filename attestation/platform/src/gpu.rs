@@ -1,9 +1,9 @@
-//! Admits a GPU at boot, and gets a fresh report from it for each exchange.
+//! Admits a GPU at boot, and gets reports from it.
 
-use std::time::SystemTime;
+use std::{sync::OnceLock, time::SystemTime};
 
 use anchorite_protocol::{GpuClaim, GpuMode, Hex, random};
-use anchorite_verify::{Blob, GpuEvidence, NvidiaRequest, nvidia::nonce_for};
+use anchorite_verify::{Blob, GpuEvidence, NvidiaRequest, nvidia::boot_nonce};
 
 use crate::Error;
 
@@ -43,6 +43,7 @@ impl GpuState {
 pub(crate) struct Gpu {
     driver: Box<dyn GpuDriver>,
     chain: Blob,
+    boot_report: OnceLock<GpuEvidence>,
     pub uuid: String,
     pub claim: GpuClaim,
     pub wanted: NvidiaRequest,
@@ -62,16 +63,32 @@ impl Gpu {
         let claim = GpuClaim { evidence: evidence.identity()?, mode: GpuMode::Confidential };
         let (wanted, uuid) = (evidence.wanted()?, driver.uuid()?);
         driver.set_ready(true)?;
-        Ok(Self { driver, chain: evidence.chain, uuid, claim, wanted })
+        Ok(Self {
+            driver,
+            chain: evidence.chain,
+            boot_report: OnceLock::new(),
+            uuid,
+            claim,
+            wanted,
+        })
     }
 
-    pub fn evidence(&self, report_data: &[u8; 64]) -> Result<GpuEvidence, Error> {
+    /// Made once. Firmware and mode change only with a reset, which ends the appliance.
+    pub fn boot_evidence(&self, boot_ca: Hex<32>) -> Result<GpuEvidence, Error> {
+        if let Some(evidence) = self.boot_report.get() {
+            return Ok(evidence.clone());
+        }
+        let evidence = self.evidence(boot_nonce(boot_ca))?;
+        Ok(self.boot_report.get_or_init(|| evidence).clone())
+    }
+
+    pub fn evidence(&self, nonce: Hex<32>) -> Result<GpuEvidence, Error> {
         // The claims say that the mode is safe, so they are not signed again once it is not.
         if let Err(error) = self.driver.state()?.require_safe() {
             self.driver.set_ready(false)?;
             return Err(error);
         }
-        let report = self.driver.report(&nonce_for(report_data).0)?;
+        let report = self.driver.report(&nonce.0)?;
         Ok(GpuEvidence { report: report.into(), chain: self.chain.clone() })
     }
 }

@@ -27,6 +27,15 @@ pub enum Error {
     Device { step: &'static str, cause: std::io::Error },
     #[error("the attestation device is {0:?}, which is neither sev_guest nor tdx_guest")]
     Provider(String),
+    #[error(
+        "the host's TDX quote service gave no quote; check that qgsd runs, that this platform is \
+         registered with Intel, and that `vm.quote_service` reaches it"
+    )]
+    NoQuote,
+    #[error(
+        "the kernel has wiped its SEV-SNP key after a failed request, so this boot cannot attest"
+    )]
+    KeyWiped,
     #[error("another process wrote to this attestation request")]
     Interference,
     #[error("the hardware's evidence is unusable: {0}")]

@@ -18,7 +18,9 @@ use crate::{
 
 /// One GPU. The driver stays awake while this lives, so engines start sooner.
 pub struct Card {
-    _nvml: nvml_wrapper::Nvml,
+    nvml: nvml_wrapper::Nvml,
+    /// Where NVML was found. The rest of the driver lies beside it.
+    pub folder: Option<PathBuf>,
     pub uuid: String,
     /// Whether the targets are MIG instances, each with memory and processors of its own.
     pub partitioned: bool,
@@ -61,8 +63,20 @@ impl Card {
         if targets.is_empty() {
             return Err(Error::NoInstances);
         }
-        Ok(Self { _nvml: nvml, uuid, partitioned, targets })
+        Ok(Self { nvml, folder: loaded_from(), uuid, partitioned, targets })
     }
+
+    /// The ready state of confidential computing.
+    pub fn is_ready(&self) -> Result<bool, Error> {
+        let (device, _) = choose(&self.nvml, Some(&self.uuid))?;
+        device.get_confidential_compute_state().map_err(failed("read the ready state"))
+    }
+}
+
+fn loaded_from() -> Option<PathBuf> {
+    let maps = fs::read_to_string("/proc/self/maps").ok()?;
+    let line = maps.lines().find(|line| line.contains("/libnvidia-ml.so"))?;
+    Some(Path::new(&line[line.find('/')?..]).parent()?.into())
 }
 
 fn choose<'a>(

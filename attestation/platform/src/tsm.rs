@@ -18,8 +18,11 @@ const EVENT_LOG: &str = "/sys/firmware/acpi/tables/data/CCEL";
 const MAX_BLOB_BYTES: usize = 32 << 10;
 /// The firmware reserves far more room for its log than it fills.
 const MAX_EVENT_LOG_AREA_BYTES: usize = 1 << 20;
-/// The pauses before asking again, when the host says that its quoting service is busy.
-const BUSY_PAUSES_MS: [u64; 4] = [10, 50, 250, 1000];
+/// The pauses before asking again for a quote.
+const PAUSES_MS: [u64; 4] = [10, 50, 250, 1000];
+const ENOTTY: i32 = 25;
+/// Our kernel's word for a quote that failed. Others give an empty one.
+const ENODATA: i32 = 61;
 
 const VCEK_GUID: u128 = 0x63da758d_e664_4564_adc5_f4b93be8accd;
 const VLEK_GUID: u128 = 0xa8074bc2_a25a_483e_aae6_39c045a0b8a1;
@@ -80,6 +83,17 @@ impl Tsm {
 
     /// The evidence, and on SNP the host's certificate table.
     pub fn report(&self, report_data: &[u8; 64]) -> Result<(CpuEvidence, Vec<u8>), Error> {
+        let mut pauses = PAUSES_MS.into_iter();
+        loop {
+            match (self.ask(report_data), pauses.next()) {
+                (Err(Error::NoQuote), Some(pause)) => thread::sleep(Duration::from_millis(pause)),
+                (outcome, _) => return outcome,
+            }
+        }
+    }
+
+    /// The kernel keeps a directory's first answer, even an empty one, so each try has its own.
+    fn ask(&self, report_data: &[u8; 64]) -> Result<(CpuEvidence, Vec<u8>), Error> {
         let request = Request::new(&*self.kernel).map_err(failed("mkdir"))?;
         let before = request.generation()?;
         let mut writes = 1;
@@ -92,7 +106,11 @@ impl Tsm {
             }
         }
         request.write("inblob", report_data)?;
-        let blob = Blob(request.read("outblob")?);
+        let blob = match (self.platform, request.read("outblob")) {
+            (Platform::Tdx, Ok(quote)) if quote.is_empty() => return Err(Error::NoQuote),
+            (_, Err(Error::Device { cause, .. })) => return Err(self.explain(cause)),
+            (_, blob) => Blob(blob?),
+        };
         let answer = match self.platform {
             Platform::Snp => (CpuEvidence::Snp { report: blob }, request.read("auxblob")?),
             _ => (CpuEvidence::Tdx { quote: blob, event_log: self.event_log.clone() }, Vec::new()),
@@ -101,6 +119,18 @@ impl Tsm {
             return Err(Error::Interference);
         }
         Ok(answer)
+    }
+
+    fn explain(&self, cause: io::Error) -> Error {
+        match (self.platform, cause.raw_os_error(), cause.kind()) {
+            (Platform::Snp, Some(ENOTTY), _) => Error::KeyWiped,
+            // It is busy while the service still has a request that timed out.
+            (Platform::Tdx, Some(ENODATA), _) | (Platform::Tdx, _, io::ErrorKind::ResourceBusy) => {
+                Error::NoQuote
+            }
+            (Platform::Tdx, _, io::ErrorKind::TimedOut) => Error::NoQuote,
+            _ => failed("outblob")(cause),
+        }
     }
 }
 
@@ -135,17 +165,10 @@ impl<'a> Request<'a> {
     }
 
     fn read(&self, name: &'static str) -> Result<Vec<u8>, Error> {
-        let mut pauses = BUSY_PAUSES_MS.into_iter();
-        loop {
-            match (self.kernel.read(&self.path.join(name), MAX_BLOB_BYTES + 1), pauses.next()) {
-                (Err(cause), Some(pause)) if cause.kind() == io::ErrorKind::ResourceBusy => {
-                    thread::sleep(Duration::from_millis(pause));
-                }
-                (Ok(bytes), _) if bytes.len() > MAX_BLOB_BYTES => {
-                    return Err(failed(name)(io::ErrorKind::FileTooLarge.into()));
-                }
-                (result, _) => return result.map_err(failed(name)),
-            }
+        let bytes = self.kernel.read(&self.path.join(name), MAX_BLOB_BYTES + 1);
+        match bytes.map_err(failed(name))? {
+            bytes if bytes.len() <= MAX_BLOB_BYTES => Ok(bytes),
+            _ => Err(failed(name)(io::ErrorKind::FileTooLarge.into())),
         }
     }
 

@@ -30,6 +30,7 @@ struct Request {
     inblob: Vec<u8>,
     privlevel: u8,
     generation: u64,
+    failed: bool,
 }
 
 struct State {
@@ -39,7 +40,8 @@ struct State {
     auxblob: Vec<u8>,
     event_log: Option<Vec<u8>>,
     privlevel_floor: u8,
-    busy_reads: u32,
+    /// How many requests fail, and with which errno. With 0 they give an empty quote.
+    failures: (u32, i32),
     intruder: bool,
     mounted: bool,
 }
@@ -56,7 +58,7 @@ impl StandIn {
             auxblob: Vec::new(),
             event_log: None,
             privlevel_floor: 0,
-            busy_reads: 0,
+            failures: (0, 0),
             intruder: false,
             mounted: true,
         })))
@@ -117,16 +119,20 @@ impl Kernel for StandIn {
         if path == "/sys/firmware/acpi/tables/data/CCEL" {
             return state.event_log.clone().ok_or(ErrorKind::NotFound.into());
         }
-        let request = state.requests.get(path.parent().unwrap()).ok_or(ErrorKind::NotFound)?;
+        let request = state.requests.get_mut(path.parent().unwrap()).ok_or(ErrorKind::NotFound)?;
         let snp = state.provider.starts_with("sev");
         let mut bytes = match path.file_name().unwrap().to_str().unwrap() {
             "provider" => state.provider.into(),
             "generation" => format!("{}\n", request.generation).into(),
             "privlevel_floor" if snp => format!("{}\n", state.privlevel_floor).into(),
             "auxblob" if snp => state.auxblob.clone(),
-            "outblob" if state.busy_reads > 0 => {
-                state.busy_reads -= 1;
-                return Err(ErrorKind::ResourceBusy.into());
+            // The kernel keeps a directory's first answer.
+            "outblob" if request.failed || state.failures.0 > 0 => {
+                (request.failed, state.failures.0) = (true, state.failures.0.saturating_sub(1));
+                match state.failures.1 {
+                    0 => Vec::new(),
+                    errno => return Err(io::Error::from_raw_os_error(errno)),
+                }
             }
             "outblob" if request.privlevel < state.privlevel_floor => {
                 return Err(ErrorKind::InvalidInput.into());
@@ -252,13 +258,27 @@ fn the_event_log_travels_without_its_padding() {
 }
 
 #[test]
-fn a_busy_quoting_service_is_asked_again_but_not_for_ever() {
-    let (kernel, _) = StandIn::tdx();
-    kernel.state().busy_reads = 2;
-    let attester = kernel.attester().unwrap();
-    kernel.state().busy_reads = u32::MAX;
-    assert!(matches!(attester.evidence(&[0; 64]), Err(Error::Device { step: "outblob", .. })));
-    assert!(kernel.state().requests.is_empty());
+fn a_failed_quote_is_asked_for_again_and_then_blamed_on_the_quote_service() {
+    let (empty, busy, no_data, timed_out) = (0, 16, 61, 110);
+    for errno in [empty, busy, no_data, timed_out] {
+        let (kernel, _) = StandIn::tdx();
+        kernel.state().failures = (2, errno);
+        let attester = kernel.attester().unwrap();
+        kernel.state().failures.0 = u32::MAX;
+        let error = attester.evidence(&[0; 64]).unwrap_err();
+        assert!(error.to_string().contains("quote service"), "{error}");
+        assert!(kernel.state().requests.is_empty());
+    }
+}
+
+#[test]
+fn a_wiped_snp_key_is_told_from_a_failure_that_may_pass() {
+    let (kernel, _) = StandIn::snp(Generation::Genoa);
+    let (attester, enotty, eio) = (kernel.attester().unwrap(), 25, 5);
+    kernel.state().failures = (1, enotty);
+    assert!(matches!(attester.try_cpu(), Err(Error::KeyWiped)));
+    kernel.state().failures = (1, eio);
+    assert!(matches!(attester.try_cpu(), Err(Error::Device { .. })));
 }
 
 #[test]

@@ -14,6 +14,7 @@ use anchorite_platform::{
     Attester, Card, Error, GpuDriver, GpuState, Nvml, SimulatedCpu, Simulator,
     simulator::{GpuPlan, SimulatedGpu},
 };
+use anchorite_protocol::Hex;
 use anchorite_verify::{Refusal, nvidia::opaque};
 
 const SAFE: GpuState = GpuState { confidential: true, devtools: false, production: true };
@@ -95,6 +96,17 @@ fn a_change_of_mode_stops_the_evidence_and_the_gpu() {
     devtools.store(true, Ordering::SeqCst);
     assert!(matches!(attester.evidence(&[0; 64]), Err(Error::GpuMode(_))));
     assert!(!gpu.is_ready());
+}
+
+#[test]
+fn the_boots_report_is_made_once_and_an_exchanges_each_time() {
+    let (attester, gpu) = machine(&GpuPlan::default());
+    let attester = attester.with_gpu(gpu).unwrap();
+    let for_boot = |data| attester.evidence_with_boot_report(&[data; 64], Hex([5; 32])).unwrap();
+    let fresh = || attester.evidence(&[1; 64]).unwrap();
+    // Each report holds a random nonce of the GPU's own.
+    assert_ne!(fresh().gpu, fresh().gpu);
+    assert!(for_boot(1).gpu == for_boot(2).gpu && for_boot(1).cpu != for_boot(2).cpu);
 }
 
 fn compile_nvml(folder: &Path, settings: &str) {

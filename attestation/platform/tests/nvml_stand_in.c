@@ -1,8 +1,10 @@
 /* A stand-in for libnvidia-ml, with its settings on the compiler's command line. GPU N, counted from
    FIRST, has minor number N and a UUID that ends in N + 1. INSTANCES turns MIG on, and lists pairs of
-   digits: a GPU instance and a compute instance, which also end its UUID. 0 is a gap. */
+   digits: a GPU instance and a compute instance, which also end its UUID. 0 is a gap. With
+   LOST, the GPU is ready until a file of that name exists. */
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #ifndef GPUS
 #define GPUS 1
@@ -31,6 +33,14 @@ int nvmlShutdown(void) { return 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = GPUS; return 0; }
 int nvmlDeviceGetMinorNumber(size_t device, unsigned *minor) { *minor = device - HANDLE; return 0; }
 int nvmlSystemSetConfComputeGpusReadyState(unsigned accepting) { ready = accepting; return 0; }
+
+int nvmlSystemGetConfComputeGpusReadyState(unsigned *accepting) {
+#ifdef LOST
+    ready = access(LOST, F_OK) != 0;
+#endif
+    *accepting = ready;
+    return 0;
+}
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, size_t *device) {
     *device = HANDLE + FIRST + index;

@@ -21,12 +21,16 @@ pub struct AttestOffer {
     /// None at all stands for version 1.
     #[serde(default)]
     pub claims_versions: Vec<u32>,
+    /// Whether the GPU's one report for the boot will do.
+    #[serde(default)]
+    pub boot_gpu_report: bool,
 }
 
 impl AttestOffer {
     /// Offers each version that this release reads.
     pub fn new(nonce: Hex<32>) -> Self {
-        Self { nonce, claims_versions: (CLAIMS_VERSION..=NEWEST_CLAIMS_VERSION).collect() }
+        let claims_versions = (CLAIMS_VERSION..=NEWEST_CLAIMS_VERSION).collect();
+        Self { nonce, claims_versions, boot_gpu_report: false }
     }
 
     pub fn oldest_claims(&self) -> u32 {

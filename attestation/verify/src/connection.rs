@@ -85,7 +85,7 @@ impl Judge<'_> {
         self.facts.claims = Some(claims);
     }
 
-    /// The CPU's report names the GPU, and the GPU's report answers the CPU's.
+    /// The CPU's report names the GPU, and the GPU's report answers the CPU's, or this boot.
     fn accelerator(&mut self, claims: &Claims, evidence: &Evidence, report_data: &[u8; 64]) {
         let policy = &self.policy.gpu;
         let on_gpu = claims.device == Device::Cuda;
@@ -104,7 +104,11 @@ impl Judge<'_> {
         if policy.required && !on_gpu {
             self.refuse(missing("an engine on the CPU"));
         }
-        self.gpu(gpu, &evidence.collateral, Some(nvidia::nonce_for(report_data)));
+        let mut nonces = vec![nvidia::nonce_for(report_data)];
+        if self.scope == Scope::Genuineness || !self.policy.needs_fresh_gpu_report() {
+            nonces.push(nvidia::boot_nonce(claims.boot_ca));
+        }
+        self.gpu(gpu, &evidence.collateral, &nonces);
         let claimed: Vec<_> = claims.gpu.iter().map(|claim| claim.evidence).collect();
         match gpu.identity() {
             Ok(seen) => {

@@ -16,6 +16,7 @@ use crate::{
     reader::hex,
     refusal::{found, malformed},
     snp::{Report, Signer},
+    tdx::split_reply,
 };
 
 /// A folder's contents by relative path, with `/` between the parts.
@@ -136,8 +137,8 @@ fn check(judge: &mut Judge, files: &Files) -> Result<(), Refusal> {
                 None => judge.unchecked("the guest: this folder holds no CPU evidence"),
             }
             if let Some(gpu) = &gpu {
-                judge.gpu(gpu, &collateral, None);
-                judge.unchecked("the GPU's mode: only the claims of a connection show it");
+                judge.gpu(gpu, &collateral, &[]);
+                judge.unchecked("the GPU's developer tools: only a connection's claims show them");
             } else if judge.policy.gpu.required {
                 judge.refuse(Refusal::GpuMissing(found("GPU evidence", "none")));
             }
@@ -209,9 +210,11 @@ fn read_intel(bytes: &[u8]) -> Result<IntelCollateral, Refusal> {
         Some(text) => Ok(Blob(HEXLOWER_PERMISSIVE.decode(text).unwrap_or_else(|_| text.to_vec()))),
         None => Err(malformed(WHAT, format!("one without the text `{key}`"))),
     };
-    let document = |key: &str| {
+    let document = |key: &str, name: &str| {
+        let text = entry(key)?;
         Ok::<_, Refusal>(SignedJson {
-            text: entry(key)?,
+            // Some tools keep Intel's whole reply.
+            text: split_reply(&text, name).map_or_else(|| text.clone(), |(inner, _)| inner.into()),
             signature: entry(&format!("{key}_signature"))?,
             chain: entry(&format!("{key}_issuer_chain"))?,
         })
@@ -220,7 +223,7 @@ fn read_intel(bytes: &[u8]) -> Result<IntelCollateral, Refusal> {
         root_crl: entry("root_ca_crl")?,
         pck_crl: entry("pck_crl")?,
         pck_crl_chain: entry("pck_crl_issuer_chain")?,
-        tcb_info: document("tcb_info")?,
-        qe_identity: document("qe_identity")?,
+        tcb_info: document("tcb_info", "tcbInfo")?,
+        qe_identity: document("qe_identity", "enclaveIdentity")?,
     })
 }

@@ -127,7 +127,7 @@ refusals! {
 
     GpuMissing: "no confidential GPU", "Use an appliance with one, or review `[gpu]` in the policy.";
     GpuMode: "the GPU is not in confidential mode",
-        "Ask the operator to turn confidential mode on and developer tools off.";
+        "Ask the operator to turn confidential mode on, and developer tools and Protected PCIe off.";
     GpuBinding: "the GPU is not the one that the guest attested", FORGED;
     GpuNonce: "the GPU evidence is from another exchange", FORGED;
     Fwid: "the GPU firmware id does not match", "Ask the operator to install driver 550 or later.";

@@ -8,7 +8,7 @@ use std::{
 
 use anchorite_protocol::{AttestOffer, Binding, Hex};
 use anchorite_wire::{
-    control::{AttestOutcome, FromCell, UNSIGNED_ATTESTATIONS},
+    control::{Accepts, AttestOutcome, FromCell, UNSIGNED_ATTESTATIONS},
     host::Quota,
     rate::Bucket,
 };
@@ -72,9 +72,10 @@ pub async fn answer(
         return Err(over_quota());
     }
     let (reply, answer) = oneshot::channel();
-    let (binding, oldest_claims) =
-        (Binding { nonce: offer.nonce, exporter }, offer.oldest_claims());
-    let request = FromCell::Attest { binding, oldest_claims, signed };
+    let accepts =
+        Accepts { oldest_claims: offer.oldest_claims(), boot_gpu_report: offer.boot_gpu_report };
+    let binding = Binding { nonce: offer.nonce, exporter };
+    let request = FromCell::Attest { binding, accepts, signed };
     task::spawn_local(ask(cell.clone(), request, signed, reply));
     match answer.await {
         Ok((AttestOutcome::Done, attestation)) => Ok(http::json(attestation)),

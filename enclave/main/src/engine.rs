@@ -34,7 +34,9 @@ pub fn run(control: Control) -> io::Result<()> {
         let mut backend = gpu::start_engine(&control, weights, lanes, lane_bytes)?;
         // The supervisor sends no grants, so this one stands, and the pulses only show life.
         let pace = Supervised::new(control, Grant { cores: 1, ..Grant::default() });
-        return anchorite_engine::serve_on(&mut backend, lanes.into(), members, pace);
+        let outcome = anchorite_engine::serve_on(&mut backend, lanes.into(), members, pace);
+        // Each lane has been wiped. Taking the context apart is slow, and so is left to the kernel.
+        std::process::exit(outcome.is_err().into());
     }
     let [weights] = socket::exactly(weights)?;
     let (weights, pace) = (SealedMap::new(weights)?, Supervised::new(control, Grant::default()));

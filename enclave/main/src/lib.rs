@@ -68,11 +68,12 @@ fn supervise() -> io::Result<()> {
     let launch = socket::receive::<Launch>(io::stdin())?;
     let [listener, model_archive, host_channel] = socket::exactly(launch.descriptors)?;
     let attester = attester(&launch.message).map_err(io::Error::other)?;
-    let (driver, cgroup) = (launch.message.driver, launch.message.cgroup.map(Into::into));
+    let Launch { driver, cgroup, skip_sandbox, .. } = launch.message;
     anchorite_supervisor::run(Inputs {
         attester,
         driver,
-        cgroup,
+        cgroup: cgroup.map(Into::into),
+        skip_sandbox,
         listener,
         model_archive,
         host_channel,

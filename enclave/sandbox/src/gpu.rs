@@ -1,5 +1,5 @@
-//! The files that NVIDIA's driver needs. The list rests on other projects' reports, and has not
-//! been tried on hardware.
+//! The files that NVIDIA's driver needs. The list rests on other projects' reports and on
+//! `tests/libcuda.rs`, and has not been tried on hardware.
 
 use std::{
     fs::{self, File},

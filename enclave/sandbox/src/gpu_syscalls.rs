@@ -86,4 +86,11 @@ pub const RUNNING: &[Allow] = &[
 
 /// The driver opens its node anew for each buffer that it maps. This is for a process that has
 /// nothing else to open for writing.
-pub const REOPENING: &[Allow] = &[(SYS_openat, &[(2, !O_CLOEXEC, O_RDWR)])];
+pub const REOPENING: &[Allow] = &[
+    (SYS_openat, &[(2, !O_CLOEXEC, O_RDWR)]),
+    // It opens no node that it cannot look at first.
+    (SYS_stat, &[]),
+    (SYS_newfstatat, &[]),
+    // It names each new thread, and fails if it cannot.
+    (SYS_openat, &[(2, !O_CLOEXEC, O_WRONLY | O_CREAT | O_TRUNC)]),
+];

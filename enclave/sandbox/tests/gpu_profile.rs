@@ -26,10 +26,11 @@ type Probe = (&'static str, [bool; 2], fn(&Path) -> bool);
 
 const PROBES: &[Probe] = &[
     ("open_its_own_node", [true, true], |at| opens(&at.join("own"))),
+    ("look_at_its_own_node", [true, true], |at| rustix::fs::stat(at.join("own")).is_ok()),
     ("call_the_driver", [true, true], |_| ioctl(0xc020_462a) && ioctl(0x21)),
     ("read_a_library", [true, false], |at| File::open(at.join("lib/library")).is_ok()),
     ("read_its_memory_map", [true, false], |_| File::open("/proc/self/maps").is_ok()),
-    ("name_a_thread", [true, false], |_| {
+    ("name_a_thread", [true, true], |_| {
         let thread = std::process::id();
         fs::write(format!("/proc/self/task/{thread}/comm"), "cuda").is_ok()
     }),
@@ -48,6 +49,7 @@ const PROBES: &[Probe] = &[
         opens(format!("/proc/self/task/{}/mem", std::process::id()).as_ref())
     }),
     ("write_to_a_library", [false, false], |at| opens(&at.join("lib/library"))),
+    ("make_a_file", [false, false], |at| File::create(at.join("lib/new")).is_ok()),
     ("read_another_file", [false, false], |_| File::open("/proc/version").is_ok()),
     ("open_a_udp_socket", [false, false], |_| UdpSocket::bind("127.0.0.1:0").is_ok()),
 ];

@@ -1,23 +1,53 @@
 //! Writes the claims, and has the hardware sign them. No other process can do either.
 
-use std::{cell::RefCell, sync::Arc};
+use std::{cell::RefCell, convert::Infallible, sync::Arc, time::Duration};
 
-use anchorite_platform::Attester;
+use anchorite_platform::{Attester, Error};
 use anchorite_protocol::{Binding, ClaimsV2, Hex, ModelClaim, NEWEST_CLAIMS_VERSION};
 use anchorite_verify::{Attestation, MAX_RELEASE_BYTES};
-use anchorite_wire::host::Tenant;
-use anyhow::Result;
-use tokio::{sync::Mutex, task};
+use anchorite_wire::{
+    control::Accepts,
+    host::{Report, Tenant},
+};
+use anyhow::{Result, ensure};
+use tokio::{
+    sync::{Mutex, watch},
+    task,
+    time::{self, Instant},
+};
 
 use crate::Appliance;
+
+/// A GPU's report holds its driver's locks, and a failed one ends the GPU. All strangers together
+/// get one in this time.
+const STRANGERS_GPU_INTERVAL: Duration = Duration::from_secs(5);
+/// How long after the last report the hardware is tried unasked, if that one worked and if not.
+const TRIAL_INTERVALS: [Duration; 2] = [Duration::from_secs(60), Duration::from_secs(5)];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Asker {
+    Tenant,
+    Stranger,
+    /// For its meter, or to try the hardware.
+    Supervisor,
+}
+
+/// How the last report went.
+#[derive(Clone, Default, PartialEq)]
+struct Condition {
+    failure: Option<String>,
+    lasting: bool,
+}
 
 pub struct Attestor {
     attester: Arc<Attester>,
     release: RefCell<Option<String>>,
+    condition: watch::Sender<Condition>,
     /// The hardware makes one report at a time. Cells take their turns in order.
     turn: Mutex<()>,
-    /// Strangers queue here first, so that all of them together delay a tenant by one report.
-    strangers_turn: Mutex<()>,
+    /// All but tenants queue here first, so that together they delay a tenant by one report.
+    others_turn: Mutex<()>,
+    strangers_next_gpu_report: Mutex<Instant>,
 }
 
 impl Attestor {
@@ -25,8 +55,10 @@ impl Attestor {
         Self {
             attester: Arc::new(attester),
             release: RefCell::default(),
+            condition: watch::Sender::default(),
             turn: Mutex::new(()),
-            strangers_turn: Mutex::new(()),
+            others_turn: Mutex::new(()),
+            strangers_next_gpu_report: Mutex::new(Instant::now()),
         }
     }
 
@@ -35,16 +67,55 @@ impl Attestor {
         &self,
         binding: Binding,
         claims: &ClaimsV2,
-        oldest_claims: u32,
-        signed: bool,
+        accepts: Accepts,
+        asker: Asker,
     ) -> Result<Vec<u8>> {
-        let claims = claims.to_json(oldest_claims)?;
-        let (attester, report_data) = (self.attester.clone(), binding.report_data(&claims));
-        let _strangers_turn = if signed { None } else { Some(self.strangers_turn.lock().await) };
-        let _turn = self.turn.lock().await;
-        let evidence = task::spawn_blocking(move || attester.evidence(&report_data)).await??;
-        let attestation = Attestation::new(binding, claims, evidence);
+        if asker == Asker::Stranger && claims.gpu.is_some() && !accepts.boot_gpu_report {
+            let mut next = self.strangers_next_gpu_report.lock().await;
+            time::sleep_until(*next).await;
+            *next = Instant::now() + STRANGERS_GPU_INTERVAL;
+        }
+        let (boot_ca, claims) = (claims.boot_ca, claims.to_json(accepts.oldest_claims)?);
+        let report_data = binding.report_data(&claims);
+        let ask = move |attester: &Attester| match accepts.boot_gpu_report {
+            true => attester.evidence_with_boot_report(&report_data, boot_ca),
+            false => attester.evidence(&report_data),
+        };
+        let attestation = Attestation::new(binding, claims, self.in_turn(asker, ask).await?);
         Ok(serde_json::to_vec(&attestation.with_release(self.release.borrow().clone()))?)
+    }
+
+    async fn in_turn<T: Send + 'static>(
+        &self,
+        asker: Asker,
+        ask: impl FnOnce(&Attester) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T> {
+        let _behind =
+            if asker == Asker::Tenant { None } else { Some(self.others_turn.lock().await) };
+        let (_turn, attester) = (self.turn.lock().await, self.attester.clone());
+        let outcome = task::spawn_blocking(move || ask(&attester)).await?;
+        self.condition.send_modify(|condition| {
+            condition.failure = outcome.as_ref().err().map(ToString::to_string);
+            condition.lasting |= matches!(outcome, Err(Error::KeyWiped));
+        });
+        Ok(outcome?)
+    }
+
+    /// Tells the host when the hardware stops or resumes giving reports. Returns if it never will.
+    pub async fn guard(&self, report: impl Fn(Report)) -> Result<Infallible> {
+        let (mut conditions, mut told) = (self.condition.subscribe(), None);
+        loop {
+            let Condition { failure, lasting } = conditions.borrow_and_update().clone();
+            ensure!(!lasting, Error::KeyWiped);
+            let wait = TRIAL_INTERVALS[usize::from(failure.is_some())];
+            if failure != told {
+                report(Report::Attesting { failure: failure.clone() });
+                told = failure;
+            }
+            if time::timeout(wait, conditions.changed()).await.is_err() {
+                let _ = self.in_turn(Asker::Supervisor, Attester::try_cpu).await;
+            }
+        }
     }
 
     /// One that is too large would make every attestation so, and is ignored.
@@ -87,5 +158,33 @@ pub fn claims(appliance: &Appliance, tenant: &Tenant, cell_key: Hex<32>) -> Clai
         weight_placement: appliance.setup.compute.weight_placement(),
         gpu: appliance.attestor.attester.gpu_claim(),
         info: Default::default(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anchorite_platform::{SimulatedCpu, Simulator};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_host_hears_of_each_change_and_a_wiped_key_ends_the_guest() {
+        let attestor = Attestor::new(Attester::simulated(Simulator::generate(SimulatedCpu::Tdx)));
+        let heard = RefCell::new(Vec::new());
+        let guard = attestor.guard(|report| {
+            let Report::Attesting { failure } = report else { panic!("{report:?}") };
+            heard.borrow_mut().push(failure);
+        });
+        let outcomes = [Ok(()), Err(Error::NoQuote), Err(Error::NoQuote), Ok(())];
+        let reports = async {
+            for outcome in outcomes.into_iter().chain([Err(Error::KeyWiped)]) {
+                let _ = attestor.in_turn(Asker::Tenant, |_| outcome).await;
+                task::yield_now().await;
+                task::yield_now().await;
+            }
+        };
+        let (Err(end), ()) = tokio::join!(guard, reports);
+        assert!(matches!(end.downcast_ref(), Some(Error::KeyWiped)), "{end}");
+        assert_eq!(*heard.borrow(), [Some(Error::NoQuote.to_string()), None]);
     }
 }

@@ -5,7 +5,7 @@ use std::{os::fd::OwnedFd, rc::Rc, time::Duration};
 use anchorite_protocol::{Binding, ClaimsV2};
 use anchorite_wire::{
     control::{
-        AttestOutcome, CellKey, CellStart, FromCell, Role, ToCell, UNSIGNED_ATTESTATIONS,
+        Accepts, AttestOutcome, CellKey, CellStart, FromCell, Role, ToCell, UNSIGNED_ATTESTATIONS,
         VaultOrder,
     },
     host::{Fault, Quota, Tenant},
@@ -22,7 +22,8 @@ use tokio::{
 };
 
 use crate::{
-    Appliance, attest,
+    Appliance,
+    attest::{self, Asker},
     backoff::Backoff,
     boot_ca::CellPoint,
     child::{Child, Post, fault_of},
@@ -196,8 +197,8 @@ impl Cell<'_> {
         self.messages.charge(cost, Instant::now().into_std());
         let tell_engine = |request| self.engine.try_send(request).or(Err(Fault::Strayed));
         match message {
-            FromCell::Attest { binding, oldest_claims, signed } => {
-                self.attest(binding, oldest_claims, signed)?
+            FromCell::Attest { binding, accepts, signed } => {
+                self.attest(binding, accepts, signed)?
             }
             FromCell::WantEngine => tell_engine(Request::Want)?,
             FromCell::ReleaseEngine => tell_engine(Request::Release)?,
@@ -220,7 +221,7 @@ impl Cell<'_> {
         let _ = self.outbox.post(ToCell::Quota(quota));
     }
 
-    fn attest(&mut self, binding: Binding, oldest_claims: u32, signed: bool) -> Result<(), Fault> {
+    fn attest(&mut self, binding: Binding, accepts: Accepts, signed: bool) -> Result<(), Fault> {
         while self.attesting.try_join_next().is_some() {}
         if self.attesting.len() >= 2 {
             return Err(Fault::Strayed);
@@ -232,7 +233,12 @@ impl Cell<'_> {
             let answer = if allowed {
                 appliance
                     .attestor
-                    .attest(binding, &claims, oldest_claims, signed)
+                    .attest(
+                        binding,
+                        &claims,
+                        accepts,
+                        if signed { Asker::Tenant } else { Asker::Stranger },
+                    )
                     .await
                     .or(Err(AttestOutcome::HardwareFailed))
             } else {

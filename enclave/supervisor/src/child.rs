@@ -79,6 +79,8 @@ impl GpuPost {
         Ok(vec![
             ("CUDA_VISIBLE_DEVICES", self.uuid.clone().into()),
             ("CUDA_CACHE_DISABLE", "1".into()),
+            // Through an MPS server, engines would share one context. Nothing can listen here.
+            ("CUDA_MPS_PIPE_DIRECTORY", "/dev/null".into()),
             ("LD_LIBRARY_PATH", env::join_paths(&self.reach.libraries)?),
         ])
     }
@@ -96,11 +98,16 @@ pub struct Spawner {
 }
 
 impl Spawner {
-    /// The first child finds out which layers this kernel grants. Every later one must get them all.
-    pub async fn start_vault(cgroup: Option<PathBuf>) -> Result<(Self, Child, Link)> {
+    /// The first child finds out which layers this kernel grants. Every later one must get them all,
+    /// but for those to skip.
+    pub async fn start_vault(
+        cgroup: Option<PathBuf>,
+        skip: &[SandboxLayer],
+    ) -> Result<(Self, Child, Link)> {
         let cgroups = cgroup.map(CgroupRoot::open).transpose()?;
         let mut spawner = Self { layers: Vec::new(), cgroups };
         let (vault, link, mut layers) = spawner.launch(Role::Vault.into(), None).await?;
+        layers.retain(|layer| !skip.contains(layer));
         layers.extend(spawner.cgroups.as_ref().map(|_| SandboxLayer::Cgroup));
         spawner.layers = layers;
         Ok((spawner, vault, link))

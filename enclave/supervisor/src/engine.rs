@@ -28,6 +28,8 @@ const WORKING_MEMORY: u64 = 1 << 30;
 const THREAD_MEMORY: u64 = 16 << 20;
 /// How long a released engine has to wipe its memory and exit.
 const EXIT_WAIT: Duration = Duration::from_millis(100);
+/// On a GPU the wipe waits behind other contexts' steps.
+const GPU_EXIT_WAIT: Duration = Duration::from_secs(5);
 
 enum Order {
     /// Changes the engine's share of the cores.
@@ -170,7 +172,8 @@ async fn tend(
         listen(&process, seat, pulses, orders).await
     };
     let outcome = life.await;
-    match (outcome, process.end(EXIT_WAIT).await) {
+    let wait = if berth.is_some() && outcome.is_ok() { GPU_EXIT_WAIT } else { EXIT_WAIT };
+    match (outcome, process.end(wait).await) {
         (Ok(()) | Err(Fault::Crashed), Some(status)) => {
             status.success().then_some(()).ok_or(Fault::Crashed)
         }

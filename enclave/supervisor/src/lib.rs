@@ -57,6 +57,7 @@ pub struct Inputs {
     pub attester: Attester,
     pub driver: Driver,
     pub cgroup: Option<PathBuf>,
+    pub skip_sandbox: Vec<SandboxLayer>,
     pub listener: OwnedFd,
     pub model_archive: OwnedFd,
     pub host_channel: OwnedFd,
@@ -86,12 +87,11 @@ impl Appliance {
         let _ = self.vault.post(VaultOrder::Report(report));
     }
 
-    /// Returns if what engines compute with can no longer be trusted.
+    /// Returns if this boot can never attest again, or its GPU can no longer be used or trusted.
     async fn guard(&self) -> Result<Infallible> {
-        match &self.gpu {
-            Some(gpu) => gpu.guard().await,
-            None => std::future::pending().await,
-        }
+        let attestor = self.attestor.guard(|report| self.report(report));
+        let Some(gpu) = &self.gpu else { return attestor.await };
+        tokio::try_join!(attestor, gpu.guard()).map(|(never, _)| never)
     }
 
     fn fault(&self, role: Role, tenant: Option<TenantId>, fault: Fault) {
@@ -110,7 +110,8 @@ pub fn run(inputs: Inputs) -> io::Result<()> {
 }
 
 async fn supervise(inputs: Inputs) -> Result<()> {
-    let (spawner, mut vault_process, link) = Spawner::start_vault(inputs.cgroup).await?;
+    let (spawner, mut vault_process, link) =
+        Spawner::start_vault(inputs.cgroup, &inputs.skip_sandbox).await?;
     link.send(Packet::with_descriptors(VaultOrder::Connect, [inputs.host_channel])).await?;
     let (mut orders, vault) = link.split(4096);
     let Inputs { attester, driver, model_archive, listener, .. } = inputs;

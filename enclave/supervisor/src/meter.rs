@@ -7,17 +7,21 @@ use std::{
 };
 
 use anchorite_protocol::{
-    CLAIMS_VERSION, TrafficShaping,
+    TrafficShaping,
     usage::{METER_BINDING, Statement, Totals, meter_fingerprint},
 };
 use anchorite_wire::{
-    control::VaultOrder,
+    control::{Accepts, VaultOrder},
     host::Report,
     status::{Activity, Refusals, SHAPED_INTERVAL},
 };
 use tokio::time::{self, MissedTickBehavior};
 
-use crate::{Appliance, attest, roster::Record};
+use crate::{
+    Appliance,
+    attest::{self, Asker},
+    roster::Record,
+};
 
 pub const STATUS_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -97,8 +101,10 @@ async fn state_usage(appliance: &Appliance, records: &[Rc<Record>], last: bool) 
         if !account.attested.get() {
             let claims = attest::claims(appliance, &tenant, meter_fingerprint(meter.public()));
             // If the hardware fails now, the next round asks again.
-            if let Ok(attestation) =
-                appliance.attestor.attest(METER_BINDING, &claims, CLAIMS_VERSION, false).await
+            if let Ok(attestation) = appliance
+                .attestor
+                .attest(METER_BINDING, &claims, Accepts::EVERY_RELEASE, Asker::Supervisor)
+                .await
             {
                 let report =
                     Report::Meter { meter: meter.public(), tenant: record.id, attestation };

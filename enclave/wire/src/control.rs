@@ -200,13 +200,23 @@ pub enum Urgency {
     Now,
 }
 
+/// What a client takes in an attestation.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Accepts {
+    pub oldest_claims: u32,
+    pub boot_gpu_report: bool,
+}
+
+impl Accepts {
+    pub const EVERY_RELEASE: Self = Self { oldest_claims: 1, boot_gpu_report: false };
+}
+
 #[derive(Serialize, Deserialize)]
 pub enum FromCell {
     /// One signed and one unsigned request may be open at a time.
     Attest {
         binding: Binding,
-        /// The oldest version of the claims that the client reads.
-        oldest_claims: u32,
+        accepts: Accepts,
         signed: bool,
     },
     /// Joins the queue for an engine. `ReleaseEngine` must follow before the next.

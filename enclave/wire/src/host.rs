@@ -31,6 +31,8 @@ pub struct Launch {
     pub driver: Driver,
     /// A cgroup v2 directory that the supervisor may fill.
     pub cgroup: Option<String>,
+    /// Layers to leave off, on the simulated platform alone. The claims then lack them.
+    pub skip_sandbox: Vec<SandboxLayer>,
 }
 
 impl Message for Launch {
@@ -113,6 +115,10 @@ pub enum Report {
     Usage(Signed),
     /// The host sent what is not a message. The guest goes on serving, and hears no more from it.
     HostStrayed,
+    /// The hardware has stopped giving reports, or without a failure has resumed.
+    Attesting {
+        failure: Option<String>,
+    },
 }
 
 impl Message for ToGuest {

@@ -14,7 +14,7 @@ use anchorite_wire::{
     host::{Order, Report, ToGuest},
     link::{Link, Outbox},
 };
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::{
     sync::mpsc,
     task::{self, JoinHandle},
@@ -80,6 +80,11 @@ impl Appliance {
         ledger: Option<Arc<Ledger>>,
     ) -> Result<(Self, Booted)> {
         config.check_gpu(image.is_some())?;
+        ensure!(
+            config.skip_sandbox.is_empty()
+                || (image.is_none() && config.platform != Platform::Hardware),
+            "`skip_sandbox` is for `serve` on the simulated platform alone"
+        );
         config.release()?;
         let (model, base) = (config.model.clone(), config.folder.clone());
         let model = task::spawn_blocking(move || ModelFiles::find(&model, &base)).await??;
@@ -101,7 +106,8 @@ impl Appliance {
             Guest::start(config, image, listener, model).await?;
         let (inbox, guest) = Link::new(channel)?.split(16);
         let (answer, answers) = mpsc::unbounded_channel();
-        let collateral = fetcher.map(|fetcher| collateral::keep_fresh(fetcher, guest.clone()));
+        let collateral =
+            fetcher.map(|fetcher| collateral::keep_fresh(fetcher, guest.clone(), board.clone()));
         let channel = Channel {
             guest: guest.clone(),
             store: store.clone(),

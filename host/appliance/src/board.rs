@@ -47,11 +47,20 @@ impl fmt::Display for Phase {
 pub struct Status {
     pub release: String,
     pub phase: Phase,
+    /// Why clients would now get no evidence that they accept.
+    #[serde(default)]
+    pub cannot_attest: Option<String>,
     pub model: String,
     pub uptime_seconds: u64,
     pub engines: Pool,
     pub pooled_lanes: Pool,
     pub tenants: Vec<TenantStatus>,
+}
+
+impl Status {
+    pub fn is_ready(&self) -> bool {
+        self.phase == Phase::Ready && self.cannot_attest.is_none()
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -100,6 +109,8 @@ struct Row {
 #[derive(Default)]
 struct State {
     phase: Phase,
+    report_failure: Option<String>,
+    collateral_gap: Option<String>,
     model: String,
     pool_sizes: (u16, u16),
     booted: Option<Instant>,
@@ -123,6 +134,19 @@ impl Board {
         let state = self.state();
         let silent = state.heard.is_some_and(|heard| heard.elapsed() > LONGEST_SILENCE);
         if silent && state.phase == Phase::Ready { Phase::Lost } else { state.phase }
+    }
+
+    pub(crate) fn set_report_failure(&self, failure: Option<String>) {
+        self.state().report_failure = failure;
+    }
+
+    pub(crate) fn set_collateral_gap(&self, gap: Option<String>) {
+        self.state().collateral_gap = gap;
+    }
+
+    pub fn cannot_attest(&self) -> Option<String> {
+        let state = self.state();
+        state.report_failure.clone().or(state.collateral_gap.clone())
     }
 
     pub(crate) fn describe(&self, setup: &Setup) {
@@ -206,7 +230,7 @@ impl Board {
     }
 
     pub fn status(&self) -> Status {
-        let phase = self.phase();
+        let (phase, cannot_attest) = (self.phase(), self.cannot_attest());
         let state = self.state();
         let mut tenants: Vec<_> = state.tenants.values().map(|row| row.status.clone()).collect();
         for Tier { bytes, quota_bytes } in tenants.iter_mut().map(|it| &mut it.cache.sealed_memory)
@@ -223,6 +247,7 @@ impl Board {
         Status {
             release: env!("CARGO_PKG_VERSION").into(),
             phase,
+            cannot_attest,
             model: state.model.clone(),
             uptime_seconds: state.booted.map_or(0, |booted| booted.elapsed().as_secs()),
             engines: pool(state.pool_sizes.0, false),

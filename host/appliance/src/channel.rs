@@ -120,6 +120,16 @@ impl Channel {
                 self.board.tenant(signed.statement.tenant, |it| it.usage = signed.statement.totals);
                 self.record(Record::Usage(signed));
             }
+            Report::Attesting { failure } => {
+                let failure = failure.map(|cause| cause.replace(char::is_control, " "));
+                match &failure {
+                    Some(cause) => {
+                        Code::AttestationFailed.log(format_args!("cannot attest: {cause}"))
+                    }
+                    None => Code::AttestationRecovered.log("the hardware gives reports again"),
+                }
+                self.board.set_report_failure(failure);
+            }
             Report::HostStrayed => {
                 self.board.set_phase(Phase::Lost);
                 Code::ChannelBroken

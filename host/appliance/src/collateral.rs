@@ -14,13 +14,14 @@ use anchorite_wire::{
 use anyhow::Result;
 use tokio::runtime::Handle;
 
-use crate::log::Code;
+use crate::{board::Board, log::Code};
 
 /// Returns where to send the guest's requests. The thread ends when that is dropped.
-pub fn keep_fresh(fetcher: Fetcher, guest: Outbox<ToGuest>) -> mpsc::Sender<Vec<u8>> {
+pub fn keep_fresh(fetcher: Fetcher, guest: Outbox<ToGuest>, board: Board) -> mpsc::Sender<Vec<u8>> {
+    board.set_collateral_gap(Some("no collateral has been fetched yet".into()));
     let ((sender, requests), runtime) = (mpsc::channel(), Handle::current());
     thread::spawn(move || {
-        supply(fetcher, &requests, |collateral| {
+        supply(fetcher, &requests, &board, |collateral| {
             Ok(runtime.block_on(guest.send(ToGuest::Order(Order::Collateral(collateral))))?)
         })
     });
@@ -30,6 +31,7 @@ pub fn keep_fresh(fetcher: Fetcher, guest: Outbox<ToGuest>) -> mpsc::Sender<Vec<
 fn supply(
     mut fetcher: Fetcher,
     requests: &mpsc::Receiver<Vec<u8>>,
+    board: &Board,
     hand_in: impl Fn(Vec<u8>) -> Result<()>,
 ) -> Result<()> {
     let (mut wanted, mut reported) = (requests.recv()?, Vec::new());
@@ -38,8 +40,11 @@ fn supply(
         for problem in refresh.problems.iter().filter(|problem| !reported.contains(*problem)) {
             Code::CollateralFailed.log(format_args!("cannot refresh {problem}"));
         }
-        reported = refresh.problems;
         hand_in(postcard::to_stdvec(&refresh.collateral)?)?;
+        board.set_collateral_gap(
+            refresh.gap().map(|document| format!("{document} is missing or expired")),
+        );
+        reported = refresh.problems;
 
         // The guest repeats itself, and asks for something else after a firmware update.
         let due = Instant::now() + refresh.again_in;
@@ -73,7 +78,10 @@ mod tests {
             .try_for_each(move |request| guest.send(request))
             .unwrap();
         let fetcher = Fetcher::new(folder.path(), Default::default()).unwrap();
-        supply(fetcher, &requests, move |answer| Ok(answers.send(answer)?)).unwrap();
+        let board = Board::default();
+        board.set_collateral_gap(Some("not yet".into()));
+        supply(fetcher, &requests, &board, move |answer| Ok(answers.send(answer)?)).unwrap();
+        assert_eq!(board.cannot_attest(), None);
         let decoded =
             received.iter().map(|answer| postcard::from_bytes::<Collateral>(&answer).is_ok());
         assert_eq!(decoded.collect::<Vec<_>>(), [true]);

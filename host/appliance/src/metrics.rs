@@ -5,7 +5,7 @@ use std::fmt::Write;
 use anchorite_wire::status::EngineState;
 
 use crate::{
-    board::{Phase, Pool, Status, TenantStatus},
+    board::{Pool, Status, TenantStatus},
     log::Code,
 };
 
@@ -38,7 +38,7 @@ pub fn render(status: &Status) -> String {
     let mut page = Page(String::new());
     let about = vec![("release", &*status.release), ("model", &*status.model)];
     page.family("info", "The release and the model.", [(about, 1)]);
-    let ready = u64::from(status.phase == Phase::Ready);
+    let ready = u64::from(status.is_ready());
     page.family("ready", "Whether it takes connections.", [(vec![], ready)]);
     page.family(
         "uptime_seconds",

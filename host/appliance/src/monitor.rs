@@ -48,7 +48,10 @@ fn answer<B>(request: &Request<B>, board: &Board) -> Result<Response<String>, In
         }
         "/metrics" => (StatusCode::OK, metrics::render(&board.status())),
         "/healthz" => verdict(phase != Phase::Lost),
-        "/readyz" => verdict(phase == Phase::Ready),
+        "/readyz" => match board.cannot_attest().filter(|_| phase == Phase::Ready) {
+            Some(cause) => (StatusCode::SERVICE_UNAVAILABLE, format!("cannot attest: {cause}\n")),
+            None => verdict(phase == Phase::Ready),
+        },
         _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".into()),
     };
     let mut response = Response::new(body);
@@ -56,4 +59,25 @@ fn answer<B>(request: &Request<B>, board: &Board) -> Result<Response<String>, In
     let text = hyper::header::HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
     response.headers_mut().insert(CONTENT_TYPE, text);
     Ok(response)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_appliance_that_cannot_attest_is_alive_and_not_ready() {
+        let board = Board::default();
+        let statuses = || {
+            let ask = |path| answer(&Request::get(path).body(()).unwrap(), &board).unwrap();
+            ["/healthz", "/readyz"].map(|path| ask(path).status().as_u16())
+        };
+        board.booted();
+        for set in [Board::set_collateral_gap, Board::set_report_failure] {
+            set(&board, Some("a cause".into()));
+            assert!(statuses() == [200, 503] && !board.status().is_ready());
+            set(&board, None);
+            assert!(statuses() == [200, 200] && board.status().is_ready());
+        }
+    }
 }

@@ -49,7 +49,7 @@ fn leaf(round: &mut Round, wanted: &AmdRequest) -> Option<(Generation, Blob)> {
             return Some((generation, leaf.value));
         }
     }
-    from_table
+    from_table.inspect(|_| round.excuse(earlier))
 }
 
 fn vcek(wanted: &AmdRequest, generation: Generation) -> Request {

@@ -8,7 +8,7 @@
 mod amd;
 mod cache;
 mod http;
-pub mod intel;
+mod intel;
 pub mod nvidia;
 mod round;
 
@@ -38,6 +38,8 @@ pub struct Services {
     pub nvidia_key: Option<String>,
     /// Whether to honour `HTTPS_PROXY` and its kin.
     pub proxy_from_environment: bool,
+    /// Whether AMD's CRL and NVIDIA's OCSP replies count as needed, as in a default policy.
+    pub require_revocation: bool,
 }
 
 impl Default for Services {
@@ -51,6 +53,7 @@ impl Default for Services {
             nvidia_ocsp: "https://ocsp.ndis.nvidia.com/".into(),
             nvidia_key: None,
             proxy_from_environment: true,
+            require_revocation: true,
         }
     }
 }
@@ -81,6 +84,15 @@ pub struct Refresh {
 pub struct Problem {
     pub document: String,
     pub cause: String,
+    /// Whether clients will refuse the evidence for want of this document.
+    pub leaves_gap: bool,
+}
+
+impl Refresh {
+    /// The first document that clients need, and that is missing or expired.
+    pub fn gap(&self) -> Option<&str> {
+        self.problems.iter().find(|problem| problem.leaves_gap).map(|problem| &*problem.document)
+    }
 }
 
 impl Fetcher {

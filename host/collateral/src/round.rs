@@ -61,8 +61,18 @@ impl<'a> Round<'a> {
         Refresh { collateral, problems: self.problems, again_in }
     }
 
+    /// For a document that cannot be had.
     pub fn report(&mut self, document: &str, cause: impl Into<String>) {
-        self.problems.push(Problem { document: document.into(), cause: cause.into() });
+        self.note(document, cause.into(), true);
+    }
+
+    fn note(&mut self, document: &str, cause: String, leaves_gap: bool) {
+        self.problems.push(Problem { document: document.into(), cause, leaves_gap });
+    }
+
+    /// Says that clients can do without the documents of all problems from this one on.
+    pub fn excuse(&mut self, first: usize) {
+        self.problems[first..].iter_mut().for_each(|problem| problem.leaves_gap = false);
     }
 
     pub fn is_cached(&self, request: &Request) -> bool {
@@ -95,7 +105,7 @@ impl<'a> Round<'a> {
         match self.download(request, unexpired) {
             Ok((entry, fresh)) => {
                 if let Err(error) = self.fetcher.cache.put(&key, &entry) {
-                    self.report(document, format!("cannot write to the cache: {error}"));
+                    self.note(document, format!("cannot write to the cache: {error}"), false);
                 }
                 self.next = self.next.min(due(now.0, fresh.expires));
                 Some(fresh)
@@ -108,7 +118,9 @@ impl<'a> Round<'a> {
                     Some(expires) => format!("the cached copy expired at {expires}"),
                     None => "there is no cached copy".into(),
                 };
-                self.report(document, format!("{cause}; {fallback}"));
+                let lasts_until = cached.as_ref().map(|copy| copy.expires).filter(|&it| it > now);
+                self.next = self.next.min(lasts_until.map_or(i64::MAX, |expires| expires.0));
+                self.note(document, format!("{cause}; {fallback}"), lasts_until.is_none());
                 cached
             }
         }
@@ -121,7 +133,12 @@ impl<'a> Round<'a> {
         request: &Request,
         read: impl Fn(&Entry) -> Result<Dated<T>, Unusable>,
     ) -> Option<T> {
-        let copy = self.get(document, request, read).filter(|copy| copy.expires > self.now)?;
+        let earlier = self.problems.len();
+        let copy = self.get(document, request, read).filter(|copy| copy.expires > self.now);
+        if !self.fetcher.services.require_revocation {
+            self.excuse(earlier);
+        }
+        let copy = copy?;
         self.next = self.next.min(copy.expires.0);
         Some(copy.value)
     }

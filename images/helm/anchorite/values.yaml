@@ -35,6 +35,7 @@ secrets:
   simulator: ""
 
 # The names under which a device plugin offers /dev/kvm and, for SNP, /dev/sev.
+# KubeVirt offers the second only with its feature gate WorkloadEncryptionSEV.
 devices:
   kvm: devices.kubevirt.io/kvm
   sev: devices.kubevirt.io/sev
@@ -43,6 +44,10 @@ devices:
 # The node's folder that holds qgs.socket, of Intel's quote service. It is not mounted
 # if you set config.vm.quote_service.
 quoteServiceFolder: /var/run/tdx-qgs
+# The id of the node's group `qgsd`, which alone may open that socket. 0 adds no group.
+quoteServiceGroup: 0
+# A seccomp profile on the nodes, in place of the runtime's default, which refuses vsock.
+seccompProfile: ""
 
 # Each replica's own volume: usage records, collateral, the model, and its copy during the boot.
 storage:

@@ -35,7 +35,7 @@ pub struct Operands {
 
 impl Blas {
     pub fn new(stream: Arc<Stream>, workspace: Span) -> io::Result<Self> {
-        driver::load_blas()?;
+        driver::check_blas()?;
         let (gpu, compute) = (&stream.gpu, lt::cublasComputeType_t::CUBLAS_COMPUTE_32F);
         let (transposed, workspace_bytes) = (TRANSPOSED, workspace.bytes as u64);
         // SAFETY: each object has its own destructor, and each attribute its documented type.

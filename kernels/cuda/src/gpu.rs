@@ -6,7 +6,7 @@ use std::{ffi::CStr, io, ptr};
 
 use cudarc::driver::sys::{self as cu, CUdevice_attribute as Attribute};
 
-use crate::driver::{self, call};
+use crate::driver::call;
 
 /// As `cuDriverGetVersion` counts. An older driver cannot load the kernels.
 const OLDEST_DRIVER: i32 = 13_000;
@@ -38,7 +38,6 @@ unsafe impl Sync for Context {}
 impl Gpu {
     /// Opens the first device that `CUDA_VISIBLE_DEVICES` leaves visible.
     pub fn open() -> io::Result<Self> {
-        driver::load_driver()?;
         let (mut version, mut device, mut name) = (0, 0, [0u8; 256]);
         // SAFETY: each call writes only to the local that it is given, and within its size.
         unsafe {
@@ -92,6 +91,14 @@ impl Gpu {
         // SAFETY: it writes only to these locals.
         unsafe { call!(cu::cuMemGetInfo_v2(&mut free, &mut total)) }?;
         Ok(Memory { free: free as u64, total: total as u64 })
+    }
+
+    /// Lets a profiler that was told to wait begin.
+    #[cfg(feature = "testing")]
+    pub fn start_profiler(&self) -> io::Result<()> {
+        self.bind()?;
+        // SAFETY: it takes nothing.
+        unsafe { call!(cu::cuProfilerStart()) }
     }
 
     pub(crate) fn device(&self) -> cu::CUdevice {

@@ -10,7 +10,7 @@ use anchorite_kernels::{Backend, Batch};
 use anchorite_loader::testing;
 use anchorite_protocol::Precision;
 
-const BOTH: [&str; 2] = ["libcuda.so", "libcublasLt.so"];
+const BOTH: [&str; 2] = ["libcuda.so.1", "libcublasLt.so.13"];
 const UUID: &str = "0123abcd-00ff-1111-2222-ba9876543210";
 
 /// Runs the calling test again, in a process that finds these libraries and settings. Only there
@@ -64,7 +64,7 @@ fn assert_refused<T>(result: io::Result<T>, cause: &str) {
 fn take_calls() -> Vec<String> {
     // SAFETY: the emulator has this function, and its text lasts until the next call.
     let text = unsafe {
-        let library = cudarc::driver::sys::culib();
+        let library = libloading::Library::new("libcuda.so.1").unwrap();
         CStr::from_ptr(library
             .get::<extern "C" fn() -> *const c_char>("emulator_take_calls")
             .unwrap()())
@@ -134,7 +134,7 @@ fn a_device_or_library_that_will_not_do_is_named() {
 #[ignore = "needs the emulator"]
 fn a_library_that_lacks_a_function_is_an_error_and_no_panic() {
     if staged(&[], "") {
-        let library = PathBuf::from(env::var("LD_LIBRARY_PATH").unwrap()).join("libcuda.so");
+        let library = PathBuf::from(env::var("LD_LIBRARY_PATH").unwrap()).join("libcuda.so.1");
         let empty =
             Command::new("cc").args(["-shared", "-xc", "/dev/null", "-o"]).arg(library).status();
         assert!(empty.unwrap().success());

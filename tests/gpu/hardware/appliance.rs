@@ -33,22 +33,26 @@ pub struct Plan<'a> {
     pub settings: &'a str,
     /// Each tenant's isolation level.
     pub tenants: &'a [&'a str],
+    /// Sandbox layers to leave off.
+    pub skip: &'a [&'a str],
     /// A command that the appliance is run under.
     pub wrapper: &'a [OsString],
 }
 
 impl Plan<'_> {
     pub fn tiny(on: On) -> Self {
-        Self { on, model: "tiny", settings: "", tenants: &["process"], wrapper: &[] }
+        Self { on, model: "tiny", settings: "", tenants: &["process"], skip: &[], wrapper: &[] }
     }
 
     fn config(&self, bench: &Bench, keys: &[TenantKeys]) -> String {
         // The report says which layers this kernel grants, so none is required.
         let mut config = format!(
             "platform = 'simulated'\nlisten = '127.0.0.1:0'\nmodel = '../{}'\nmodel_name = 'random'\n\
-             require_sandbox = []\nattest_gpu = false\nquota.kv_memory = '{}'\n{}\n",
+             require_sandbox = []\nskip_sandbox = {:?}\nattest_gpu = false\nquota.kv_memory = '{}'\n\
+             quota.concurrent_requests = 64\n{}\n",
             self.model,
-            if self.model == "tiny" || bench.card.emulated { "16MiB" } else { "512MiB" },
+            self.skip,
+            if self.model == "tiny" || bench.card.emulated { "16MiB" } else { "1GiB" },
             self.settings
         );
         let emulator = json!([bench.bundle.join("emulator")]);

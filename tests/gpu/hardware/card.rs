@@ -7,7 +7,7 @@ use anyhow::Result;
 use nvml_wrapper::enum_wrappers::device::Clock;
 use serde_json::{Value, json};
 
-use crate::report::Finding;
+use crate::{output, report::Finding};
 
 pub struct Card {
     /// It keeps the driver awake between checks.
@@ -22,12 +22,31 @@ pub struct Card {
     pub description: Value,
 }
 
+/// What it takes to understand a failure from afar.
+pub async fn machine() -> Value {
+    let mut found = json!({"library_path": env::var("LD_LIBRARY_PATH").ok()});
+    for (key, script) in [
+        ("kernel", "uname -a"),
+        ("user", "id"),
+        ("security_modules", "cat /sys/kernel/security/lsm"),
+        ("nodes", "ls -l /dev/nvidia*"),
+        (
+            "libraries",
+            "IFS=:; for f in $LD_LIBRARY_PATH; do ls -l \"$f\"/libcu*.so.1* || true; done",
+        ),
+    ] {
+        let said = output(tokio::process::Command::new("sh").args(["-c", script])).await;
+        found[key] = said.unwrap_or_else(|error| error.to_string()).lines().collect();
+    }
+    found
+}
+
 impl Card {
     pub fn find() -> Result<Self> {
         let searched = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let folders: Vec<PathBuf> = env::split_paths(&searched).collect();
         let found = anchorite_platform::Card::find(&folders, "/".as_ref(), None)?;
-        let nvml = nvml_wrapper::Nvml::init()?;
+        let nvml = nvml_wrapper::Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init()?;
         let device = nvml.device_by_uuid(found.uuid.as_str()).ok();
         let device = device.as_ref();
         let bandwidth = device.filter(|_| !found.partitioned).and_then(|device| {

@@ -7,13 +7,17 @@ use std::{
     thread,
 };
 
+use anchorite_kernels::{Config, Format};
 use anchorite_loader::testing::{random_model, tiny_config};
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use crate::{Bench, report::Finding};
+use crate::Bench;
 
 pub const FOLDER: &str = "large";
+const CONTEXT: usize = 1 << 16;
+/// It is written last.
+const INDEX: &str = "model.safetensors.index.json";
 const SHARDS: usize = 8;
 /// In values. A prime, so that no two rows of a matrix are the same.
 const BLOCK: usize = 1_000_003;
@@ -29,8 +33,8 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub fn of(bench: &Bench) -> Self {
-        match bench.card.emulated {
+    pub fn of(emulated: bool) -> Self {
+        match emulated {
             true => Self { layers: 1, hidden: 64, inner: 96, heads: 4, kv_heads: 2, vocab: 320 },
             false => Self {
                 layers: 32,
@@ -40,6 +44,26 @@ impl Shape {
                 kv_heads: 8,
                 vocab: 128_256,
             },
+        }
+    }
+
+    pub fn config(self) -> Config {
+        let Self { layers, hidden, inner, heads, kv_heads, vocab } = self;
+        Config {
+            format: Format::Bf16Rows,
+            layers,
+            hidden,
+            intermediate: inner,
+            heads,
+            kv_heads,
+            head_dim: hidden / heads,
+            vocab,
+            context: CONTEXT,
+            window: CONTEXT,
+            norm_epsilon: 1e-5,
+            qkv_bias: false,
+            qk_norm: false,
+            tied: false,
         }
     }
 
@@ -79,15 +103,18 @@ fn bytes(shape: &[usize]) -> usize {
     2 * shape.iter().product::<usize>()
 }
 
-pub async fn write(bench: &Bench) -> Result<Finding> {
-    let (shape, folder) = (Shape::of(bench), bench.scratch.join(FOLDER));
-    fs::create_dir(&folder)?;
-    let config = describe(shape, &folder)?;
-    tokio::task::spawn_blocking(move || write_weights(shape, &folder)).await??;
-    Ok(Finding::Passed(json!({"config": config, "bytes_for_a_step": shape.bytes_for_a_step()})))
+/// Once for all checks.
+pub async fn write(bench: &Bench) -> Result<()> {
+    let (shape, folder) = (Shape::of(bench.card.emulated), bench.scratch.join(FOLDER));
+    if !folder.join(INDEX).exists() {
+        fs::create_dir_all(&folder)?;
+        describe(shape, &folder)?;
+        tokio::task::spawn_blocking(move || write_weights(shape, &folder)).await??;
+    }
+    Ok(())
 }
 
-fn describe(shape: Shape, folder: &Path) -> Result<Value> {
+fn describe(shape: Shape, folder: &Path) -> Result<()> {
     let mut config = tiny_config();
     for (name, text) in
         random_model(&config, 1, "BF16", 1).iter().filter(|it| it.0.starts_with("tokenizer"))
@@ -106,11 +133,11 @@ fn describe(shape: Shape, folder: &Path) -> Result<Value> {
         ("num_attention_heads", shape.heads),
         ("num_key_value_heads", shape.kv_heads),
         ("vocab_size", shape.vocab),
+        ("max_position_embeddings", CONTEXT),
     ] {
         config[key] = json!(value);
     }
-    fs::write(folder.join("config.json"), config.to_string())?;
-    Ok(config)
+    Ok(fs::write(folder.join("config.json"), config.to_string())?)
 }
 
 fn write_weights(shape: Shape, folder: &Path) -> io::Result<()> {
@@ -152,5 +179,5 @@ fn write_weights(shape: Shape, folder: &Path) -> io::Result<()> {
     })?;
     let places = tensors.iter().enumerate().map(|(at, (name, _))| (name, file_name(at % SHARDS)));
     let index = json!({"metadata": {}, "weight_map": places.collect::<Value>()});
-    fs::write(folder.join("model.safetensors.index.json"), index.to_string())
+    fs::write(folder.join(INDEX), index.to_string())
 }

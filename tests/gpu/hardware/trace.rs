@@ -17,6 +17,7 @@ use crate::{
     report::Finding,
 };
 
+const MOST_LINES: usize = 15_000;
 const REFUSALS: [&str; 4] = ["= -1 ENOSYS", "= -1 EACCES", "= -1 EPERM", "= -1 ENOENT"];
 
 pub async fn record(bench: &Bench) -> Result<Finding> {
@@ -39,16 +40,35 @@ pub async fn record(bench: &Bench) -> Result<Finding> {
     let failure = served.await.err().map(|error| format!("{error:#}"));
 
     let threads = read_threads(&folder)?;
-    let mut details = json!({"failure": failure});
+    let (mut details, mut raw, mut refused) =
+        (json!({"failure": failure}), String::new(), BTreeSet::new());
     for role in ["probe", "engine"] {
         let started = format!("[\"anchorite\", \"{role}\"");
         let is_role = |lines: &[String]| lines.iter().any(|line| line.contains(&started));
         if let Some((&main, _)) = threads.iter().find(|(_, lines)| is_role(lines)) {
-            details[role] = summarise(&lines_of_process(&threads, main));
+            let lines = lines_of_process(&threads, main);
+            details[role] = summarise(&lines);
+            refused.extend(lines.iter().filter_map(|line| refused_call(line)));
+            raw += &format!("== {role}\n{}\n", shortened(&lines).join("\n"));
         }
     }
+    fs::write(bench.report.beside("gpu-trace.txt"), raw)?;
+    details["refused_calls"] = json!(refused);
     ensure!(details["probe"].is_object(), "the trace shows no process on the GPU: {details}");
     Ok(Finding::Measured(details))
+}
+
+/// Seccomp answers `ENOSYS`. For `clone3` that is meant, and libc falls back.
+fn refused_call(line: &str) -> Option<&str> {
+    let (call, rest) = line.split_once(' ')?.1.split_once('(')?;
+    (rest.contains("= -1 ENOSYS") && call != "clone3").then_some(call)
+}
+
+/// Every failure, and the end, where a process that failed shows why.
+fn shortened<'a>(lines: &[&'a str]) -> Vec<&'a str> {
+    let (early, late) = lines.split_at(lines.len().saturating_sub(MOST_LINES));
+    let failures = early.iter().filter(|line| line.contains(" = -1 ")).take(MOST_LINES);
+    failures.chain(late).copied().collect()
 }
 
 fn read_threads(folder: &Path) -> Result<BTreeMap<u32, Vec<String>>> {

@@ -9,7 +9,7 @@ import transformers
 
 
 def main() -> None:
-    folder, device, tokens = sys.argv[1], sys.argv[2], int(sys.argv[3])
+    device, folder, tokens = sys.argv[1], sys.argv[2], int(sys.argv[3])
     # Older releases know this argument only by its first name.
     key = "dtype" if int(transformers.__version__.split(".")[0]) >= 5 else "torch_dtype"
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **{key: torch.bfloat16})

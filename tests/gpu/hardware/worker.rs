@@ -25,6 +25,12 @@ pub async fn run(bench: &Bench, job: &str) -> Result<Finding> {
     Ok(if job == "share" { Finding::Passed(details) } else { Finding::Measured(details) })
 }
 
+/// The context lasts as long as the process does.
+pub fn keep_a_context(bench: &Bench) -> io::Result<tokio::process::Child> {
+    let mut command = bench.command(env::current_exe()?);
+    command.args(["worker", "hold"]).stdin(Stdio::piped()).stdout(Stdio::null()).spawn()
+}
+
 pub fn be(job: &str) -> Result<()> {
     let gpu = Gpu::open()?;
     let answer = match job {
@@ -37,15 +43,15 @@ pub fn be(job: &str) -> Result<()> {
         }
         "memory" => {
             let before = gpu.memory()?.free;
-            let mut other = spawn("hold", Stdio::piped())?;
+            let mut other = spawn(&["worker", "hold"], Stdio::piped())?;
             ensure!(holds_a_context(&mut other), "a second context did not open");
             json!({"bytes": before.saturating_sub(gpu.memory()?.free)})
         }
         "contexts" => {
-            let others = (1..MOST_CONTEXTS).map(|_| spawn("hold", Stdio::piped()));
+            let others = (1..MOST_CONTEXTS).map(|_| spawn(&["worker", "hold"], Stdio::piped()));
             let mut others = others.collect::<io::Result<Vec<_>>>()?;
             let held = others.iter_mut().map(holds_a_context).filter(|&holds| holds).count();
-            json!({"tried": MOST_CONTEXTS, "opened": 1 + held})
+            json!({"tried": MOST_CONTEXTS, "opened_beside_the_keeper": 1 + held})
         }
         "hold" => {
             println!("open");
@@ -53,7 +59,7 @@ pub fn be(job: &str) -> Result<()> {
         }
         "fault" => match gpu.provoke_fault() {
             Ok(()) => bail!("the kernel did not fault"),
-            Err(fault) => json!(fault.to_string()),
+            Err(fault) => json!({"fault": fault.to_string()}),
         },
         _ => bail!("there is no job `{job}`"),
     };
@@ -66,14 +72,14 @@ fn tiny() -> Result<WritableMap> {
     Ok(anchorite_loader::load_for_cuda(&mut archive_folder("tiny")?, Precision::Bf16, allocate)?.0)
 }
 
-fn spawn(job: &str, input: Stdio) -> io::Result<Child> {
+pub fn spawn(arguments: &[&str], input: Stdio) -> io::Result<Child> {
     let mut command = Command::new(env::current_exe()?);
-    anchorite_sys::end_with_parent(command.args(["worker", job]));
+    anchorite_sys::end_with_parent(command.args(arguments));
     command.stdin(input).stdout(Stdio::piped()).spawn()
 }
 
 /// It keeps the context for as long as its `Child` lives.
-fn holds_a_context(child: &mut Child) -> bool {
+pub fn holds_a_context(child: &mut Child) -> bool {
     let line = child.stdout.as_mut().and_then(|said| BufReader::new(said).lines().next());
     line.is_some_and(|line| line.is_ok_and(|line| line == "open"))
 }
@@ -82,7 +88,7 @@ fn share(gpu: &Gpu, importer: &str) -> Result<Value> {
     let sealed = tiny()?;
     let shared = SharedWeights::upload(gpu, &sealed)?;
     ensure!(shared.matches(&sealed)?, "the copy differs from its source");
-    let answer = spawn(importer, shared.export()?.into())?.wait_with_output()?;
+    let answer = spawn(&["worker", importer], shared.export()?.into())?.wait_with_output()?;
     ensure!(answer.status.success(), "another process could not import the copy");
     let refusal: Value = serde_json::from_slice(&answer.stdout)?;
     Ok(json!({"the_copy_was_changed": !shared.matches(&sealed)?, "write_refused_with": refusal}))

@@ -1,9 +1,11 @@
-//! NVIDIA H100: is the report genuine, and does the GPU run what NVIDIA published?
+//! NVIDIA Hopper and Blackwell: is the report genuine, and does the GPU run what NVIDIA published?
 
 mod c14n;
+mod fwid;
 mod report;
 mod rim;
 
+pub use fwid::{FWID_EXTENSION, TCB_INFO_EXTENSION};
 pub(crate) use report::VbiosVersion;
 pub use report::{REQUEST, RESPONSE, Report, opaque};
 pub use rim::{Rim, uri};
@@ -29,8 +31,6 @@ const DEVICE_ROOT: &str = "102bf659d5419614c9d8e6aecebc80454eb26b1df6a769ac720b9
 /// SHA-256 of the NVIDIA CoRIM signing Root CA.
 const RIM_ROOT: &str = "12977b5115acb0381179279fffeb5a8c4d264971ebb32298023a465fa41df5d1";
 
-/// The leaf's extension that ends in the hash of the GPU's first mutable firmware.
-pub const FWID_EXTENSION: &str = "2.23.133.5.4.1";
 /// The video decoder's firmware, which is not measured while the decoder is off.
 const NVDEC0_INDEX: u8 = 35;
 const NVDEC0_OFF: &[u8] = &[0x55];
@@ -39,6 +39,11 @@ const MOST_OCSP_REPLIES: usize = 32;
 /// The nonce for the GPU's report that goes with a CPU report over `report_data`.
 pub fn nonce_for(report_data: &[u8; 64]) -> Hex<32> {
     sha256(&framed("anchorite gpu nonce v1", &[report_data]))
+}
+
+/// The nonce for the one report that serves a whole boot. Each boot has a new CA.
+pub fn boot_nonce(boot_ca: Hex<32>) -> Hex<32> {
+    sha256(&framed("anchorite gpu boot nonce v1", &[&boot_ca.0]))
 }
 
 impl GpuEvidence {
@@ -53,7 +58,8 @@ impl GpuEvidence {
 
     /// What to ask of NVIDIA so that this evidence can be verified.
     pub fn wanted(&self) -> Result<NvidiaRequest, Refusal> {
-        let (driver_rim_id, vbios_rim_id) = Report::parse(&self.report)?.rim_ids()?;
+        let (report, chain) = (Report::parse(&self.report)?, Chain::parse(&self.chain)?);
+        let (driver_rim_id, vbios_rim_id) = report.rim_ids_of(&chip(&report, &chain))?;
         Ok(NvidiaRequest { driver_rim_id, vbios_rim_id, chain: self.chain.clone() })
     }
 
@@ -67,16 +73,17 @@ impl GpuEvidence {
         let mut policy = Policy::default();
         policy.simulated_root = simulated_root;
         let mut judge = Judge::new(&policy, Scope::Report, now.into());
-        device(&mut judge, self, Some(nonce))?;
+        device(&mut judge, self, &[nonce])?;
         judge.finish().refusals().first().map_or(Ok(()), |&refusal| Err(refusal.clone()))
     }
 }
 
 impl Judge<'_> {
-    pub fn gpu(&mut self, evidence: &GpuEvidence, collateral: &Collateral, nonce: Option<Hex<32>>) {
+    /// The report must answer one of `nonces`, if there are any.
+    pub fn gpu(&mut self, evidence: &GpuEvidence, collateral: &Collateral, nonces: &[Hex<32>]) {
         let none = NvidiaCollateral::default();
         if let Err(refusal) =
-            verify(self, evidence, collateral.nvidia.as_ref().unwrap_or(&none), nonce)
+            verify(self, evidence, collateral.nvidia.as_ref().unwrap_or(&none), nonces)
         {
             self.refuse(refusal);
         }
@@ -87,9 +94,10 @@ fn verify(
     judge: &mut Judge,
     evidence: &GpuEvidence,
     collateral: &NvidiaCollateral,
-    nonce: Option<Hex<32>>,
+    nonces: &[Hex<32>],
 ) -> Result<(), Refusal> {
-    let (report, chain) = device(judge, evidence, nonce)?;
+    let (report, chain) = device(judge, evidence, nonces)?;
+    let chip = chip(&report, &chain);
     if let Some(minimum) = judge.policy.gpu.min_vbios {
         let (seen, expected) = (report.vbios()?, format!("VBIOS {minimum} or later"));
         judge.require(seen >= minimum, "VBIOS", Refusal::MinimumTcb, expected, seen);
@@ -99,7 +107,7 @@ fn verify(
         ("the driver RIM", &collateral.driver_rim, report.driver_version()?),
         ("the VBIOS RIM", &collateral.vbios_rim, report.vbios_version()?),
     ] {
-        match manifest(judge, what, xml.as_ref(), &version) {
+        match manifest(judge, what, xml.as_ref(), &chip, &version) {
             Ok(rim) => {
                 judge.record(measurements(what, &report, &rim));
                 rims.push(rim);
@@ -121,7 +129,7 @@ fn verify(
 fn device<'a>(
     judge: &mut Judge,
     evidence: &'a GpuEvidence,
-    nonce: Option<Hex<32>>,
+    nonces: &[Hex<32>],
 ) -> Result<(Report<'a>, Chain), Refusal> {
     let report = Report::parse(&evidence.report)?;
     judge.facts.gpu_nonce = Some(report.nonce);
@@ -130,13 +138,15 @@ fn device<'a>(
     chain.verify(5, judge.now)?;
     chain.leaf().signed_data("the GPU report", Curve::P384, report.signed, &report.signature)?;
     judge.pass(format_args!("GPU report signed by {}", chain.leaf().name()));
-    match nonce {
-        Some(nonce) => judge.require_one_of("GPU nonce", Refusal::GpuNonce, &[nonce], report.nonce),
-        None => judge.unchecked(format_args!("no GPU nonce was required; it is {}", report.nonce)),
+    judge.pass(format_args!("GPU chip: {}", chip(&report, &chain)));
+    match nonces {
+        [] => judge.unchecked(format_args!("no GPU nonce was required; it is {}", report.nonce)),
+        _ => judge.require_one_of("GPU nonce", Refusal::GpuNonce, nonces, report.nonce),
     }
+    mode(judge, &report);
 
-    let certified = chain.leaf().extension(FWID_EXTENSION).and_then(<[u8]>::last_chunk::<48>);
-    let (certified, reported) = (certified.map(|it| hex(it)), report.field(opaque::FWID).map(hex));
+    let certified = fwid::certified(chain.leaf())?.map(hex);
+    let reported = report.field(opaque::FWID).map(hex);
     judge.require(
         certified.is_some() && certified == reported,
         "GPU firmware id",
@@ -147,10 +157,29 @@ fn device<'a>(
     Ok((report, chain))
 }
 
+fn chip(report: &Report, chain: &Chain) -> String {
+    report.chip(chain.leaf().extension(TCB_INFO_EXTENSION).is_some())
+}
+
+/// Protected PCIe leaves the links between GPUs unencrypted. A lone H100 has been seen to report
+/// multi-GPU passthrough, so that passes. Drivers before 580 do not say.
+fn mode(judge: &mut Judge, report: &Report) {
+    let (seen, protects) = match report.field(opaque::MODE) {
+        None => return,
+        Some([0, 0]) => ("multi-GPU passthrough".into(), true),
+        Some([1, 0]) => ("single-GPU passthrough".into(), true),
+        Some([2, 0]) => ("Protected PCIe".into(), false),
+        Some(other) => (format!("the unknown mode {}", hex(other)), false),
+    };
+    let expected = "single-GPU or multi-GPU passthrough";
+    judge.require(protects, "GPU's signed mode", Refusal::GpuMode, expected, seen);
+}
+
 fn manifest(
     judge: &mut Judge,
     what: &str,
     xml: Option<&Blob>,
+    chip: &str,
     version: &str,
 ) -> Result<Rim, Refusal> {
     let expected = format!("{what} for version {version}");
@@ -161,8 +190,8 @@ fn manifest(
     if !rim.version.eq_ignore_ascii_case(version) {
         return Err(Refusal::Rim(found(expected, format!("version {}", rim.version))));
     }
-    if let Some(product) = rim.product.as_deref().filter(|&product| product != report::CHIP) {
-        let expected = format!("{what} for the chip {}", report::CHIP);
+    if let Some(product) = rim.product.as_deref().filter(|&product| product != chip) {
+        let expected = format!("{what} for the chip {chip}");
         return Err(Refusal::Rim(found(expected, product)));
     }
     if rim.active.is_empty() {

@@ -1,4 +1,4 @@
-//! The layout of an H100's evidence: an SPDM 1.1 request, then its signed response.
+//! The layout of a GPU's evidence: an SPDM 1.1 request, then its signed response.
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
@@ -12,7 +12,9 @@ use crate::{
 
 const WHAT: &str = "GPU report";
 /// The chip of the H100 and the H200, as manifests name it.
-pub(super) const CHIP: &str = "GH100";
+pub(super) const HOPPER: &str = "GH100";
+/// Early Blackwell drivers do not name their chip.
+const FIRST_BLACKWELL: &str = "GB100";
 const MAX_BYTES: usize = 16 << 10;
 
 /// SPDM 1.1, GET_MEASUREMENTS, signed, all blocks.
@@ -29,6 +31,8 @@ pub mod opaque {
     pub const PROJECT: u16 = 17;
     pub const PROJECT_SKU: u16 = 18;
     pub const FWID: u16 = 20;
+    pub const CHIP: u16 = 35;
+    pub const MODE: u16 = 36;
 }
 
 /// Five bytes, the most significant first, as `nvidia-smi` prints them.
@@ -123,8 +127,21 @@ impl<'a> Report<'a> {
         Ok(VbiosVersion([d, c, b, a, e]))
     }
 
+    /// Such as `GH100`. `blackwell` is what the device's certificate shows.
+    pub(super) fn chip(&self, blackwell: bool) -> String {
+        match blackwell {
+            true => self.text(opaque::CHIP).unwrap_or(FIRST_BLACKWELL.into()),
+            false => HOPPER.into(),
+        }
+    }
+
     /// The names of the driver's and the VBIOS's manifests at NVIDIA's service.
     pub fn rim_ids(&self) -> Result<(String, String), Refusal> {
+        self.rim_ids_of(&self.text(opaque::CHIP).unwrap_or(HOPPER.into()))
+    }
+
+    pub(super) fn rim_ids_of(&self, chip: &str) -> Result<(String, String), Refusal> {
+        let kind = if chip == HOPPER { "DRIVER" } else { "CC_DRIVER" };
         let vbios = [
             self.text(opaque::PROJECT)?,
             self.text(opaque::PROJECT_SKU)?,
@@ -132,7 +149,7 @@ impl<'a> Report<'a> {
             self.vbios_version()?.replace('.', ""),
         ];
         Ok((
-            format!("NV_GPU_DRIVER_{CHIP}_{}", self.driver_version()?),
+            format!("NV_GPU_{kind}_{chip}_{}", self.driver_version()?),
             format!("NV_GPU_VBIOS_{}", vbios.join("_").to_uppercase()),
         ))
     }

@@ -206,6 +206,10 @@ impl Chain {
         documents.iter().map(|der| Certificate::from_der(der)).collect::<Result<_, _>>().map(Self)
     }
 
+    pub(crate) fn into_leaf(mut self) -> Certificate {
+        self.0.swap_remove(0)
+    }
+
     pub(crate) fn with_leaf(mut self, leaf: Certificate) -> Self {
         self.0.insert(0, leaf);
         self

@@ -96,6 +96,7 @@ pub(crate) struct GpuPolicy {
     pub allow_unattested: bool,
     pub allow_shared_weights: bool,
     pub min_vbios: Option<VbiosVersion>,
+    fresh_report: Option<bool>,
 }
 
 impl Policy {
@@ -151,6 +152,11 @@ impl Policy {
         let default =
             if self.is_version_1() { TrafficShaping::None } else { TrafficShaping::FixedSize };
         self.traffic_shaping.unwrap_or(default)
+    }
+
+    /// Whether the GPU must sign a report for each exchange, and not one for the boot.
+    pub fn needs_fresh_gpu_report(&self) -> bool {
+        self.gpu.fresh_report.unwrap_or(self.is_version_1())
     }
 
     pub(crate) fn requires_alias_check(&self) -> bool {

@@ -39,7 +39,9 @@ pub(crate) fn verify(
     let collateral =
         collateral.ok_or_else(|| Refusal::Missing(found("AMD's certificates", "none")))?;
 
-    let chain = Chain::parse(&collateral.chain)?.with_leaf(Certificate::parse(&collateral.leaf)?);
+    // A VCEK's file often holds its chain too. Only the separate chain is judged.
+    let chain =
+        Chain::parse(&collateral.chain)?.with_leaf(Chain::parse(&collateral.leaf)?.into_leaf());
     judge.root(chain.root(), &ROOTS)?;
     chain.verify(3, judge.now)?;
     let (leaf, intermediate) = (chain.leaf(), &chain[1]);

@@ -2,7 +2,10 @@
 
 mod event_log;
 mod quote;
+mod reply;
 mod tcb;
+
+pub use reply::split_reply;
 
 pub use event_log::EventLog;
 pub use quote::{QE_VENDOR, Quote, SGX_EXTENSION};

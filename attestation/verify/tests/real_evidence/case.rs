@@ -20,7 +20,7 @@ pub fn evidence_dir() -> PathBuf {
     fs::canonicalize(folder).unwrap()
 }
 
-fn read_folder(folder: &Path, prefix: &str, files: &mut Files) {
+pub fn read_folder(folder: &Path, prefix: &str, files: &mut Files) {
     for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
         let name = format!("{prefix}{}", entry.file_name().display());
         if entry.path().is_dir() {

@@ -5,6 +5,7 @@
 //! `EVIDENCE_EVERY_BYTE=1` changes all of those too, which takes about half an hour of CPU time.
 
 mod case;
+mod more;
 #[path = "../oracles/mod.rs"]
 mod oracles;
 mod second_opinion;

@@ -33,8 +33,11 @@ impl Scene {
     }
 }
 
+/// The least `snp` and `microcode`.
+type Floor = (u8, u8);
+
 /// Each CPU, with its SNP and microcode floors before and from 2026-11-10.
-const FLOORS: [([u8; 3], [(u8, u8); 2]); 7] = [
+const FLOORS: [([u8; 3], [Floor; 2]); 7] = [
     ([0x19, 0x01, 1], [(27, 222), (31, 222)]),
     ([0x19, 0x01, 2], [(27, 71), (31, 71)]),
     ([0x19, 0x11, 1], [(27, 86), (30, 91)]),

@@ -22,6 +22,7 @@ mod claims;
 mod connection;
 mod firmware;
 mod gpu;
+mod gpu_kinds;
 mod hostile;
 #[path = "../oracles/mod.rs"]
 mod oracles;

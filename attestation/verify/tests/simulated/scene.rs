@@ -11,7 +11,7 @@ use anchorite_platform::{
 };
 use anchorite_protocol::*;
 use anchorite_verify::{
-    nvidia::nonce_for,
+    nvidia::{boot_nonce, nonce_for},
     snp::{Generation, Signer},
     *,
 };
@@ -38,6 +38,8 @@ pub struct Scene {
     pub tdx: TdxPlan,
     pub gpu: GpuPlan,
     pub has_gpu: bool,
+    /// The boot whose report the GPU gives, in place of one for this exchange.
+    pub gpu_boot: Option<Hex<32>>,
     /// What the guest claims of its GPU, given the truth.
     pub gpu_claim: fn(GpuClaim) -> Option<GpuClaim>,
     pub claims: Claims,
@@ -85,6 +87,7 @@ impl Scene {
             tdx: TdxPlan::default(),
             gpu: GpuPlan::default(),
             has_gpu: false,
+            gpu_boot: None,
             gpu_claim: Some,
             claims: Claims {
                 version: CLAIMS_VERSION,
@@ -175,7 +178,8 @@ impl Scene {
             collateral.intel = Some(machine.collateral.clone());
             machine.report(&report_data)
         };
-        let evidence = Evidence { cpu, gpu: gpu_evidence(nonce_for(&report_data)), collateral };
+        let gpu_nonce = self.gpu_boot.map_or(nonce_for(&report_data), boot_nonce);
+        let evidence = Evidence { cpu, gpu: gpu_evidence(gpu_nonce), collateral };
         let mut attestation = Attestation::new(self.binding, claims, evidence);
         self.tampering.iter().for_each(|change| change(&mut attestation));
         attestation

@@ -4,7 +4,7 @@
 mod holder;
 mod pool;
 
-use std::{convert::Infallible, os::fd::OwnedFd, rc::Rc, time::Duration};
+use std::{convert::Infallible, os::fd::OwnedFd, rc::Rc, sync::Arc, time::Duration};
 
 use anchorite_platform::{Card, Target};
 use anchorite_protocol::{Isolation, SandboxLayer};
@@ -16,11 +16,11 @@ use anchorite_wire::{
     link::Link,
     socket::Packet,
 };
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use holder::Holder;
 pub use pool::Berth;
 use pool::{Pool, Slot};
-use tokio::time;
+use tokio::{task, time};
 
 use crate::{
     child::{Child, GpuPost, Post, Spawner},
@@ -31,14 +31,15 @@ use crate::{
 const MAX_CONTEXTS: u16 = 18;
 /// What a child may have resident beside the sealed weights: the driver, cuBLASLt and buffers.
 const HOST_MEMORY: u64 = 4 << 30;
+const READY_POLL: Duration = Duration::from_secs(1);
 
 pub struct Gpu {
     driver: Driver,
-    card: Card,
+    card: Arc<Card>,
     holder: Option<Holder>,
     /// Without a holder the probe stays, so that unified memory never loses its last client. In
     /// confidential mode that would mean a new session with the GPU.
-    _keeper: Option<(Child, Link)>,
+    keeper: Option<(Child, Link)>,
     memory: Memory,
     offers_mig: bool,
     pub pool: Rc<Pool>,
@@ -67,12 +68,14 @@ pub fn find(driver: &Driver, compute: Compute, attested: Option<&str>) -> Result
 impl Gpu {
     /// Starts the holder if weights are shared, and then a trial engine on each target.
     pub async fn open(
-        driver: Driver,
+        mut driver: Driver,
         card: Card,
         spawner: &Spawner,
         model: &Model,
         setup: &Setup,
     ) -> Result<Self> {
+        // The loader's cache can name any folder, and a confined process reads only those it is given.
+        driver.libraries.extend(card.folder.clone().filter(|it| !driver.libraries.contains(it)));
         let starter = Starter { driver: &driver, spawner, model };
         let holder = match (setup.compute, &card.targets[..]) {
             (Compute::CudaShared(interval), [whole]) => {
@@ -83,7 +86,7 @@ impl Gpu {
         // An instance is worth its name only to an engine that has it alone. On a whole GPU, the
         // holder or the probe keeps a context.
         let contexts = if card.partitioned { 1 } else { MAX_CONTEXTS - 1 };
-        let mut _keeper = None;
+        let mut keeper = None;
         let (lane_bytes, mut found) = (setup.pooled_lane_bytes, Vec::new());
         for target in &card.targets {
             let probe = Probe { pooled_lanes: setup.pooled_lanes, lane_bytes };
@@ -92,7 +95,7 @@ impl Gpu {
             if card.partitioned || holder.is_some() {
                 process.end(Duration::ZERO).await;
             } else {
-                _keeper = Some((process, link));
+                keeper = Some((process, link));
             }
             found.push(started.message.memory.context("the probe did not measure the GPU")?);
         }
@@ -107,7 +110,7 @@ impl Gpu {
             memory.free >> 20
         );
         let offers_mig = card.partitioned && spawner.layers().contains(&SandboxLayer::Landlock);
-        Ok(Self { driver, card, holder, _keeper, memory, offers_mig, pool, engines })
+        Ok(Self { driver, card: Arc::new(card), holder, keeper, memory, offers_mig, pool, engines })
     }
 
     /// What the engine that serves this tenant takes on the device. All of it is taken at start.
@@ -141,11 +144,34 @@ impl Gpu {
         self.holder.as_ref().map(|holder| &holder.copy)
     }
 
-    /// Returns if shared weights can no longer be trusted.
+    /// Returns if the GPU is lost, or shared weights can no longer be trusted.
     pub async fn guard(&self) -> Result<Infallible> {
-        match &self.holder {
-            Some(holder) => holder.guard().await,
-            None => std::future::pending().await,
+        let context = async {
+            match (&self.holder, &self.keeper) {
+                (Some(holder), _) => holder.guard().await,
+                (None, Some((_, link))) => {
+                    let _ = link.receive::<Started>().await;
+                    bail!("the process that keeps the GPU's session open has ended")
+                }
+                (None, None) => std::future::pending().await,
+            }
+        };
+        tokio::try_join!(context, self.guard_ready_state()).map(|(never, _)| never)
+    }
+
+    /// After a failure in its encrypted session, a confidential GPU takes no work until it is reset.
+    async fn guard_ready_state(&self) -> Result<Infallible> {
+        let is_ready = async || {
+            let card = self.card.clone();
+            anyhow::Ok(task::spawn_blocking(move || card.is_ready()).await??)
+        };
+        // An engine has just worked, so a GPU that is not ready now has no such state.
+        if !is_ready().await.unwrap_or(false) {
+            return std::future::pending().await;
+        }
+        loop {
+            time::sleep(READY_POLL).await;
+            ensure!(is_ready().await?, "the GPU has lost its ready state, and needs a reset");
         }
     }
 }

@@ -51,6 +51,9 @@ pub struct Config {
     pub max_pooled: Option<NonZeroU16>,
     pub read_in_step: Option<bool>,
     pub require_sandbox: Option<Vec<SandboxLayer>>,
+    /// For finding the layer that a driver fails under.
+    #[serde(default)]
+    pub skip_sandbox: Vec<SandboxLayer>,
     /// A publisher's signed release, for the guest to staple.
     pub release: Option<PathBuf>,
     pub cgroup: Option<PathBuf>,

@@ -47,6 +47,7 @@ pub fn start(
         simulator: simulator.as_ref().map(|simulator| simulator.expose_file().to_string()),
         attest_gpu: config.attest_gpu(),
         driver: config.driver()?,
+        skip_sandbox: config.skip_sandbox.clone(),
         cgroup: config.cgroup.as_ref().map(|path| path.to_string_lossy().into()),
     };
     socket::send(

@@ -8,11 +8,12 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use anchorite_collateral::{Fetcher, Refresh, intel::split_reply, nvidia::unwrap_rim};
+use anchorite_collateral::{Fetcher, Refresh, Services, nvidia::unwrap_rim};
 use anchorite_platform::{
     GpuDriver, SimulatedCpu,
     simulator::{Authority, CrlPlan, GpuPlan, SnpPlan, TdxPlan},
 };
+use anchorite_verify::tdx::split_reply;
 use anchorite_verify::{
     AmdCollateral, CollateralRequest, CpuEvidence, GpuEvidence, Period, SignedJson, Time,
     nvidia::Rim,
@@ -203,6 +204,28 @@ fn the_cache_rides_out_every_kind_of_outage() {
         let (after, _) = host.at(31 * HOUR);
         assert_eq!((after.collateral.amd, after.problems), (Some(new), vec![]));
     }
+}
+
+#[test]
+fn only_a_document_that_clients_cannot_do_without_is_a_gap() {
+    let (mut host, amd) = Host::genoa();
+    host.mock.state().trouble = Some(Reply::status(429));
+    assert_eq!(host.at(0).0.gap(), Some("the Genoa VCEK"));
+    host.mock.state().trouble = None;
+    assert_eq!(host.at(HOUR).0.gap(), None);
+
+    host.mock.state().trouble = Some(Reply::status(503));
+    let (covered, _) = host.at(10 * HOUR - 3);
+    assert!(covered.gap().is_none() && covered.again_in <= Duration::from_secs(3));
+    assert_eq!(host.at(10 * HOUR).0.gap(), Some("AMD's Genoa CRL"));
+    let lenient = Services { require_revocation: false, ..host.mock.services() };
+    host.fetcher = Fetcher::new(host.folder.path(), lenient).unwrap();
+    assert_eq!(host.at(10 * HOUR).0.gap(), None);
+
+    // AMD lacks the VCEK of a new TCB, and the hypervisor's table has it.
+    let request = host.request.amd.as_mut().unwrap();
+    (request.tcb[7], request.leaf) = (200, Some(amd.leaf));
+    assert_eq!(host.at(10 * HOUR).0.gap(), None);
 }
 
 #[test]

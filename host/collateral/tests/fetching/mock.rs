@@ -61,6 +61,7 @@ impl Mock {
 
     pub fn services(&self) -> Services {
         Services {
+            require_revocation: true,
             amd: self.address.clone(),
             intel: format!("{}/", self.address),
             intel_root_crl: format!("{}/root.der", self.address),

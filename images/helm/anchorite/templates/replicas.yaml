@@ -2,8 +2,9 @@
 {{- $simulated := eq .Values.platform "simulated" }}
 {{- $gpu := .Values.devices.gpu }}
 {{- $quoteSocket := and (eq .Values.platform "tdx") (not (dig "vm" "quote_service" nil .Values.config)) }}
-{{- /* QEMU and the launcher get 1 GiB beside the guest's memory. */}}
-{{- $memory := printf "%dGi" (add .Values.memoryGiB (ternary 0 1 $simulated)) }}
+{{- /* QEMU and the launcher get 1 GiB beside the guest's memory, and KVM's tables 1%. */}}
+{{- $guest := mul .Values.memoryGiB 1024 }}
+{{- $memory := printf "%dMi" (add $guest (ternary 0 (add 1024 (div $guest 100)) $simulated)) }}
 {{- $limits := dict "memory" $memory }}
 {{- $devices := dict "snp" (list .Values.devices.kvm .Values.devices.sev $gpu) "tdx" (list .Values.devices.kvm $gpu) "simulated" list }}
 {{- range get $devices .Values.platform | compact }}{{ $_ := set $limits . 1 }}{{ end }}
@@ -39,8 +40,16 @@ spec:
         runAsGroup: 65532
         fsGroup: 65532
         fsGroupChangePolicy: OnRootMismatch
+        {{- if and $quoteSocket .Values.quoteServiceGroup }}
+        supplementalGroups: [{{ int .Values.quoteServiceGroup }}]
+        {{- end }}
         seccompProfile:
+          {{- with .Values.seccompProfile }}
+          type: Localhost
+          localhostProfile: {{ quote . }}
+          {{- else }}
           type: RuntimeDefault
+          {{- end }}
       nodeSelector:
         {{- $selector := .Values.nodeSelector }}
         {{- if and $feature (empty $selector) }}

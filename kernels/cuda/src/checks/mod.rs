@@ -7,6 +7,8 @@ mod rows;
 mod sampling;
 mod serving;
 
+use std::{collections::BTreeMap, sync::Mutex};
+
 use anchorite_kernels::{Backend, Batch, Config, Format, layout::Layout};
 use anchorite_loader::testing;
 use bytemuck::Pod;
@@ -56,16 +58,19 @@ fn shapes() -> Vec<Config> {
         Config { hidden: 1056, heads: 18, kv_heads: 1, head_dim: 48, window: 100, ..SMALL },
         Config { heads: 3, kv_heads: 3, head_dim: 256, qk_norm: true, qkv_bias: true, ..SMALL },
     ];
-    // The emulator takes minutes over this one.
-    if Gpu::open().unwrap().name() != "Emulated GPU" || std::env::var_os("CHECK_8B_WIDTH").is_some()
-    {
+    // The emulator and the sanitizers take minutes over this one.
+    let on_a_gpu = Gpu::open().unwrap().name() != "Emulated GPU";
+    if std::env::var("CHECK_8B_WIDTH").map_or(on_a_gpu, |choice| choice != "0") {
         shapes.push(Config { layers: 2, ..LLAMA_8B });
     }
     shapes
 }
 
+/// The widest take seconds to make, and most checks use them.
 fn random_weights(config: &Config) -> Vec<u8> {
-    testing::random_weights(config.clone(), 1, |bytes| Ok(vec![0; bytes])).unwrap()
+    static MADE: Mutex<BTreeMap<String, Vec<u8>>> = Mutex::new(BTreeMap::new());
+    let make = || testing::random_weights(config.clone(), 1, |bytes| Ok(vec![0; bytes])).unwrap();
+    MADE.lock().unwrap().entry(format!("{config:?}")).or_insert_with(make).clone()
 }
 
 fn random(seed: u64, count: usize, size: f32) -> Vec<f32> {
