@@ -31,7 +31,7 @@ impl Launch {
         if !self.dry_run {
             return self.serve.serve(config, Some(&self.image)).await;
         }
-        let words = config.vm_plan(&self.image, config.listen)?.command(3)?;
+        let words = config.vm_plan(&self.image, config.listen)?.command(3, &[4, 5])?;
         if self.serve.json {
             say!("{}", json!({"command": words}));
         } else {

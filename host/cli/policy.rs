@@ -7,7 +7,7 @@ use anchorite_host::{
     files::{self, Readers},
     note,
 };
-use anchorite_image::{Image, TdxRegisters};
+use anchorite_image::TdxRegisters;
 use anchorite_protocol::Hex;
 use anchorite_verify::{
     Measurement, PolicySeed, Publisher, TdxMeasurement, policy_template, simulator_policy,
@@ -15,9 +15,6 @@ use anchorite_verify::{
 use anyhow::{Result, ensure};
 
 use crate::image::release::Shapes;
-
-const MADT_WARNING: &str = "warning: this policy accepts SEV-SNP, where the host can write a few bytes of the \
-    guest's memory at boot, through the MADT (docs/deployment.md, ACPI). To refuse SEV-SNP, set platforms = [\"tdx\"]";
 
 /// A policy that accepts the terms of each tenant in `config`, and that every release reads.
 pub fn for_simulator(seed: &PolicySeed, config: &Config) -> String {
@@ -80,10 +77,6 @@ impl PolicyInit {
         if names_an_image && seed.model_digests.is_empty() && !seed.any_model {
             note!("It trusts no model yet: add --model-digest, or fill in `model_digests`.");
         }
-        let trusts_snp = seed.measurements.iter().any(|it| matches!(it, Measurement::Snp(_)));
-        if (trusts_snp || publisher.is_some()) && seed.simulated_root.is_none() {
-            note!("{MADT_WARNING}");
-        }
         let policy = policy_template(&seed);
         match self.out {
             Some(path) => files::create(&path, &policy, Readers::Anyone)?,
@@ -93,7 +86,7 @@ impl PolicyInit {
     }
 
     fn trust_image(&self, folder: &Path, seed: &mut PolicySeed) -> Result<()> {
-        let image = Image::open(folder)?;
+        let image = crate::image::open_to_trust(folder)?;
         ensure!(
             !image.is_simulated() || self.simulated_root.is_some(),
             "{} is a simulated image, which hides nothing from its host. For a trial, give --simulated-root",

@@ -23,6 +23,11 @@ WARNING
     "$ANCHORITE" image lock "$@" >/dev/null
 }
 
+# The guest's program from the dev profile, which saves building all its crates again for release.
+DEV_PROGRAM=target/debug/anchorite-enclave
+# With an example, cargo picks the features that `cargo test` does.
+build_dev_program() { cargo build --quiet --bin "${DEV_PROGRAM##*/}" --example gpu-hardware; }
+
 # Builds a small GPU flavour in the folder $1, from stand-ins for NVIDIA's files.
 # Further arguments go to `image build`.
 stand_in_gpu_image() {
@@ -32,6 +37,26 @@ stand_in_gpu_image() {
     "$ANCHORITE" image build --out "$out" "$@" \
         --driver "$files/driver.run" --driver-sha256 "$(sha256_of "$files/driver.run")" \
         --cublas "$files/cublas.whl" --cublas-sha256 "$(sha256_of "$files/cublas.whl")"
+}
+
+# Unpacks into the folder $1 what the controls boot: Debian's own `vmlinuz` and generic `OVMF.fd`.
+stock_files() {
+    local package
+    for package in $(grep -E '"(ovmf-generic|linux-image-[^"]*)"' "${ANCHORITE_IMAGE_LOCK:-images/image.lock}" |
+        grep -oE '[0-9a-f]{64}'); do
+        dpkg-deb --extract "$ANCHORITE_IMAGE_CACHE/packages/$package.deb" "$SCRATCH/stock-packages"
+    done
+    mkdir -p "$1"
+    cp "$SCRATCH"/stock-packages/boot/vmlinuz-* "$1/vmlinuz"
+    cp "$SCRATCH/stock-packages/usr/share/ovmf/OVMF.fd" "$1"
+}
+
+# Runs a command with the independent tools that judge an image, installed if need be.
+judge() {
+    local judges=$TOOLS/image-judges
+    debian_tools image-judges swtpm cryptsetup-bin osslsigncode erofs-utils >&2
+    LD_LIBRARY_PATH=$judges/usr/lib/x86_64-linux-gnu:$judges/lib/x86_64-linux-gnu:$judges/usr/lib/x86_64-linux-gnu/swtpm \
+        PATH=$TOOLS/image-python/bin:$judges/usr/bin:$judges/usr/sbin:$judges/sbin:$PATH "$@"
 }
 
 sha256_of() { sha256sum "$1" | cut -d ' ' -f 1; }
@@ -52,6 +77,6 @@ faults = JsonStrictValidator(SchemaVersion.V1_6).validate_str
 for folder in sys.argv[1:]:
     bill = open(f"{folder}/sbom.cdx.json").read()
     assert not faults(bill), faults(bill)
-    assert "pkg:deb/debian/linux-image" in bill and faults(bill.replace("SHA-256", "SHA-257"))
+    assert "pkg:deb/debian/linux-source" in bill and faults(bill.replace("SHA-256", "SHA-257"))
 PYTHON
 }

@@ -1,6 +1,7 @@
 """Writes stand-ins for NVIDIA's driver installer and cuBLAS wheel, laid out like the real ones.
 
-The modules compile and load, and only register their devices. The libraries and firmware are text.
+The modules compile and load. They ask the kernel for the firmware and ciphers that the real ones need,
+and register their devices. The libraries and firmware are text.
 """
 
 import io
@@ -13,6 +14,7 @@ LIBRARIES = [
     "cuda",
     "nvidia-ml",
     "nvidia-gpucomp",
+    "nvidia-nvvm",
     "nvidia-ptxjitcompiler",
     "nvidia-pkcs11-openssl3",
 ]
@@ -36,10 +38,24 @@ nvidia-uvm-y := nvidia-uvm/uvm.o
 """
 
 NVIDIA = """\
+#include <crypto/aead.h>
+#include <crypto/rng.h>
+#include <linux/firmware.h>
 #include <linux/fs.h>
 #include <linux/module.h>
 static const struct file_operations none = { .owner = THIS_MODULE };
-static int __init start(void) { return register_chrdev(195, "nvidia", &none); }
+static const char *const named[] = {
+    "sha256", "sha384", "hmac(sha384)", "rsa", "ecdh-nist-p384", "ecdsa-nist-p384",
+};
+static int __init start(void) {
+    const struct firmware *firmware;
+    /* SEV-SNP's driver asks for this one too. */
+    if (IS_ERR(crypto_alloc_aead("gcm(aes)", 0, 0)) || crypto_get_default_rng()) return -ENOKEY;
+    for (int at = 0; at < ARRAY_SIZE(named); at++)
+        if (!crypto_has_alg(named[at], 0, 0)) return -ENOPKG;
+    return request_firmware(&firmware, "nvidia/580.0.1/gsp_ga10x.bin", NULL)
+        ?: register_chrdev(195, "nvidia", &none);
+}
 module_init(start);
 /* A path of the builder's would show here. */
 const char *stand_in_source(void);

@@ -1,7 +1,8 @@
 """Prints the RTMR1 and RTMR2 that follow from what the firmware and kernel told an emulated TPM.
 
 Under TDX the same events go to RTMRs: those of PCRs 2 to 6 to RTMR1, with one separator in place
-of five, and those of PCRs 8 to 15 to RTMR2. The argument is swtpm's log at level 20.
+of five, and those of PCRs 8 to 15 to RTMR2. The argument is swtpm's log at level 20. With
+`--list` after it, this prints each event's PCR and digest instead.
 """
 
 import hashlib
@@ -22,14 +23,18 @@ def sha384_of(command: bytes) -> bytes:
     return digests[2:50]
 
 
+def extensions(log: str) -> list[tuple[int, bytes]]:
+    dumps = re.findall(r"SWTPM_IO_Read: length \d+\n((?: *(?:[0-9A-F]{2} +)+\n)+)", log)
+    commands = [command for command in map(bytes.fromhex, dumps) if command[6:10] == PCR_EXTEND]
+    return [(int.from_bytes(command[10:14]), sha384_of(command)) for command in commands]
+
+
 def main() -> None:
-    registers = [bytes(48), bytes(48)]
-    log = Path(sys.argv[1]).read_text()
-    for dump in re.findall(r"SWTPM_IO_Read: length \d+\n((?: *(?:[0-9A-F]{2} +)+\n)+)", log):
-        command = bytes.fromhex(dump)
-        if command[6:10] != PCR_EXTEND:
-            continue
-        pcr, digest = int.from_bytes(command[10:14]), sha384_of(command)
+    events, registers = extensions(Path(sys.argv[1]).read_text()), [bytes(48), bytes(48)]
+    if "--list" in sys.argv:
+        print(*(f"{pcr} {digest.hex()}" for pcr, digest in events), sep="\n")
+        return
+    for pcr, digest in events:
         if pcr in (0, 1, 7) or (digest == SEPARATOR and pcr != 2):
             continue
         index = int(pcr >= 8)

@@ -4,14 +4,9 @@
 source tests/image/inputs.sh
 build
 image_inputs
-debian_tools image-judges swtpm cryptsetup-bin osslsigncode erofs-utils
-judges=$TOOLS/image-judges
+judge true
 image_python
 
-judge() {
-    LD_LIBRARY_PATH=$judges/usr/lib/x86_64-linux-gnu:$judges/lib/x86_64-linux-gnu:$judges/usr/lib/x86_64-linux-gnu/swtpm \
-        PATH=$TOOLS/image-python/bin:$judges/usr/bin:$judges/usr/sbin:$judges/sbin:$PATH "$@"
-}
 field() { python3 -c 'import json, sys; print(*map(json.load(sys.stdin).get, sys.argv[1:]))' "$@"; }
 measured() { "$ANCHORITE" image measure "$image" --vcpus "$1" --vcpu-type "$2" --json | field "${@:3}"; }
 same() { [[ -n $1 && $1 == "$2" ]] || { printf 'expected %s\n   found %s\n' "$1" "$2" >&2; return 1; }; }
@@ -30,14 +25,18 @@ image=$SCRATCH/image
 fails_with "already exists" "$ANCHORITE" image build --out "$image" --program "$SCRATCH/init"
 grep -q '"built_from_source": false' "$image/manifest.json"
 
-# The slowest check goes on beside the others.
+# The slowest check goes on beside the others. Our firmware and kernel measure only under TDX, so
+# the order of events is judged on Debian's, which share that code.
+stock=$SCRATCH/stock
+cp -r "$image" "$stock"
+stock_files "$stock"
 "$ANCHORITE" image qemu --out "$SCRATCH/qemu" >/dev/null
 judge timeout 300 swtpm socket --tpm2 --tpmstate "dir=$SCRATCH" --terminate \
     --ctrl "type=unixio,path=$SCRATCH/tpm" --log "file=$SCRATCH/tpm.log,level=20" &
 wait_for test -S "$SCRATCH/tpm"
 timeout 300 "$SCRATCH/qemu/bin/qemu-system-x86_64" -accel tcg -machine q35 -cpu max -m 1024 \
-    -nodefaults -display none -no-reboot -bios "$image/firmware-tdx.fd" \
-    -kernel "$image/vmlinuz" -initrd "$image/initrd" -append "$(cat "$image/cmdline")" \
+    -nodefaults -display none -no-reboot -bios "$stock/OVMF.fd" \
+    -kernel "$stock/vmlinuz" -initrd "$image/initrd" -append "$(cat "$image/cmdline")" \
     -chardev "socket,id=tpm,path=$SCRATCH/tpm" -tpmdev emulator,id=tpm,chardev=tpm -device tpm-tis,tpmdev=tpm &
 boot=$!
 started+=("$boot")
@@ -75,7 +74,7 @@ volume=$SCRATCH/volume
 judge fsck.erofs --extract="$volume" "$gpu/gpu.img" >/dev/null
 same "64-bit cuda,64-bit nvidia-ml,stand-in libcublasLt.so.13" \
     "$(cat "$volume"/lib/{libcuda.so,libnvidia-ml.so.1,libcublasLt.so.13} | paste -sd ,)"
-same "ecdh_generic nvidia nvidia_uvm" "$(cd "$volume/modules" && echo * | sed 's/[0-9]*-//g; s/\.ko//g')"
+same "firmware_class nvidia nvidia_uvm" "$(cd "$volume/modules" && echo * | sed 's/[0-9]*-//g; s/\.ko//g; s/.*ecdsa_generic //')"
 grep -q "vermagic=$(field kernel <"$gpu/manifest.json") " "$volume"/modules/*-nvidia.ko
 ls "$volume"/{firmware/nvidia/580.0.1/gsp_ga10x.bin,lib/libcrypto.so.3} >/dev/null
 (umask 077 && stand_in_gpu_image "$SCRATCH/again" --program "$SCRATCH/init")
@@ -95,6 +94,20 @@ done
 echo "-- the bills of materials are valid CycloneDX"
 valid_bills "$image" "$gpu"
 
+echo "-- the build fails if the TDX firmware has a TPM driver"
+swapped=$SCRATCH/swapped
+mkdir -p "$swapped"/{DEBIAN,usr/share/ovmf}
+chmod 755 "$swapped/DEBIAN"
+printf 'Package: swapped\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: none\n' >"$swapped/DEBIAN/control"
+cp "$stock/OVMF.fd" "$swapped/usr/share/ovmf/OVMF.inteltdx.ms.fd"
+dpkg-deb --root-owner-group -Znone --build "$swapped" "$swapped.deb" >/dev/null
+hash=$(sha256_of "$swapped.deb")
+cp "$swapped.deb" "$ANCHORITE_IMAGE_CACHE/packages/$hash.deb"
+sed -E "/\"ovmf-inteltdx\"/s/[0-9a-f]{64}/$hash/" "${ANCHORITE_IMAGE_LOCK:-images/image.lock}" >"$swapped.lock"
+fails_with "it has TPM drivers: .*Tcg2Dxe" \
+    "$ANCHORITE" image build --lock "$swapped.lock" --out "$SCRATCH/no" --program "$SCRATCH/init"
+rm "$ANCHORITE_IMAGE_CACHE/packages/$hash.deb"
+
 echo "-- a stale pin is named, found on a snapshot, or replaced with a warning"
 port=$(free_ports 1)
 mkdir "$SCRATCH/mock"
@@ -103,6 +116,6 @@ started+=($!)
 wait_for curl --silent "http://127.0.0.1:$port"
 (source tests/image/stale_pin.sh)
 
-echo "-- RTMR1 and RTMR2 follow from what this firmware and kernel log to an emulated TPM"
+echo "-- RTMR1 and RTMR2 follow from what Debian's firmware and kernel log to an emulated TPM"
 wait "$boot"
-same "$(python3 tests/image/tpm_events.py "$SCRATCH/tpm.log")" "$(measured 1 EPYC-v4 rtmr1 rtmr2)"
+same "$(python3 tests/image/tpm_events.py "$SCRATCH/tpm.log")" "$(image=$stock measured 1 EPYC-v4 rtmr1 rtmr2)"

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# `compat`, `install` and `reproducible`, a soak of 200 tenants for ten minutes, then five minutes of each fuzz target
+# `compat`, `install`, `vm`, `reproducible` and `nvidia-modules`, a soak of 200 tenants for ten minutes, then five minutes of each fuzz target
 
-tests/run compat install reproducible
+tests/run compat install vm reproducible nvidia-modules
 cargo build --release
 python3 benches/soak.py
 fuzz/run 300

@@ -1,11 +1,9 @@
 # shellcheck shell=bash
 # the guest image: built from source, measured, and booted under QEMU's emulation
 
-# While developing, VM_PROGRAM=target/debug/anchorite-enclave skips the build from source and the
-# image's own checks, and VM_TESTS picks tests by name.
-program=()
-if [[ -n ${VM_PROGRAM:-} ]]; then
-    program=(--program "$VM_PROGRAM")
+# VM_PROFILE=dev boots the guest's program as `cargo test` builds it. VM_TESTS picks tests by name, and
+# skips the image's own checks.
+if [[ -n ${VM_TESTS:-} ]]; then
     # shellcheck source=tests/image/inputs.sh
     source tests/image/inputs.sh
     build
@@ -14,13 +12,26 @@ else
     # shellcheck source=tests/suites/image.sh
     source tests/suites/image.sh
 fi
+program=()
+if [[ ${VM_PROFILE:-} == dev ]]; then
+    build_dev_program
+    program=(--program "$DEV_PROGRAM")
+fi
 
 export VM_IMAGES=$SCRATCH/vm
 "$ANCHORITE" image build --out "$VM_IMAGES/hardware" "${program[@]}"
 "$ANCHORITE" image build --out "$VM_IMAGES/simulated" --simulated "${program[@]}"
 stand_in_gpu_image "$VM_IMAGES/gpu" "${program[@]}"
+stock_files "$VM_IMAGES/stock"
 [[ -d $SCRATCH/qemu ]] || "$ANCHORITE" image qemu --out "$SCRATCH/qemu"
 PATH=$SCRATCH/qemu/bin:$PATH
+
+# Only swtpm gets the judges' libraries.
+cat >"$SCRATCH/qemu/bin/swtpm" <<END
+#!/bin/sh
+LD_LIBRARY_PATH='$(judge printenv LD_LIBRARY_PATH)' exec '$(judge sh -c 'command -v swtpm')' "\$@"
+END
+chmod +x "$SCRATCH/qemu/bin/swtpm"
 
 cargo test --test vm -- --ignored --test-threads 2 "${VM_TESTS:-}"
 

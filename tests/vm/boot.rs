@@ -5,14 +5,9 @@ use std::fs;
 use memchr::memmem;
 
 use crate::{
-    machine::{
-        AML_RAN, Attempt, INJECT_TABLE, assert_refused, change, console, prepare, without_a_tee,
-        write_hostile_table,
-    },
+    machine::{Attempt, NO_TEE, assert_refused, change, console, prepare, without_a_tee},
     support::{Plan, eventually, processes, until},
 };
-
-const NO_TEE: &str = "this image runs only under SEV-SNP or TDX, and this VM has neither";
 
 #[test]
 #[ignore = "needs QEMU and the images"]
@@ -62,18 +57,6 @@ fn the_firmware_ignores_an_unmeasured_shim_and_the_real_image_takes_no_simulator
         assert_refused(&rig, "this image takes no simulator");
         assert_eq!(console(&rig).contains("NOT-MEASURED!"), runs_it, "{}", console(&rig));
     }
-}
-
-/// The control for the table that `serving` injects to no effect.
-#[test]
-#[ignore = "needs QEMU and the images"]
-fn without_its_protection_the_kernel_runs_an_injected_table_and_init_refuses() {
-    let rig = without_a_tee("hardware", INJECT_TABLE);
-    write_hostile_table(&rig);
-    let cmdline = fs::read_to_string(rig.path("image/cmdline")).unwrap();
-    fs::write(rig.path("image/cmdline"), cmdline.replace("=acpi_init,", "=")).unwrap();
-    assert_refused(&rig, "the kernel has run the host's ACPI code");
-    assert!(console(&rig).contains(AML_RAN), "{}", console(&rig));
 }
 
 #[test]

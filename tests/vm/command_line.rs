@@ -25,6 +25,9 @@ fn dry_run(flavour: &str, vm: &str) -> (Rig, Vec<String>) {
 fn complaint(rig: &Rig, command: &[String]) -> String {
     let emulated = command.iter().map(|word| match word.as_str() {
         "host" => "max".into(),
+        _ if word.starts_with("name=etc/") => word
+            .replace("/proc/self/fd/4", "image/cmdline")
+            .replace("/proc/self/fd/5", "image/cmdline"),
         "socket,id=channel,fd=0" => "null,id=channel".into(),
         _ => word.replace("accel=kvm", "accel=tcg").replace("/proc/self/fd/3", "image/firmware.fd"),
     });
@@ -58,7 +61,7 @@ fn qemu_accepts_every_option_for_snp_and_tdx_until_it_needs_the_hardware() {
         let (rig, command) = dry_run("hardware", vm);
         let line = command.join(" ");
         assert!(
-            wanted.iter().all(|word| line.contains(word)) && !line.contains("loader,"),
+            wanted.iter().all(|word| line.contains(word)) && !line.contains("loader,addr"),
             "{line}"
         );
         let said = complaint(&rig, &command);

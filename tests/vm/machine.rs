@@ -19,14 +19,24 @@ const LAUNCH: &[&str] = &["sh", "-c", r#"shift; exec "$0" launch --image image "
 /// Emulation on a busy machine is slow enough to look like a hang.
 const PATIENT: &str = "timers = { hang = '5m', drain = '5m', cell_idle = '1h' }";
 
+pub const NO_TEE: &str = "this image runs only under SEV-SNP or TDX, and this VM has neither";
+
+/// Debian's own `vmlinuz` or generic `OVMF.fd`, which the controls boot.
+pub fn stock(file: &str) -> PathBuf {
+    images().join("stock").join(file)
+}
+
+fn images() -> PathBuf {
+    env::var_os("VM_IMAGES").expect("`tests/run vm` sets VM_IMAGES").into()
+}
+
 /// `flavour` names a folder in `VM_IMAGES`, and `vm` is lines of the `[vm]` section.
 pub fn prepare(flavour: &str, vm: &str, plan: Plan) -> Rig {
     let vm = format!("[vm]\nmemory = '512MiB'\nconsole = 'console'\n{vm}");
     let settings = format!("{PATIENT}\n{}\n{vm}", plan.settings);
     let rig = Rig::prepare(Plan { settings, wrapper: LAUNCH, ..plan });
-    let images = PathBuf::from(env::var_os("VM_IMAGES").expect("`tests/run vm` sets VM_IMAGES"));
     fs::create_dir(rig.path("image")).unwrap();
-    for file in fs::read_dir(images.join(flavour)).unwrap().map(Result::unwrap) {
+    for file in fs::read_dir(images().join(flavour)).unwrap().map(Result::unwrap) {
         fs::copy(file.path(), rig.path("image").join(file.file_name())).unwrap();
     }
     rig
@@ -52,6 +62,10 @@ pub fn change(rig: &Rig, file: &str, edit: impl FnOnce(&mut Vec<u8>)) {
     let mut bytes = fs::read(rig.path(file)).unwrap();
     edit(&mut bytes);
     fs::write(rig.path(file), bytes).unwrap();
+}
+
+pub fn extend_command_line(rig: &Rig, words: &str) {
+    change(rig, "image/cmdline", |line| line.extend(format!(" {words}").bytes()));
 }
 
 pub fn console(rig: &Rig) -> String {

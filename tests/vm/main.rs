@@ -3,8 +3,10 @@
 mod boot;
 mod channel;
 mod command_line;
+mod kernel;
 mod machine;
 mod serving;
 #[path = "../e2e/support/mod.rs"]
 #[allow(dead_code)]
 mod support;
+mod tpm;

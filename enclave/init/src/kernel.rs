@@ -17,24 +17,15 @@ pub const CGROUPS: &str = "/sys/fs/cgroup";
 const MAX_DESCRIPTORS: u64 = 1 << 20;
 
 const SETTINGS: &[(&str, &str)] = &[
-    // No new kernel code, by any route.
+    // No new kernel code. The kernel is built without kexec and BPF programs.
     ("kernel/modules_disabled", "1"),
     ("kernel/modprobe", "\n"),
-    ("kernel/kexec_load_disabled", "1"),
-    ("kernel/unprivileged_bpf_disabled", "1"),
-    // The host owns the keyboard and the serial line.
-    ("kernel/sysrq", "0"),
-    ("kernel/ctrl-alt-del", "0"),
     // No process looks into another, or into the kernel.
     ("kernel/yama/ptrace_scope", "3"),
     ("kernel/perf_event_paranoid", "3"),
     ("kernel/kptr_restrict", "2"),
     ("kernel/dmesg_restrict", "1"),
     ("fs/suid_dumpable", "0"),
-    // Common ways into the kernel, which seccomp also denies.
-    ("kernel/io_uring_disabled", "2"),
-    ("user/max_user_namespaces", "0"),
-    ("vm/unprivileged_userfaultfd", "0"),
     // Room in a socket for whole KV blocks.
     ("net/core/wmem_max", "1048576"),
 ];
@@ -56,8 +47,8 @@ pub fn mount_filesystems() -> Result<()> {
     .try_for_each(|(path, kind)| mount_at(path, kind, MountFlags::NODEV))
 }
 
-/// The host writes the ACPI tables, and their code could read and write all memory. The command line
-/// skips `acpi_init`, which alone loads that code. This catches a kernel in which the name has changed.
+/// The host writes the ACPI tables, and their code could read and write all memory. Our kernel never
+/// loads that code. This catches an image that has been given another.
 pub fn check_that_no_acpi_code_runs() -> Result<()> {
     ensure!(
         !Path::new("/sys/firmware/acpi").exists(),

@@ -78,6 +78,7 @@ fn live() -> Result<()> {
         attest_gpu: boot.attest_gpu,
         driver: Driver { libraries: vec!["/gpu/lib".into()], root: "/".into(), uuid: None },
         cgroup: Some(kernel::CGROUPS.into()),
+        skip_sandbox: Vec::new(),
     };
     let supervisor = start(Packet::with_descriptors(launch, [listener.into(), model, channel]))?;
     let outcome = reap_until_it_ends(supervisor);

@@ -192,7 +192,7 @@ pub struct Measure {
 impl Measure {
     fn run(self) -> Result<()> {
         let Self { vcpus, vcpu_type, .. } = self;
-        let image = Image::open(&self.image)?;
+        let image = open_to_trust(&self.image)?;
         let (snp, tdx) = (image.snp_measurement(vcpus, vcpu_type)?, image.tdx_registers()?);
         warn_if_simulated(&image);
         if self.json {
@@ -281,4 +281,17 @@ impl Qemu {
         say!("{}", self.out.join("bin/qemu-system-x86_64").display());
         Ok(())
     }
+}
+
+/// For a command that leads to tenants trusting the image.
+pub fn open_to_trust(folder: &std::path::Path) -> Result<Image> {
+    let image = Image::open(folder)?;
+    if image.is_open_to_its_host() {
+        note!(
+            "warning: DO NOT TRUST {}. It has the kernel and firmware of commit 408b9cb, which let \
+             the host in on SEV-SNP and on TDX. Build the image again with this release.",
+            folder.display()
+        );
+    }
+    Ok(image)
 }

@@ -96,7 +96,7 @@ impl Sign {
         let key = files::parse(&self.key, PublisherKey::from_file)?;
         let (mut snp, mut tdx) = (self.measurement, Vec::new());
         for folder in &self.image {
-            let image = Image::open(folder)?;
+            let image = super::open_to_trust(folder)?;
             warn_if_simulated(&image);
             snp.extend(self.shapes.snp_measurements(&image)?.into_iter().map(|(digest, _)| digest));
             let registers = image.tdx_registers()?;

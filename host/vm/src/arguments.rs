@@ -7,7 +7,7 @@ use anchorite_wire::boot::{CHANNEL_PORT, GPU_DISK, MODEL_DISK};
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use crate::{Machine, Plan, plan::USER_NETWORK, settings::QuoteService};
+use crate::{Machine, Plan, acpi, plan::USER_NETWORK, settings::QuoteService};
 
 /// SMT is allowed, and debugging and migration agents are not. Bit 17 must be set.
 const SNP_POLICY: &str = "0x30000";
@@ -17,6 +17,9 @@ const C_BIT: u8 = 51;
 const VIRTIO: &str = "disable-legacy=on,iommu_platform=on";
 /// Room for a data-centre GPU's memory window, in MiB.
 const GPU_WINDOW: u32 = 512 << 10;
+/// The firmware measures the machine's name and the processor's id into RTMR0, through SMBIOS.
+const TDX_MACHINE: &str = "pc-q35-10.1";
+const TDX_PROCESSOR_ID: u32 = 0x806f8;
 
 #[derive(Default)]
 struct Words(Vec<String>);
@@ -38,9 +41,9 @@ fn text(path: &Path) -> Result<&str> {
 }
 
 impl Plan {
-    /// The program and its arguments. It takes the channel on standard input, and the model disk on
-    /// this descriptor. The console is its standard output.
-    pub fn command(&self, model_descriptor: i32) -> Result<Vec<String>> {
+    /// The program and its arguments. It takes the channel on standard input, and on these
+    /// descriptors the model disk and the [`Self::acpi_files`]. The console is its standard output.
+    pub fn command(&self, model_descriptor: i32, acpi_descriptors: &[i32]) -> Result<Vec<String>> {
         let (settings, image) = (&self.settings, &self.image);
         let mut words = Words(vec![text(&settings.qemu)?.into()]);
         // The guest runs no ACPI code, so it ends with a reset.
@@ -51,7 +54,15 @@ impl Plan {
         words.add("-m", format!("{}M", settings.memory.0 >> 20));
         self.machine(&mut words)?;
 
-        let firmware = if self.machine == Machine::Tdx { TDX_FIRMWARE } else { SNP_FIRMWARE };
+        let is_tdx = self.machine.has_tdx_board();
+        if is_tdx {
+            words.add("-smbios", format!("type=4,processor-id={TDX_PROCESSOR_ID:#x}"));
+            for (name, file) in [acpi::TABLES_FILE, acpi::LOADER_FILE].iter().zip(acpi_descriptors)
+            {
+                words.add("-fw_cfg", format!("name={name},file=/proc/self/fd/{file}"));
+            }
+        }
+        let firmware = if is_tdx { TDX_FIRMWARE } else { SNP_FIRMWARE };
         for (option, file) in [("-bios", firmware), ("-kernel", KERNEL), ("-initrd", INITRD)] {
             words.add(option, text(&image.path(file))?);
         }
@@ -78,8 +89,18 @@ impl Plan {
         Ok(words.0)
     }
 
+    /// None where QEMU writes the tables.
+    pub(crate) fn acpi_files(&self) -> Vec<Vec<u8>> {
+        let tables = || acpi::pack(&acpi::tables(self.settings.vcpus.get() as u8)).into();
+        self.machine.has_tdx_board().then(tables).unwrap_or_default()
+    }
+
     fn machine(&self, words: &mut Words) -> Result<()> {
-        let board = "q35,vmport=off,smm=off,sata=off,smbus=off";
+        let absent = "vmport=off,smm=off,sata=off,smbus=off";
+        let board = match self.machine.has_tdx_board() {
+            true => format!("{TDX_MACHINE},{absent},pic=off,hpet=off,acpi=off"),
+            false => format!("q35,{absent}"),
+        };
         let confidential = format!("{board},accel=kvm,confidential-guest-support=tee");
         match self.machine {
             Machine::Snp => {
@@ -89,7 +110,7 @@ impl Plan {
                 words.add("-object", format!("sev-snp-guest,id=tee,{launch},kernel-hashes=on"));
             }
             Machine::Tdx => {
-                words.add("-machine", format!("{confidential},kernel-irqchip=split,hpet=off"));
+                words.add("-machine", format!("{confidential},kernel-irqchip=split"));
                 words.add("-cpu", "host");
                 let socket = match &self.settings.quote_service {
                     QuoteService::Unix(path) => json!({"type": "unix", "path": path}),
@@ -98,6 +119,10 @@ impl Plan {
                     }
                 };
                 words.add("-object", json!({"qom-type": "tdx-guest", "id": "tee", "quote-generation-socket": socket}));
+            }
+            Machine::EmulatedTdx => {
+                words.add("-machine", format!("{board},accel=tcg"));
+                words.add("-cpu", "max");
             }
             Machine::Kvm | Machine::Emulated => {
                 let (accelerator, cpu) =

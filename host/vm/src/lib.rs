@@ -2,6 +2,7 @@
 //!
 //! Only emulation has been run. The SEV-SNP, TDX, KVM and GPU paths have not been run on hardware.
 
+pub mod acpi;
 mod arguments;
 mod console;
 mod doctor;

@@ -27,6 +27,7 @@ pub fn check(qemu: &Path, machine: Machine, gpu: bool) -> Result<String> {
     let Some((major, minor)) = found else { bail!("{} is not QEMU", qemu.display()) };
     let (needed, object, purpose) = match machine {
         Machine::Tdx => ((10, 1), "tdx-guest", "TDX".into()),
+        Machine::EmulatedTdx => ((10, 1), "memory-backend-ram", machine.to_string()),
         // Before 10.1, a device could not follow pages as they turn from private to shared.
         Machine::Snp if gpu => ((10, 1), "sev-snp-guest", "a GPU under SEV-SNP".into()),
         Machine::Snp => ((9, 1), "sev-snp-guest", "SEV-SNP".into()),

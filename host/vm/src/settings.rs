@@ -55,11 +55,22 @@ pub enum Machine {
     Tdx,
     Kvm,
     Emulated,
+    /// TDX's board, firmware and ACPI tables, with no TEE.
+    #[serde(rename = "emulated-tdx")]
+    EmulatedTdx,
 }
 
 impl Machine {
     pub fn is_confidential(self) -> bool {
         matches!(self, Self::Snp | Self::Tdx)
+    }
+
+    pub fn is_emulated(self) -> bool {
+        matches!(self, Self::Emulated | Self::EmulatedTdx)
+    }
+
+    pub(crate) fn has_tdx_board(self) -> bool {
+        matches!(self, Self::Tdx | Self::EmulatedTdx)
     }
 }
 
@@ -70,6 +81,7 @@ impl fmt::Display for Machine {
             Self::Tdx => "TDX",
             Self::Kvm => "KVM",
             Self::Emulated => "emulation",
+            Self::EmulatedTdx => "emulation of TDX's board",
         })
     }
 }

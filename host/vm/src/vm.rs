@@ -46,7 +46,9 @@ impl Vm {
         fcntl_setfd(&inherited, FdFlags::empty())?;
         let (output, writer) = io::pipe()?;
 
-        let words = plan.command(inherited.as_raw_fd())?;
+        let acpi = plan.acpi_files().into_iter().map(inheritable).collect::<Result<Vec<_>>>()?;
+        let acpi_descriptors: Vec<_> = acpi.iter().map(AsRawFd::as_raw_fd).collect();
+        let words = plan.command(inherited.as_raw_fd(), &acpi_descriptors)?;
         let mut command = Command::new(&words[0]);
         // In a group of its own, Ctrl-C reaches the launcher alone, which then stops it in order.
         command.args(&words[1..]).process_group(0).kill_on_drop(true);
@@ -98,6 +100,13 @@ impl Vm {
             )
         }
     }
+}
+
+fn inheritable(contents: Vec<u8>) -> Result<File> {
+    let mut file = File::from(anchorite_sys::create_memfd("acpi")?);
+    file.write_all(&contents)?;
+    fcntl_setfd(&file, FdFlags::empty())?;
+    Ok(file)
 }
 
 fn last_word(console: &Mutex<Console>) -> String {

@@ -70,6 +70,11 @@ impl Image {
         self.cmdline.split(' ').any(|word| word == SIMULATED_WORD)
     }
 
+    /// Whether it was built as commit 408b9cb built images, with Debian's kernel and generic firmware.
+    pub fn is_open_to_its_host(&self) -> bool {
+        self.cmdline.contains("initcall_blacklist=acpi_init")
+    }
+
     pub fn has_gpu(&self) -> bool {
         self.cmdline.split(' ').any(|word| word.starts_with(GPU_WORD))
     }

@@ -68,7 +68,7 @@ impl Host {
         if machine == Machine::Snp && self.tee() == Some(Machine::Snp) {
             findings.push(snp::examine(self, snp_status()));
         }
-        if machine != Machine::Emulated {
+        if !machine.is_emulated() {
             findings.push(self.device(
                 "kvm device",
                 "/dev/kvm",

@@ -93,8 +93,8 @@ pub fn examine(host: &Host, machine: Machine, settings: &Settings) -> Vec<Findin
 }
 
 fn quote_service(host: &Host, service: &QuoteService) -> Finding {
-    let fix =
-        "start Intel's quote generation service (qgsd), and set `vm.quote_service` to its socket";
+    let fix = "start Intel's quote generation service (qgsd) with `port` commented out in \
+               /etc/qgs.conf, and set `vm.quote_service` to its socket";
     let QuoteService::Unix(path) = service else {
         return Finding::unknown("quote service", "a vsock address is not probed", fix);
     };

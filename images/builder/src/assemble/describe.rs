@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::{
     gpu::Volume,
+    kernel::Kernel,
     program::{Crate, PROGRAM, Program},
 };
 use crate::{
@@ -17,8 +18,10 @@ use crate::{
 };
 
 const MANIFEST_VERSION: u32 = 1;
-const FIRMWARE_CHANGE: &str =
+const SNP_FIRMWARE_CHANGE: &str =
     "Debian's AmdSev build, without its ways of starting code that SEV-SNP has not measured";
+const TDX_FIRMWARE_CHANGE: &str = "Debian's IntelTdx build, with a blank variable store";
+const KERNEL_CHANGE: &str = "Built with the config and patches in images/kernel";
 
 pub struct Description<'a> {
     pub inputs: &'a Inputs,
@@ -26,7 +29,7 @@ pub struct Description<'a> {
     pub shipped: &'a [Input],
     /// Those that only shaped it.
     pub tools: &'a [Input],
-    pub kernel_release: &'a str,
+    pub kernel: &'a Kernel,
     pub program: &'a Program,
     pub volume: Option<&'a Volume>,
     pub simulated: bool,
@@ -50,8 +53,10 @@ impl Description<'_> {
             "version": MANIFEST_VERSION,
             "anchorite": env!("CARGO_PKG_VERSION"),
             "simulated": self.simulated,
-            "snp_firmware": FIRMWARE_CHANGE,
-            "kernel": self.kernel_release,
+            "snp_firmware": SNP_FIRMWARE_CHANGE,
+            "tdx_firmware": TDX_FIRMWARE_CHANGE,
+            "kernel": self.kernel.release()?,
+            "kernel_recipe": self.kernel.recipe.iter().cloned().collect::<BTreeMap<_, _>>(),
             "lock_sha256": sha256(self.inputs.lock.to_file()?.as_bytes()),
             "program": {
                 "sha256": sha256(&self.program.bytes),
@@ -70,7 +75,7 @@ impl Description<'_> {
                 "the Rust toolchain, whose version is checked",
                 "the host's C compiler and library, which link only build scripts and macros",
                 "cargo's own config files",
-                "the host's sh, coreutils, dpkg-deb, tar, unzip and xz",
+                "the host's sh, coreutils, awk, grep, sed, perl, dpkg-deb, tar, unzip and xz",
             ],
             "files": files,
         }))
@@ -143,10 +148,13 @@ fn package(pin: &Pin, scope: &str) -> Value {
         "purl": purl,
         "hashes": hashes(pin.sha256),
     });
-    if pin.name == "ovmf-amdsev" {
-        component["pedigree"] =
-            json!({"patches": [{"type": "unofficial"}], "notes": FIRMWARE_CHANGE});
-    }
+    let change = match &*pin.name {
+        "ovmf-amdsev" => SNP_FIRMWARE_CHANGE,
+        "ovmf-inteltdx" => TDX_FIRMWARE_CHANGE,
+        name if name.starts_with("linux-source") => KERNEL_CHANGE,
+        _ => return component,
+    };
+    component["pedigree"] = json!({"patches": [{"type": "unofficial"}], "notes": change});
     component
 }
 

@@ -3,7 +3,10 @@
 //! It checks the kernel, initrd and command line. But it prefers a file named `shim` from the host,
 //! which it does not check, and if it gets no kernel it offers the host a menu and reads its disks.
 
-use std::io::{Read, Write};
+use std::{
+    io::{Read, Write},
+    ops::Range,
+};
 
 use anyhow::{Context, Result, ensure};
 use lzma_rust2::{LzmaOptions, LzmaReader, LzmaWriter};
@@ -30,20 +33,9 @@ const MAX_UNPACKED_BYTES: u64 = 64 << 20;
 
 /// Changes only the compressed volume, so the addresses that a measurement depends on stay.
 pub fn restrict(mut firmware: Vec<u8>) -> Result<Vec<u8>> {
-    let file = find(&firmware, &LZMA_GUID).and_then(|at| at.checked_sub(4 + FILE_HEADER));
-    let file = &mut firmware[file.context("it has no compressed volume")?..];
-    let (old_size, start) =
-        (size_at(file, 20).context("it is cut short")?, FILE_HEADER + GUIDED_HEADER);
-    let packed = file.get(start..old_size).context("it is cut short")?;
-    ensure!(
-        file[19] == 0 && size_at(file, FILE_HEADER) == Some(old_size - FILE_HEADER),
-        "its layout is new"
-    );
-
-    let mut volumes = Vec::new();
-    LzmaReader::new_mem_limit(packed, (MAX_UNPACKED_BYTES >> 10) as u32, None)?
-        .take(MAX_UNPACKED_BYTES)
-        .read_to_end(&mut volumes)?;
+    let (place, mut volumes) = unpack(&firmware)?;
+    let (old_size, start) = (place.len(), FILE_HEADER + GUIDED_HEADER);
+    let file = &mut firmware[place];
     // The volume of the early phase comes first, and that of the drivers last.
     let drivers = sections(&volumes).filter(|(kind, _)| *kind == VOLUME_SECTION).last();
     let drivers = drivers.context("it has no volume of drivers")?.1;
@@ -60,18 +52,55 @@ pub fn restrict(mut firmware: Vec<u8>) -> Result<Vec<u8>> {
     Ok(firmware)
 }
 
-fn restrict_drivers(volume: &mut [u8]) -> Result<()> {
+/// The name of each driver and application, in every phase.
+pub fn module_names(firmware: &[u8]) -> Result<Vec<String>> {
+    let (volumes, mut names) = (unpack(firmware)?.1, Vec::new());
+    for (_, volume) in sections(&volumes).filter(|(kind, _)| *kind == VOLUME_SECTION) {
+        names.extend(files(&volumes[volume])?.into_iter().filter_map(|(name, _)| name));
+    }
+    Ok(names)
+}
+
+/// Where the file with the compressed volumes lies, and its contents.
+fn unpack(firmware: &[u8]) -> Result<(Range<usize>, Vec<u8>)> {
+    let at = find(firmware, &LZMA_GUID).and_then(|at| at.checked_sub(4 + FILE_HEADER));
+    let at = at.context("it has no compressed volume")?;
+    let file = &firmware[at..];
+    let size = size_at(file, 20).context("it is cut short")?;
+    let packed = file.get(FILE_HEADER + GUIDED_HEADER..size).context("it is cut short")?;
+    ensure!(
+        file[19] == 0 && size_at(file, FILE_HEADER) == Some(size - FILE_HEADER),
+        "its layout is new"
+    );
+    let mut volumes = Vec::new();
+    LzmaReader::new_mem_limit(packed, (MAX_UNPACKED_BYTES >> 10) as u32, None)?
+        .take(MAX_UNPACKED_BYTES)
+        .read_to_end(&mut volumes)?;
+    Ok((at..at + size, volumes))
+}
+
+/// The name of each file in a volume, and where it lies.
+fn files(volume: &[u8]) -> Result<Vec<(Option<String>, Range<usize>)>> {
     let header = volume.get(48..50).context("its volume is cut short")?;
-    let (mut at, mut patched) = (usize::from(u16::from_le_bytes([header[0], header[1]])), false);
+    let (mut at, mut found) = (usize::from(u16::from_le_bytes([header[0], header[1]])), Vec::new());
     while volume.get(at..at + FILE_HEADER).is_some_and(|header| header != [ERASED; FILE_HEADER]) {
-        let size = size_at(volume, at + 20).filter(|size| *size >= FILE_HEADER);
-        let file =
-            size.and_then(|size| volume.get_mut(at..at + size)).context("a driver is damaged")?;
-        at = (at + file.len()).next_multiple_of(8);
-        let (header, body) = file.split_at_mut(FILE_HEADER);
-        let name =
-            sections(body).find(|(kind, _)| *kind == NAME_SECTION).map(|(_, name)| &body[name]);
-        let is = |wanted: &str| name == Some(&wide(&format!("{wanted}\0")));
+        let end = size_at(volume, at + 20).map_or(at, |size| at + size);
+        let body = volume.get(at + FILE_HEADER..end).context("a driver is damaged")?;
+        let name = sections(body).find(|(kind, _)| *kind == NAME_SECTION).map(|(_, name)| {
+            let units = body[name].as_chunks().0.iter().map(|unit| u16::from_le_bytes(*unit));
+            String::from_utf16_lossy(&units.take_while(|unit| *unit != 0).collect::<Vec<_>>())
+        });
+        found.push((name, at..end));
+        at = end.next_multiple_of(8);
+    }
+    Ok(found)
+}
+
+fn restrict_drivers(volume: &mut [u8]) -> Result<()> {
+    let mut patched = false;
+    for (name, place) in files(volume)? {
+        let (header, body) = volume[place].split_at_mut(FILE_HEADER);
+        let is = |wanted: &str| name.as_deref() == Some(wanted);
         if header[18] == APPLICATION || REMOVED_DRIVERS.into_iter().any(is) {
             body.fill(ERASED);
             header[..16].fill(ERASED);
@@ -96,7 +125,7 @@ fn make_unspellable(code: &mut [u8], name: &str) -> Result<()> {
 }
 
 /// The kind of each section, and where its contents lie.
-fn sections(bytes: &[u8]) -> impl Iterator<Item = (u8, std::ops::Range<usize>)> {
+fn sections(bytes: &[u8]) -> impl Iterator<Item = (u8, Range<usize>)> {
     let mut at = 0;
     std::iter::from_fn(move || {
         let end = at + size_at(bytes, at).filter(|size| *size >= 4 && at + size <= bytes.len())?;
@@ -196,6 +225,12 @@ mod tests {
 
         let error = restrict(firmware(&volume("kernel"))).unwrap_err();
         assert_eq!(error.to_string(), "its BdsDxe no longer names `shim`");
+    }
+
+    #[test]
+    fn every_module_is_named() {
+        let names = module_names(&firmware(&volume(CODE))).unwrap();
+        assert_eq!(names, ["Fat", BOOT_MANAGER, "UiApp", "Fatter"]);
     }
 
     #[test]

@@ -11,12 +11,14 @@ use anchorite_text::Hex;
 use anyhow::{Context, Result, ensure};
 
 use super::{
+    kernel::Kernel,
     modules::Modules,
+    pinned,
     verity::{self, Verity},
 };
 use crate::{
     inputs::{Input, Inputs, LIBRARIES},
-    system::{file_name, files_under, only_entry, read, run, sha256_file, write},
+    system::{file_name, files_under, read, run, sha256_file, write},
 };
 
 const CUBLAS: &str = "libcublasLt.so.13";
@@ -63,6 +65,7 @@ impl GpuFiles {
     pub(super) fn assemble(
         &self,
         inputs: &Inputs,
+        kernel: &Kernel,
         modules: &mut Modules,
         work: &Path,
         out: &Path,
@@ -75,7 +78,8 @@ impl GpuFiles {
         for library in &recipe.libraries {
             let name = format!("{library}.so.{version}");
             put(&format!("lib/{name}"), read(driver.file(&name)?)?)?;
-            for link in ["so", "so.1"] {
+            // Each library's soname, under which the others ask for it.
+            for link in ["so", if library == "libnvidia-nvvm" { "so.4" } else { "so.1" }] {
                 symlink(&name, root.join(format!("lib/{library}.{link}")))?;
             }
         }
@@ -97,7 +101,7 @@ impl GpuFiles {
 
         let tools = inputs.tools(&[Input::Compiler, Input::GpuTools])?;
         (inputs.places.progress)(&format!("Compiling NVIDIA's modules {version}"));
-        for module in driver.compile(&tools, &modules.release)? {
+        for module in driver.compile(kernel)? {
             modules.offer(module);
         }
         let names = recipe.modules.iter().map(String::as_str).chain(["nvidia", "nvidia_uvm"]);
@@ -122,12 +126,6 @@ impl GpuFiles {
             verity,
         })
     }
-}
-
-fn pinned(tools: &Path, program: &str) -> Command {
-    let mut command = Command::new(tools.join("usr/bin").join(program));
-    command.env_clear().env("PATH", format!("{}/usr/bin:/usr/bin:/bin", tools.display()));
-    command
 }
 
 struct Driver {
@@ -170,34 +168,22 @@ impl Driver {
     }
 
     /// Only the open modules support confidential mode.
-    fn compile(&self, tools: &Path, release: &str) -> Result<[PathBuf; 2]> {
+    fn compile(&self, kernel: &Kernel) -> Result<[PathBuf; 2]> {
         let source = self.file("kernel-open/Makefile")?.with_file_name("");
-        let source = source.components().as_path();
-        let headers = tools.join("usr/src");
-        let (common, specific) =
-            (only_entry(&headers, "", "-common")?, only_entry(&headers, "", release)?);
-        let jobs = std::thread::available_parallelism()?;
-        let renamed = [(source, "/nvidia"), (tools, "/tools")]
+        let (source, headers) = (source.components().as_path(), kernel.headers());
+        let renamed = [(source, "/nvidia"), (&headers, "/linux")]
             .map(|(from, to)| format!("-ffile-prefix-map={}={to}", from.display()));
-        let tool = |name| format!("{}/usr/bin/x86_64-linux-gnu-{name}", tools.display());
-        run(pinned(tools, "make")
-            .current_dir(source)
-            .args([format!("-j{jobs}"), "modules".into(), format!("KERNEL_UNAME={release}")])
-            .args([
-                format!("SYSSRC={}", common.display()),
-                format!("SYSOUT={}", specific.display()),
-            ])
-            .args([format!("CC={}", tool("gcc-14")), format!("LD={}", tool("ld"))])
-            .arg(format!("OBJDUMP={}", tool("objdump")))
+        let release = kernel.release()?;
+        run(kernel
+            .make(source)?
+            .args(["modules".into(), format!("KERNEL_UNAME={release}")])
+            .args(["SYSSRC", "SYSOUT"].map(|key| format!("{key}={}", headers.display())))
+            .args(["LD=x86_64-linux-gnu-ld", "OBJDUMP=x86_64-linux-gnu-objdump"])
             .arg(format!("KCPPFLAGS={}", renamed.join(" ")))
-            .args(["NV_KERNEL_MODULES=nvidia nvidia-uvm", "CONFIG_DEBUG_INFO_BTF_MODULES="])
+            .arg("NV_KERNEL_MODULES=nvidia nvidia-uvm")
             // A build id would be a hash of debugging data, which names this machine's folders.
             .arg("LDFLAGS_MODULE=--build-id=none --strip-debug")
-            .envs([
-                ("SOURCE_DATE_EPOCH", "0"),
-                ("NV_BUILD_USER", "anchorite"),
-                ("NV_BUILD_HOST", "anchorite"),
-            ]))
+            .envs([("NV_BUILD_USER", "anchorite"), ("NV_BUILD_HOST", "anchorite")]))
         .with_context(|| format!("driver {} does not compile for Linux {release}", self.version))?;
         Ok(["nvidia.ko", "nvidia-uvm.ko"].map(|name| source.join(name)))
     }

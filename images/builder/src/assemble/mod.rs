@@ -4,11 +4,16 @@ mod cpio;
 mod describe;
 mod firmware;
 mod gpu;
+mod kernel;
 mod modules;
 mod program;
+mod tdx_firmware;
 mod verity;
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result};
 
@@ -18,13 +23,14 @@ pub use gpu::GpuFiles;
 use self::{
     cpio::{Archive, Node},
     describe::Description,
+    kernel::Kernel,
     modules::Modules,
     program::Program,
 };
 use crate::{
     CMDLINE, GPU_VOLUME, GPU_WORD, INITRD, KERNEL, SIMULATED_WORD, SNP_FIRMWARE, TDX_FIRMWARE,
     inputs::{Input, Inputs, LIBRARIES, LOADER},
-    system::{make_folder, only_entry, read, write},
+    system::{make_folder, read, write},
 };
 
 /// The program links the first three. NVIDIA's libraries name the others.
@@ -47,35 +53,35 @@ impl Inputs {
 
     fn build_into(&self, flavour: &Flavour, out: &Path) -> Result<()> {
         let (mut shipped, mut tools) =
-            (vec![Input::Firmware, Input::Kernel, Input::Runtime], vec![]);
+            (vec![Input::Firmware, Input::Kernel, Input::Runtime], kernel::TOOLS.to_vec());
         let prebuilt = flavour.program.as_deref().map(Program::prebuilt).transpose()?;
-        if prebuilt.is_none() {
-            tools.push(Input::Compiler);
-        }
         if let Some(gpu) = &flavour.gpu {
             gpu.check(self)?;
             shipped.push(Input::GpuRuntime);
-            tools.extend([Input::Compiler, Input::GpuTools]);
+            tools.push(Input::GpuTools);
         }
         self.fetch(&[&shipped[..], &tools].concat())?;
         let program = prebuilt.map_or_else(|| Program::build(self), Ok)?;
+        let kernel = Kernel::build(self).context("cannot build the kernel")?;
 
         let work = tempfile::tempdir_in(&self.places.cache).context("cannot write in the cache")?;
         let root = work.path().join("debian");
-        self.unpack(&[Input::Firmware, Input::Kernel, Input::Runtime], &root)?;
+        self.unpack(&[Input::Firmware, Input::Runtime], &root)?;
         // Of Debian's builds, only this one refuses a kernel that differs from the measured one.
         let amd_sev = firmware::restrict(read(&root.join("usr/share/ovmf/OVMF.amdsev.fd"))?);
         let amd_sev = amd_sev.context("cannot restrict the AmdSev firmware")?;
         write(&out.join(SNP_FIRMWARE), amd_sev, 0o644)?;
-        for (name, from) in [
-            // Debian's IntelTdx build enforces Secure Boot, and refuses a kernel without shim.
-            (TDX_FIRMWARE, root.join("usr/share/ovmf/OVMF.fd")),
-            (KERNEL, only_entry(&root.join("boot"), "vmlinuz-", "")?),
-        ] {
-            write(&out.join(name), read(&from)?, 0o644)?;
-        }
+        let intel_tdx = tdx_firmware::prepare(
+            read(&root.join("usr/share/ovmf/OVMF.inteltdx.ms.fd"))?,
+            &read(&root.join("usr/share/OVMF/OVMF_VARS_4M.fd"))?,
+        );
+        let intel_tdx = intel_tdx.context("cannot use the IntelTdx firmware")?;
+        write(&out.join(TDX_FIRMWARE), intel_tdx, 0o644)?;
+        write(&out.join(KERNEL), read(&kernel.image())?, 0o644)?;
+        write(&out.join("kernel.config"), read(&kernel.config())?, 0o644)?;
 
-        let (mut initrd, mut modules) = (userland(&root, &program)?, Modules::of_kernel(&root)?);
+        let mut initrd = userland(&root, &program)?;
+        let mut modules = Modules::in_folder(&kernel.modules())?;
         let (mut cmdline, mut wanted) = (self.recipe.cmdline.clone(), self.recipe.modules.clone());
         if flavour.simulated {
             cmdline += &format!(" {SIMULATED_WORD}");
@@ -86,8 +92,9 @@ impl Inputs {
         for (name, bytes) in modules.take(&wanted)? {
             initrd.add(&format!("modules/{name}"), Node::File(bytes));
         }
-        let assemble =
-            |gpu: &GpuFiles| gpu.assemble(self, &mut modules, work.path(), &out.join(GPU_VOLUME));
+        let assemble = |gpu: &GpuFiles| {
+            gpu.assemble(self, &kernel, &mut modules, work.path(), &out.join(GPU_VOLUME))
+        };
         let volume = flavour.gpu.as_ref().map(assemble).transpose()?;
         if let Some(verity) = volume.as_ref().map(|volume| &volume.verity) {
             cmdline += &format!(" {GPU_WORD}{}:{}", verity.root_hash, verity.data_blocks);
@@ -103,13 +110,20 @@ impl Inputs {
             inputs: self,
             shipped: &shipped,
             tools: &tools,
-            kernel_release: &modules.release,
+            kernel: &kernel,
             program: &program,
             volume: volume.as_ref(),
             simulated: flavour.simulated,
         };
         description.write(out)
     }
+}
+
+/// A program from a folder of tools, which finds the others there first.
+fn pinned(tools: &Path, program: &str) -> Command {
+    let mut command = Command::new(tools.join("usr/bin").join(program));
+    command.env_clear().env("PATH", format!("{}/usr/bin:/usr/bin:/bin", tools.display()));
+    command
 }
 
 /// One program and its C library. There is no shell.

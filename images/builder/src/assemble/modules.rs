@@ -3,16 +3,13 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use anyhow::{Context, Result};
 
-use crate::system::{file_name, files_under, only_entry, read, run};
+use crate::system::{file_name, files_under, read};
 
 pub struct Modules {
-    /// The kernel's release, such as `6.12.57+deb13-cloud-amd64`.
-    pub release: String,
     files: BTreeMap<String, PathBuf>,
     /// Those that are built in, or have been taken.
     present: BTreeSet<String>,
@@ -24,13 +21,10 @@ fn module_name(path: &Path) -> Option<String> {
 }
 
 impl Modules {
-    /// `root` holds the unpacked kernel package.
-    pub fn of_kernel(root: &Path) -> Result<Self> {
-        let folder = only_entry(&root.join("usr/lib/modules"), "", "")?;
-        let files = files_under(&folder.join("kernel"))?.into_iter();
+    pub fn in_folder(folder: &Path) -> Result<Self> {
+        let files = files_under(folder)?.into_iter();
         let built_in = String::from_utf8(read(&folder.join("modules.builtin"))?)?;
         Ok(Self {
-            release: file_name(&folder).into(),
             files: files.filter_map(|path| Some((module_name(&path)?, path))).collect(),
             present: built_in.lines().filter_map(|line| module_name(Path::new(line))).collect(),
             taken: Vec::new(),
@@ -57,13 +51,7 @@ impl Modules {
             return Ok(());
         }
         let path = self.files.get(&name);
-        let path = path.with_context(|| format!("Linux {} has no module {name}", self.release))?;
-        let bytes = match path.extension() {
-            Some(end) if end == "xz" => {
-                run(Command::new("xz").args(["--decompress", "--stdout"]).arg(path))?
-            }
-            _ => read(path)?,
-        };
+        let bytes = read(path.with_context(|| format!("the kernel has no module {name}"))?)?;
         // The section .modinfo is a list of key=value strings.
         let depends =
             bytes.split(|&byte| byte == 0).find_map(|text| text.strip_prefix(b"depends="));
@@ -90,9 +78,9 @@ mod tests {
             ("kernel/b/fail-over.ko", "\0depends=\0"),
             ("kernel/b/disk.ko", "\0depends=fail_over\0"),
         ] {
-            write(&root.path().join("usr/lib/modules/6.12").join(name), contents, 0o644).unwrap();
+            write(&root.path().join(name), contents, 0o644).unwrap();
         }
-        let mut modules = Modules::of_kernel(root.path()).unwrap();
+        let mut modules = Modules::in_folder(root.path()).unwrap();
         let mut take = |name| {
             modules
                 .take(&[name])
@@ -100,6 +88,6 @@ mod tests {
         };
         assert_eq!(take("net").unwrap(), ["00-fail_over.ko", "01-net.ko"]);
         assert_eq!(take("disk").unwrap(), ["00-disk.ko"]);
-        assert_eq!(take("tape").unwrap_err().to_string(), "Linux 6.12 has no module tape");
+        assert_eq!(take("tape").unwrap_err().to_string(), "the kernel has no module tape");
     }
 }

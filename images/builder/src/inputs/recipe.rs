@@ -14,8 +14,10 @@ pub enum Input {
     Kernel,
     Runtime,
     Compiler,
+    KernelTools,
     GpuRuntime,
     GpuTools,
+    StockKernel,
     Qemu,
 }
 
