@@ -13,6 +13,8 @@ from pathlib import Path
 PCR_EXTEND = bytes.fromhex("00000182")
 SHA384 = 0x0C
 DIGEST_SIZES = {0x04: 20, 0x0B: 32, SHA384: 48, 0x0D: 64}
+# Debian's kernel has IMA, and ours does not.
+IMA_PCR = 10
 SEPARATOR = hashlib.sha384(bytes(4)).digest()
 
 
@@ -35,7 +37,7 @@ def main() -> None:
         print(*(f"{pcr} {digest.hex()}" for pcr, digest in events), sep="\n")
         return
     for pcr, digest in events:
-        if pcr in (0, 1, 7) or (digest == SEPARATOR and pcr != 2):
+        if pcr in (0, 1, 7, IMA_PCR) or (digest == SEPARATOR and pcr != 2):
             continue
         index = int(pcr >= 8)
         registers[index] = hashlib.sha384(registers[index] + digest).digest()
