@@ -90,10 +90,10 @@ async fn a_tenant_is_served_on_tdxs_board_through_bounce_buffers() {
     assert_eq!(ask(&rig.client(0), &prompt("hello", 2)).await["usage"]["completion_tokens"], 2);
     rig.stop(Signal::TERM).await;
     let console = console(&rig);
-    for line in ["software IO TLB: mapped", "NULL legacy PIC", "1 node, 2 CPUs", "stopped in order"]
-    {
+    for line in ["software IO TLB: area", "NULL legacy PIC", "1 node, 2 CPUs", "stopped in order"] {
         assert!(console.contains(line), "{line}: {console}");
     }
+    assert!(!console.contains("software IO TLB: tearing down"), "{console}");
 }
 
 #[test]
