@@ -75,6 +75,8 @@ pub const RUNNING: &[Allow] = &[
     (SYS_madvise, &[(2, WHOLE, MADV_DONTFORK)]),
     (SYS_fstat, &[]),
     (SYS_fcntl, &[(1, WHOLE, F_SETFD)]),
+    // Each event descriptor that it makes.
+    (SYS_fcntl, &[(1, WHOLE, F_SETFL), (2, !O_ACCMODE, O_NONBLOCK)]),
     // Its timed waits, where the vDSO cannot read the clock.
     (SYS_gettimeofday, &[]),
     (SYS_time, &[]),

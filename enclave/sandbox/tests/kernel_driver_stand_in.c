@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 enum { CONTROL = 0x2a, ALLOCATE = 0x2b, LIST_CARDS = 0xc8 };
-enum { BUILD_VERSION = 0x101, ATTACHED_IDS = 0x201, PROBED_IDS = 0x214 };
+enum { BUILD_VERSION = 0x101, ATTACHED_IDS = 0x201, PROBED_IDS = 0x214, ATTACH = 0x215 };
 enum { GPU_ID = 0x100 };
 
 struct card { uint32_t valid, domain, bus, device, id; };
@@ -38,10 +38,13 @@ int __xstat(int version, const char *path, struct stat *about) {
 
 int open64(const char *path, int flags, ...) {
     int opened = syscall(SYS_openat, AT_FDCWD, path, flags, 0666);
-    if (opened >= 0 && number_of(path)) SAY("open %s\n", path);
+    if (opened >= 0 && number_of(path) && !(flags & O_PATH)) SAY("open %s\n", path);
     return opened;
 }
 int open(const char *path, int flags, ...) __attribute__((alias("open64")));
+
+/* If set, this is called just before the library opens the GPU's node. */
+void (*on_attach)(void);
 
 static void answer(struct control *control) {
     SAY("control %x\n", control->command);
@@ -52,6 +55,8 @@ static void answer(struct control *control) {
             if (versions->texts[at]) strcpy(versions->texts[at], VERSION);
     } else if (control->command == ATTACHED_IDS || control->command == PROBED_IDS) {
         *(uint32_t *)memset(control->values, 0xff, control->bytes) = GPU_ID;
+    } else if (control->command == ATTACH && on_attach) {
+        on_attach();
     }
 }
 

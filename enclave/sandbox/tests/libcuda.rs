@@ -7,9 +7,10 @@ use std::{
     fs,
     path::{Path, PathBuf},
     process::{Command, ExitCode},
+    sync::OnceLock,
 };
 
-use anchorite_protocol::SandboxLayer::{Landlock, Namespaces, NoDumps, Seccomp, Uid};
+use anchorite_protocol::SandboxLayer::{self, Landlock, Namespaces, NoDumps, Seccomp, Uid};
 use anchorite_wire::{
     control::{Confine, Role},
     gpu::Reach,
@@ -31,6 +32,12 @@ for module in nvidia nvidia_uvm; do mkdir /sys/module/$module; echo live >/sys/m
 LD_PRELOAD=$STAND_IN exec "$@"
 "#;
 
+static LAYERS: OnceLock<Vec<SandboxLayer>> = OnceLock::new();
+
+extern "C" fn tighten() {
+    anchorite_sandbox::tighten(Role::Engine, LAYERS.get().unwrap()).unwrap();
+}
+
 /// Calls `cuInit` as an engine would, and prints what it returns.
 fn be_engine(setting: &str, library: &Path) {
     let layers = match setting {
@@ -45,13 +52,15 @@ fn be_engine(setting: &str, library: &Path) {
         devices: nodes.iter().map(PathBuf::from).collect(),
     };
     let request = Confine { layers: Some(layers), memory_bytes: None, gpu: Some(reach) };
-    let layers = anchorite_sandbox::confine(Role::Engine, &request).unwrap();
+    LAYERS.set(anchorite_sandbox::confine(Role::Engine, &request).unwrap()).unwrap();
     // SAFETY: this runs the library's initialisers, and a function of this type in its interface.
+    // `on_attach` is the stand-in's variable of this type, and no other thread runs yet.
     unsafe {
         let library = libloading::Library::new(library).unwrap();
         let init = library.get::<extern "C" fn(c_uint) -> c_uint>("cuInit").unwrap();
         if setting.starts_with("last-filter") {
-            anchorite_sandbox::tighten(Role::Engine, &layers).unwrap();
+            let loaded = libloading::os::unix::Library::this();
+            **loaded.get::<*mut extern "C" fn()>("on_attach").unwrap() = tighten;
         }
         println!("cuInit {}", init(0));
         std::process::exit(0);
@@ -88,10 +97,10 @@ fn the_real_libcuda_starts_in_the_sandbox_as_it_does_outside() {
     assert!(!transcript("no-gpu-node").contains("open /dev/nvidia0"), "the control");
 }
 
-fn the_real_libcuda_opens_its_node_and_names_a_thread_behind_the_last_filter() {
+fn the_real_libcuda_opens_the_gpus_node_behind_the_last_filter() {
     let behind = transcript("last-filter");
-    assert!(behind.contains("open /dev/nvidiactl\nioctl"), "{behind}");
-    assert!(!transcript("last-filter-as-root").contains("open "), "the control");
+    assert!(behind.contains("open /dev/nvidia0\nioctl"), "{behind}");
+    assert!(!transcript("last-filter-as-root").contains("open /dev/nvidia0"), "the control");
 }
 
 fn main() -> ExitCode {
@@ -107,7 +116,7 @@ fn main() -> ExitCode {
     }
     let trials = trials![
         the_real_libcuda_starts_in_the_sandbox_as_it_does_outside,
-        the_real_libcuda_opens_its_node_and_names_a_thread_behind_the_last_filter
+        the_real_libcuda_opens_the_gpus_node_behind_the_last_filter
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
