@@ -58,10 +58,12 @@ wait_for "${balancer_ready[@]}"
 echo "A tenant that an upgrade adds is served by the running replica"
 mapfile -t arguments < <(field sidecar deployment/application '.spec.template.spec.initContainers[0].args[*]' |
     tr ' ' '\n' | move_paths | sed "s/llm.example.com:8443/127.0.0.1:$front/")
-refused error "$ANCHORITE" verify "${arguments[@]}"
+# The endpoint, the key and the policy. The rest are the proxy's own.
+verify=("$ANCHORITE" verify "${arguments[@]:0:3}")
+refused error "${verify[@]}"
 upgrade simulated --set "tenants.new.public_key=$public_key"
 mount_config
-wait_for "$ANCHORITE" verify "${arguments[@]}"
+wait_for "${verify[@]}"
 
 read -ra probe < <(field sidecar deployment/application '.spec.template.spec.initContainers[0].startupProbe.exec.command[*]')
 probe=("$ANCHORITE" "${probe[@]:1}" --listen "127.0.0.1:$proxy")
