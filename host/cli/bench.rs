@@ -3,16 +3,12 @@
 use std::{path::PathBuf, time::Instant};
 
 use anchorite_protocol::{Device, Isolation, Precision};
+use anchorite_tenant::{audit::parse_targets, openai::Server, say, statistics::percentile};
 use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 
-use crate::{
-    audit::parse_targets,
-    demo::stage::{Cast, DEFAULT_MODEL, Hardware, Stage},
-    openai::Server,
-    statistics::percentile,
-};
+use crate::demo::stage::{Cast, DEFAULT_MODEL, Hardware, Stage};
 
 #[derive(clap::Args)]
 pub struct Bench {

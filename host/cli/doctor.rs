@@ -1,6 +1,7 @@
 use std::path::PathBuf;
 
 use anchorite_host::config::{Config, Platform};
+use anchorite_tenant::say;
 use anchorite_vm::{Host, PciAddress, Settings, Status, snp_platform_status};
 use anyhow::Result;
 use serde_json::json;

@@ -1,6 +1,7 @@
 use std::path::PathBuf;
 
 use anchorite_host::config::Config;
+use anchorite_tenant::say;
 use anchorite_vm::PciAddress;
 use anyhow::Result;
 use serde_json::json;

@@ -1,17 +1,15 @@
 use std::path::{Path, PathBuf};
 
+use anchorite_files::{self as files, Readers, one_line};
 use anchorite_host::{
     Booted, Ending, Operator,
-    config::Config,
-    files::{self, Readers},
+    config::{Config, Quotas},
     log::Code,
-    one_line,
 };
-use anchorite_verify::PolicySeed;
+use anchorite_tenant::{connect::SIMULATED_WARNING, say, signals::Stop};
+use anchorite_verify::{PolicySeed, simulator_policy};
 use anyhow::{Context, Result, anyhow};
 use serde_json::json;
-
-use crate::{connect::SIMULATED_WARNING, signals::Stop};
 
 #[derive(clap::Args)]
 pub struct Serve {
@@ -36,6 +34,12 @@ pub fn policy_seed(booted: &Booted) -> Result<PolicySeed> {
         model_digests: vec![booted.model_digest],
         ..PolicySeed::default()
     })
+}
+
+/// A policy that accepts the terms of each tenant in `config`, and that every release reads.
+pub fn policy_for_simulator(seed: &PolicySeed, config: &Config) -> String {
+    let terms = config.tenants.iter().map(|tenant| tenant.entry(&Quotas::default()).terms);
+    simulator_policy(seed, terms.map(|terms| (terms.wipe_delay(), terms.traffic_shaping)))
 }
 
 impl Serve {
@@ -68,7 +72,7 @@ impl Serve {
 
     fn announce(&self, config: &Config, booted: &Booted) -> Result<()> {
         if let Some(path) = &self.write_policy {
-            let policy = crate::policy::for_simulator(&policy_seed(booted)?, config);
+            let policy = policy_for_simulator(&policy_seed(booted)?, config);
             files::replace(path, &policy, Readers::Anyone)?;
         }
         if booted.simulator.is_some() {

@@ -2,11 +2,12 @@ use anchorite_host::{
     admin::{self, Reply, Request},
     board::{Pool, Status, Tier},
 };
+use anchorite_tenant::{say, table};
 use anchorite_wire::status::EngineState;
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 
-use crate::{table, tenant::ConfigFile};
+use crate::tenant::ConfigFile;
 
 #[derive(clap::Args)]
 pub struct ShowStatus {

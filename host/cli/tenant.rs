@@ -2,17 +2,16 @@
 
 use std::path::PathBuf;
 
+use anchorite_files::{note, one_line};
 use anchorite_host::{
     admin::{self, Change, Reply, Request},
     config::{Config, Editor},
-    note, one_line,
 };
 use anchorite_protocol::{Isolation, PublicKey, TenantId, TrafficShaping};
+use anchorite_tenant::{say, table};
 use anchorite_text::Span;
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::json;
-
-use crate::table;
 
 #[derive(clap::Args)]
 pub struct ConfigFile {

@@ -2,8 +2,8 @@
 
 use std::fs;
 
+use anchorite_attester::Attester;
 use anchorite_client::{Call, Client, Error, Options, Policy, TenantKeys, Unverified};
-use anchorite_platform::Attester;
 use anchorite_protocol::{ATTEST_PATH, Claims, Device, Isolation, WeightPlacement};
 use anchorite_verify::{Attestation, Refusal};
 use serde_json::json;

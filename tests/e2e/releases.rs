@@ -6,7 +6,7 @@ mod boot_files;
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use anchorite_image::{Image, PublisherKey, VcpuType};
-use anchorite_platform::{SimulatedCpu, Simulator};
+use anchorite_simulator::{SimulatedCpu, Simulator};
 use anchorite_verify::{SignedRelease, Time};
 use rustix::process::Signal;
 use serde_json::Value;

@@ -39,7 +39,7 @@ bundle() {
         add_programs "$folder" test --release --no-run --package anchorite-cuda --lib
     fi
     cp "$2"/libcu{da.so.1,blasLt.so.13} "$folder/emulator"
-    cc -shared -fPIC attestation/platform/tests/nvml_stand_in.c -o "$folder/emulator/libnvidia-ml.so.1"
+    cc -shared -fPIC enclave/attester/tests/nvml_stand_in.c -o "$folder/emulator/libnvidia-ml.so.1"
     cp tests/gpu/hardware/{run,with_*.py} "$folder"
     add_strace "$folder/strace"
     chmod -R a+rX "$folder"

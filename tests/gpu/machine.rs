@@ -48,7 +48,7 @@ impl Machine<'_> {
             fs::copy(format!("{emulator}/{library}"), rig.path("lib").join(library)).unwrap();
         }
         let compiled = Command::new("cc")
-            .args(["-shared", "-fPIC", "attestation/platform/tests/nvml_stand_in.c", "-o"])
+            .args(["-shared", "-fPIC", "enclave/attester/tests/nvml_stand_in.c", "-o"])
             .arg(rig.path("lib/libnvidia-ml.so.1"))
             .args(self.nvml.split_whitespace().map(|setting| format!("-D{setting}")))
             .arg(format!("-DLOST={:?}", rig.path("lost")))

@@ -3,5 +3,5 @@
 
 tests/run compat install vm reproducible nvidia-modules
 cargo build --release
-python3 benches/soak.py
-fuzz/run 300
+python3 tests/benches/soak.py
+tests/fuzz/run 300

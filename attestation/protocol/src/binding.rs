@@ -1,7 +1,7 @@
 //! Ties a hardware report to one question, one TLS connection and one set of claims.
 
 use anchorite_text::Hex;
-use ring::digest;
+use aws_lc_rs::digest;
 use serde::{Deserialize, Serialize};
 
 /// The TLS exporter label. The context is absent and the length is 32 bytes.

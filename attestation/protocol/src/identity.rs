@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use anchorite_text::Hex;
-use ring::signature::{ED25519, UnparsedPublicKey};
+use aws_lc_rs::signature::{ED25519, UnparsedPublicKey};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{framed, sha256};

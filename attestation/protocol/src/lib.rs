@@ -6,8 +6,11 @@ mod binding;
 mod claims;
 mod claims_v2;
 mod identity;
+#[cfg(feature = "key-files")]
+mod key_file;
 mod keys;
 mod messages;
+pub mod model;
 mod proof;
 pub mod receipt;
 mod token;

@@ -1,14 +1,14 @@
 //! What a cell signs about one request and its reply. `docs/receipts.md` gives the format.
 
 use anchorite_text::Hex;
-use data_encoding::BASE64;
-use ring::{
+use aws_lc_rs::{
     digest,
     rand::SystemRandom,
     signature::{
         ECDSA_P256_SHA256_FIXED, ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, UnparsedPublicKey,
     },
 };
+use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
 
 use crate::{TenantId, framed, random, sha256, usage::Totals};
@@ -150,7 +150,7 @@ impl ReceiptKey {
     /// `None` unless the key is a P-256 one.
     pub fn new(pkcs8: &[u8], certificates: [&[u8]; 2]) -> Option<Self> {
         let algorithm = &ECDSA_P256_SHA256_FIXED_SIGNING;
-        let pair = EcdsaKeyPair::from_pkcs8(algorithm, pkcs8, &SystemRandom::new()).ok()?;
+        let pair = EcdsaKeyPair::from_pkcs8(algorithm, pkcs8).ok()?;
         Some(Self { pair, certificates: certificates.map(|der| BASE64.encode(der)) })
     }
 

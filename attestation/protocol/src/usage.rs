@@ -1,7 +1,7 @@
 //! What a tenant has used, as the supervisor signs it for billing.
 
 use anchorite_text::Hex;
-use ring::signature::{Ed25519KeyPair, KeyPair};
+use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 use serde::{Deserialize, Serialize};
 
 use crate::{Binding, PublicKey, TenantId, framed, random, sha256};

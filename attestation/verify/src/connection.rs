@@ -2,6 +2,10 @@
 
 use std::time::{Duration, SystemTime};
 
+use anchorite_evidence::{
+    attestation::known_version,
+    refusal::{found, listed},
+};
 use anchorite_protocol::{
     Binding, Claims, ClaimsV2, Device, GpuMode, Platform, TenantId, TrafficShaping, WeightPlacement,
 };
@@ -9,11 +13,9 @@ use anchorite_text::{Hex, Span};
 
 use crate::{
     ATTESTATION_VERSION, Appraisal, Attestation, Evidence, Policy, Refusal, Warning,
-    appraisal::{Judge, Scope},
-    evidence::known_version,
+    judge::{Judge, Scope},
     nvidia,
     policy::{Format, ModelDigests, SHORT_WIPE_DELAY},
-    refusal::{found, listed},
 };
 
 /// What the client knows without the appliance's word: who it is, and what it saw of TLS.

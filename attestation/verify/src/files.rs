@@ -2,6 +2,11 @@
 
 use std::{collections::BTreeMap, time::SystemTime};
 
+use anchorite_evidence::{
+    attestation::from_versioned_json,
+    reader::hex,
+    refusal::{found, malformed},
+};
 use anchorite_protocol::Binding;
 use data_encoding::HEXLOWER_PERMISSIVE;
 use serde::{Deserialize, Serialize};
@@ -10,11 +15,8 @@ use serde_json::{Value, json};
 use crate::{
     ATTESTATION_VERSION, AmdCollateral, Appraisal, Attestation, Blob, Collateral, CpuEvidence,
     Evidence, GpuEvidence, IntelCollateral, NvidiaCollateral, Policy, Refusal, SignedJson,
-    appraisal::{Judge, Scope},
-    evidence::from_versioned_json,
+    judge::{Judge, Scope},
     pki,
-    reader::hex,
-    refusal::{found, malformed},
     snp::{Report, Signer},
     tdx::split_reply,
 };

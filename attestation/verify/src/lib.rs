@@ -4,37 +4,28 @@
 //! I/O or reads a clock.
 
 mod appraisal;
-mod collateral;
 mod connection;
-mod evidence;
 mod files;
+mod judge;
 pub mod nvidia;
 pub mod pki;
 mod policy;
-mod reader;
-mod refusal;
 mod release;
 pub mod snp;
 pub mod tdx;
-mod time;
 mod warning;
 
+pub use anchorite_evidence::{
+    ATTESTATION_VERSION, AmdCollateral, AmdRequest, Attestation, Blob, Collateral,
+    CollateralRequest, CpuEvidence, Evidence, Finding, GpuEvidence, IntelCollateral, IntelRequest,
+    MAX_ATTESTATION_BYTES, MAX_COLLATERAL_BYTES, MAX_RELEASE_BYTES, NvidiaCollateral,
+    NvidiaRequest, PckIssuer, Period, Refusal, SignedJson, Time, tdx::TdxMeasurement,
+};
 pub use appraisal::{Appraisal, Check, Verified};
-pub use collateral::{
-    AmdCollateral, AmdRequest, Collateral, CollateralRequest, IntelCollateral, IntelRequest,
-    MAX_COLLATERAL_BYTES, NvidiaCollateral, NvidiaRequest, PckIssuer, SignedJson,
-};
 pub use connection::Expected;
-pub use evidence::{
-    ATTESTATION_VERSION, Attestation, Blob, CpuEvidence, Evidence, GpuEvidence,
-    MAX_ATTESTATION_BYTES,
-};
 pub use files::{Files, MAX_EVIDENCE_FILE_BYTES, check_evidence, save_evidence};
 pub use policy::{
-    Measurement, Policy, PolicySeed, Publisher, TcbStatus, TdxMeasurement, policy_template,
-    simulator_policy,
+    Measurement, Policy, PolicySeed, Publisher, TcbStatus, policy_template, simulator_policy,
 };
-pub use refusal::{Finding, Refusal};
-pub use release::{MAX_RELEASE_BYTES, Release, SignedRelease, TdxImage};
-pub use time::{Period, Time};
+pub use release::{Release, SignedRelease, TdxImage};
 pub use warning::Warning;

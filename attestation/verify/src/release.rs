@@ -3,20 +3,14 @@
 //! The host staples it to the evidence. It needs no binding to the exchange, because it only
 //! vouches for a measurement, which the hardware signs.
 
+use anchorite_evidence::refusal::{found, listed, malformed};
 use anchorite_protocol::framed;
 use anchorite_text::{Hex, TextError, check_version, from_toml};
-use ring::signature::{ED25519, UnparsedPublicKey};
+use aws_lc_rs::signature::{ED25519, UnparsedPublicKey};
 use serde::Deserialize;
 
-use crate::{
-    Measurement, Refusal, Time,
-    appraisal::Judge,
-    policy::date,
-    refusal::{found, listed, malformed},
-};
+use crate::{MAX_RELEASE_BYTES, Measurement, Refusal, Time, judge::Judge, policy::date};
 
-/// No signed release is larger.
-pub const MAX_RELEASE_BYTES: usize = 64 << 10;
 const RELEASE_VERSION: u32 = 1;
 
 /// What a publisher says.

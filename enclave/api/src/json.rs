@@ -54,7 +54,7 @@ impl Budget {
 }
 
 pub fn parse_body(body: &[u8], budget: &mut Budget) -> Result<Value, ApiError> {
-    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let body = anchorite_text::without_bom(body);
     budget.spend(body, "body")?;
     let refuse = |message: String| ApiError::new(400, "invalid_json", message);
     match serde_json::from_slice(body) {

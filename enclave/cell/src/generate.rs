@@ -4,7 +4,7 @@ use std::{collections::VecDeque, rc::Rc, time::Duration};
 
 use anchorite_api::{Action, Exchange, Route};
 use anchorite_protocol::usage::Totals;
-use anchorite_sys::heap_growth;
+use anchorite_wipe::heap_growth;
 use anchorite_wire::engine::Event;
 use bytes::Bytes;
 use tokio::{

@@ -128,7 +128,7 @@ pub fn run(control: Control) -> io::Result<()> {
 async fn scrub(cell: Rc<Cell>) {
     loop {
         cell.stack_used.notified().await;
-        anchorite_sys::scrub_stack();
+        anchorite_wipe::scrub_stack();
     }
 }
 

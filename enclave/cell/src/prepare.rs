@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use anchorite_api::{Action, Context, Exchange, MAX_BODY_BYTES, Route};
 use anchorite_protocol::random;
-use anchorite_sys::heap_growth;
+use anchorite_wipe::heap_growth;
 use anchorite_wire::engine::JobSpec;
 use tokio::task;
 

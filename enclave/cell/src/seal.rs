@@ -3,11 +3,11 @@
 
 use anchorite_protocol::{Hex, TenantId, framed, random};
 use anchorite_wire::{blocks::BlockName, engine::BlockKey};
-use bytes::Bytes;
-use ring::{
+use aws_lc_rs::{
     aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey},
     hkdf::{HKDF_SHA256, Salt},
 };
+use bytes::Bytes;
 
 /// Starts every sealed block. The last byte is the format's version.
 const MAGIC: [u8; 8] = *b"ANCH-KV\x01";

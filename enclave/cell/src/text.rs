@@ -66,7 +66,7 @@ pub async fn aside<T: Send + 'static>(
     }
     let finished = task::spawn_blocking(|| {
         let outcome = in_own_frame(work);
-        anchorite_sys::scrub_stack();
+        anchorite_wipe::scrub_stack();
         outcome
     });
     finished.await.map(|outcome| *outcome).map_err(|_| Failure::internal())

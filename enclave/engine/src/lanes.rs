@@ -131,7 +131,7 @@ impl Lanes<'_> {
             self.backend.wipe(lane.scheduler.used_blocks(), lane.scheduler.shelves.clone())?;
             self.batch = Batch::default();
             drop(lane);
-            anchorite_sys::scrub_stack();
+            anchorite_wipe::scrub_stack();
             if self.outcome.is_ok() {
                 self.outcome = outcome;
             }
@@ -200,7 +200,7 @@ impl Lanes<'_> {
         if residue {
             self.backend.wipe(0..0, 0..0)?;
             self.batch = Batch::default();
-            anchorite_sys::scrub_stack();
+            anchorite_wipe::scrub_stack();
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use anchorite_kernels::sampling::{self, Action};
 use anchorite_wire::engine::{
     BLOCK_TOKENS, BlockKey, Event, Finish, Job, JobId, JobSpec, Owner, Scored,
 };
-use ring::digest::{Context, SHA256};
+use aws_lc_rs::digest::{Context, SHA256};
 
 use crate::blocks::Blocks;
 use crate::sampler::Sampler;

@@ -169,6 +169,6 @@ fn stops(file: &str, json: &[u8], vocab: usize) -> Result<Vec<u32>, LoadError> {
 }
 
 fn read<T: DeserializeOwned>(file: &str, json: &[u8]) -> Result<T, LoadError> {
-    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+    let json = anchorite_text::without_bom(json);
     serde_json::from_slice(json).map_err(|error| LoadError::corrupt(file, error))
 }

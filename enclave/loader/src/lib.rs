@@ -8,16 +8,23 @@ mod tensors;
 #[cfg(feature = "testing")]
 pub mod testing;
 
-use std::io::{self, Read};
-use std::ops::DerefMut;
+use std::{
+    io::{self, Read},
+    ops::DerefMut,
+};
 
 use anchorite_kernels::{Format, layout::Layout};
-use anchorite_protocol::Precision;
-use anchorite_wire::engine::MAX_BLOCK_BYTES;
-use anchorite_wire::model::{DESCRIPTION_FILES, Entry, ModelText};
+use anchorite_protocol::{
+    Precision,
+    model::{DESCRIPTION_FILES, Entry},
+};
+use anchorite_wire::{
+    engine::MAX_BLOCK_BYTES,
+    model::{ModelText, read_entry},
+};
+use tensors::Packer;
 
 pub use error::LoadError;
-use tensors::Packer;
 
 /// The most bytes of each of [`DESCRIPTION_FILES`]. Together they fit in a `ModelText` frame.
 const DESCRIPTION_LIMITS: [u64; 5] = [1 << 20, 1 << 20, 16 << 20, 1 << 20, 64 << 20];
@@ -91,7 +98,7 @@ fn pack<M: DerefMut<Target = [u8]>>(
         for tensor in safetensors::read_header(archive, &entry)? {
             packer.read(archive, &entry.name, &tensor)?;
         }
-        next = Entry::read(archive).map_err(LoadError::Archive)?;
+        next = read_entry(archive).map_err(LoadError::Archive)?;
     }
     packer.finish()?;
     Ok((weights, text))
@@ -102,14 +109,14 @@ type Description = [Option<Vec<u8>>; DESCRIPTION_FILES.len()];
 /// The files that come before the weights, and the entry after them.
 fn read_description(archive: &mut impl Read) -> Result<(Description, Option<Entry>), LoadError> {
     let mut files = Description::default();
-    let mut next = Entry::read(archive).map_err(LoadError::Archive)?;
+    let mut next = read_entry(archive).map_err(LoadError::Archive)?;
     for ((file, name), limit) in files.iter_mut().zip(DESCRIPTION_FILES).zip(DESCRIPTION_LIMITS) {
         if let Some(entry) = next.take_if(|entry| entry.name == name) {
             if entry.bytes > limit {
                 return Err(LoadError::Unsupported(format!("{name} is over {} MiB", limit >> 20)));
             }
             read_exact(archive, name, file.insert(vec![0; entry.bytes as usize]))?;
-            next = Entry::read(archive).map_err(LoadError::Archive)?;
+            next = read_entry(archive).map_err(LoadError::Archive)?;
         }
     }
     Ok((files, next))

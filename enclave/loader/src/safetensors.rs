@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io::Read};
 
-use anchorite_wire::model::Entry;
+use anchorite_protocol::model::Entry;
 use serde::Deserialize;
 
 use crate::{LoadError, read_exact};

@@ -3,17 +3,26 @@
 //! A weight is a function of the seed, its tensor's name and its index, which
 //! `tests/reference/make_expected.py` repeats. No weights need storing to compare the two.
 
-use std::io::{self, Cursor, Read};
-use std::{fs, ops::DerefMut, path::Path};
+use std::{
+    fs,
+    io::{self, Cursor, Read},
+    ops::DerefMut,
+    path::Path,
+};
 
-use anchorite_kernels::panel::{self, PANEL};
-use anchorite_kernels::{Config, Format, layout::Layout};
-use anchorite_wire::model::{DESCRIPTION_FILES, Entry};
+use anchorite_kernels::{
+    Config, Format,
+    layout::Layout,
+    panel::{self, PANEL},
+};
+use anchorite_protocol::model::{DESCRIPTION_FILES, Entry};
 use half::{bf16, f16};
 use serde_json::{Map, Value, json};
 
-use crate::config;
-use crate::tensors::{self, Place};
+use crate::{
+    config,
+    tensors::{self, Place},
+};
 
 /// Names and contents, in the order of an archive.
 pub type Files = Vec<(String, Vec<u8>)>;

@@ -6,9 +6,9 @@ mod loader;
 
 use std::{error::Error, ffi::CString, io, process::ExitCode};
 
-use anchorite_platform::{Attester, Nvml, Simulator};
+use anchorite_attester::{Attester, Nvml};
 use anchorite_supervisor::Inputs;
-use anchorite_sys::WipingAllocator;
+use anchorite_wipe::WipingAllocator;
 use anchorite_wire::{control::Role, host::Launch, socket};
 
 #[global_allocator]
@@ -44,7 +44,7 @@ pub fn run_role() -> Option<ExitCode> {
 
 fn run_confined(role: Role) -> io::Result<()> {
     if matches!(role, Role::Cell | Role::Engine) {
-        anchorite_sys::wipe_freed_memory();
+        anchorite_wipe::wipe_freed_memory();
     }
     let control = anchorite_sandbox::enter(role)?;
     match role {
@@ -81,12 +81,18 @@ fn supervise() -> io::Result<()> {
 }
 
 fn attester(launch: &Launch) -> Result<Attester, Box<dyn Error + Send + Sync>> {
-    let simulator =
-        launch.simulator.as_ref().map(|file| Simulator::from_file(file.as_bytes())).transpose()?;
-    Ok(match (simulator, launch.attest_gpu) {
-        (Some(simulator), false) => Attester::simulated(simulator),
-        (Some(simulator), true) => Attester::simulated_with_gpu(simulator)?,
+    Ok(match (&launch.simulator, launch.attest_gpu) {
         (None, false) => Attester::hardware()?,
         (None, true) => Attester::hardware()?.with_gpu(Nvml::open(&launch.driver.libraries)?)?,
+        #[cfg(feature = "simulator")]
+        (Some(file), attest_gpu) => {
+            let simulator = anchorite_simulator::Simulator::from_file(file.as_bytes())?;
+            match attest_gpu {
+                true => Attester::simulated_with_gpu(simulator)?,
+                false => Attester::simulated(simulator),
+            }
+        }
+        #[cfg(not(feature = "simulator"))]
+        (Some(_), _) => return Err("this program was built without the simulator".into()),
     })
 }

@@ -2,9 +2,9 @@
 
 use std::{cell::RefCell, convert::Infallible, sync::Arc, time::Duration};
 
-use anchorite_platform::{Attester, Error};
+use anchorite_attester::{Attester, Error};
+use anchorite_evidence::{Attestation, MAX_RELEASE_BYTES};
 use anchorite_protocol::{Binding, ClaimsV2, Hex, ModelClaim, NEWEST_CLAIMS_VERSION};
-use anchorite_verify::{Attestation, MAX_RELEASE_BYTES};
 use anchorite_wire::{
     control::Accepts,
     host::{Report, Tenant},
@@ -163,7 +163,7 @@ pub fn claims(appliance: &Appliance, tenant: &Tenant, cell_key: Hex<32>) -> Clai
 
 #[cfg(test)]
 mod tests {
-    use anchorite_platform::{SimulatedCpu, Simulator};
+    use anchorite_simulator::{SimulatedCpu, Simulator};
 
     use super::*;
 

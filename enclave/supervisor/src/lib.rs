@@ -28,7 +28,7 @@ use std::{
     time::Duration,
 };
 
-use anchorite_platform::Attester;
+use anchorite_attester::Attester;
 use anchorite_protocol::{Platform, SandboxLayer, TenantId, usage::MeterKey};
 use anchorite_wire::{
     control::{Role, VaultOrder},

@@ -7,10 +7,9 @@ use std::{
     time::Duration,
 };
 
-use anchorite_protocol::{Device, Hex, Precision};
+use anchorite_protocol::{Device, Hex, Precision, model::ModelHasher};
 use anchorite_wire::{
     control::{Load, Loaded, Role},
-    model::ModelHasher,
     socket::{self, Packet},
 };
 use anyhow::{Context, Result, anyhow};

@@ -5,7 +5,6 @@ mod locked;
 mod memfd;
 mod network;
 mod process;
-mod wipe;
 
 pub use kernel::{DEVICE_MAPPER_BYTES, device_mapper, load_module, reset};
 pub use locked::LockedKey;
@@ -14,4 +13,3 @@ pub use network::{add_default_route, configure_interface};
 pub use process::{
     close_inherited_descriptors, cpu_time, end_with_parent, limit_heap_arenas, unshare_namespaces,
 };
-pub use wipe::{WipingAllocator, heap_growth, scrub_stack, wipe_freed_memory};

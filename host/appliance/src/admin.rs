@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use anchorite_files as files;
 use anchorite_protocol::TenantId;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -26,7 +27,6 @@ use tokio::{
 use crate::{
     board::{Board, Status},
     config::Config,
-    files,
 };
 
 const MAX_REQUEST_BYTES: u64 = 1024;

@@ -8,8 +8,9 @@ use std::{
 };
 
 use anchorite_collateral::Fetcher;
-use anchorite_platform::Simulator;
+use anchorite_models::ModelFiles;
 use anchorite_protocol::{Hex, SandboxLayer, TenantId};
+use anchorite_simulator::Simulator;
 use anchorite_wire::{
     host::{Order, Report, ToGuest},
     link::{Link, Outbox},
@@ -27,7 +28,6 @@ use crate::{
     collateral,
     config::{Config, Platform},
     guest::{Guest, Started},
-    model::ModelFiles,
     store::Store,
     usage::Ledger,
 };

@@ -8,6 +8,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use anchorite_files::usage_log::Record;
 use anchorite_wire::{
     host::{FromGuest, Report, StoreAction, ToGuest},
     link::{Inbox, Outbox},
@@ -26,7 +27,7 @@ use crate::{
     health::Health,
     log::Code,
     store::{Store, TenantStore},
-    usage::{Ledger, Record},
+    usage::Ledger,
 };
 
 const STORE_WAIT: Duration = Duration::from_secs(30);

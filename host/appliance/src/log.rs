@@ -7,10 +7,9 @@ use std::{
     time::SystemTime,
 };
 
+use anchorite_files::note;
 use serde::Deserialize;
 use serde_json::json;
-
-use crate::note;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use anchorite_files::one_line;
 use anchorite_protocol::TenantId;
 use anyhow::{Context, Result};
 use tokio::{
@@ -22,7 +23,7 @@ use crate::{
     board::Board,
     config::Config,
     log::Code,
-    monitor, one_line,
+    monitor,
     usage::Ledger,
     warnings,
 };

@@ -5,13 +5,12 @@ mod tour;
 
 use std::path::PathBuf;
 
-use anchorite_host::note;
+use anchorite_files::note;
 use anchorite_protocol::{Isolation, Precision};
+use anchorite_tenant::{connect::SIMULATED_WARNING, say};
 use anyhow::Result;
 use serde_json::json;
 use stage::{Cast, DEFAULT_MODEL, Hardware, Stage};
-
-use crate::connect::SIMULATED_WARNING;
 
 #[derive(clap::Args)]
 pub struct Demo {

@@ -8,17 +8,17 @@ use std::{
 };
 
 use anchorite_client::{Client, Endpoint, Lease, Options, Policy, Proxy, TenantKeys};
+use anchorite_files::{self as files, Readers, note};
 use anchorite_host::{
     Appliance, Booted,
     config::{Config, GpuConfig, StoreConfig, Weights},
-    files::{self, Readers},
-    note,
 };
 use anchorite_protocol::{Device, Isolation, Precision, TenantId};
+use anchorite_tenant::{connect::load_keys, proxy::follow_key_file, signals::Stop};
 use anchorite_verify::PolicySeed;
 use anyhow::{Context, Result, ensure};
 
-use crate::{connect::load_keys, proxy::follow_key_file, serve::policy_seed, signals::Stop};
+use crate::serve::policy_seed;
 
 const APPLIANCE_PORT: u16 = 8443;
 const FIRST_PROXY_PORT: u16 = 8080;
@@ -155,7 +155,7 @@ impl Cast {
             allow_shared_weights: self.hardware.shared_weights,
             ..policy_seed(&booted)?
         };
-        let policy = crate::policy::for_simulator(&seed, config);
+        let policy = crate::serve::policy_for_simulator(&seed, config);
         if config.on_gpu() {
             note!("{UNATTESTED_GPU}");
         }

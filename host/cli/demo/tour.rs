@@ -4,12 +4,13 @@ use std::time::Instant;
 
 use anchorite_client::{Call, Error, Events, Policy, Unverified};
 use anchorite_protocol::{Hex, random};
+use anchorite_tenant::{chat::print_answer, connect::load_keys, say};
 use anchorite_verify::{Measurement, PolicySeed, policy_template};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
 use super::stage::{Stage, Tenant};
-use crate::{chat::print_answer, connect::load_keys, serve::policy_seed};
+use crate::serve::policy_seed;
 
 const QUESTION: &str = "What is the capital of France, and what is it known for?";
 

@@ -9,7 +9,7 @@ use std::{
 
 use anchorite_text::Hex;
 use anyhow::{Context, Result, ensure};
-use ring::digest::SHA384;
+use aws_lc_rs::digest::SHA384;
 
 use crate::{
     CMDLINE, GPU_WORD, INITRD, KERNEL, SIMULATED_WORD, SNP_FIRMWARE, TDX_FIRMWARE, VcpuType,

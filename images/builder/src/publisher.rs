@@ -4,7 +4,7 @@ use anchorite_protocol::random;
 use anchorite_text::{Hex, TextError, check_version, from_toml};
 use anchorite_verify::{MAX_RELEASE_BYTES, Release};
 use anyhow::{Result, ensure};
-use ring::signature::{Ed25519KeyPair, KeyPair};
+use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 use serde::Deserialize;
 use zeroize::Zeroizing;
 

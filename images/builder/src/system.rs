@@ -8,20 +8,12 @@ use std::{
     process::{Command, Stdio},
 };
 
-use anchorite_text::{Hex, MAX_FILE_BYTES, TextError};
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use ring::digest::{self, Algorithm};
+use anchorite_text::Hex;
+use anyhow::{Context, Result, bail, ensure};
+use aws_lc_rs::digest::{self, Algorithm};
 
 pub fn read(path: &Path) -> Result<Vec<u8>> {
     fs::read(path).with_context(|| format!("cannot read {}", path.display()))
-}
-
-pub fn parse<T>(path: &Path, parser: fn(&[u8]) -> Result<T, TextError>) -> Result<T> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    parser(&bytes).map_err(|error| anyhow!("{}: {error}", path.display()))
 }
 
 /// The mode is set outright, so that the builder's umask shapes nothing.

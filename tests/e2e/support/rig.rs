@@ -11,7 +11,7 @@ use std::{
 use anchorite_client::{
     Attested, Client, Endpoint, Lease, Options, Policy, TenantKeys, Unverified,
 };
-use anchorite_platform::Simulator;
+use anchorite_simulator::Simulator;
 use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;

@@ -5,11 +5,12 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use anchorite_attester::Attester;
 use anchorite_client::{Endpoint, TenantKeys};
-use anchorite_platform::{Attester, simulator::SnpPlan};
 use anchorite_protocol::{
     ATTEST_PATH, AttestRequest, Binding, Claims, EXPORTER_LABEL, Hex, KeyStatus, TenantId, sha256,
 };
+use anchorite_simulator::SnpPlan;
 use anchorite_verify::{
     Attestation, Collateral, Evidence,
     snp::{Generation, Signer},

@@ -2,7 +2,7 @@
 
 use std::{env, path::PathBuf};
 
-use anchorite_platform::{Attester, GpuDriver, Nvml};
+use anchorite_attester::{Attester, GpuDriver, Nvml};
 use anyhow::Result;
 use nvml_wrapper::enum_wrappers::device::Clock;
 use serde_json::{Value, json};
@@ -11,7 +11,7 @@ use crate::{output, report::Finding};
 
 pub struct Card {
     /// It keeps the driver awake between checks.
-    found: anchorite_platform::Card,
+    found: anchorite_attester::Card,
     nvml: nvml_wrapper::Nvml,
     /// The GPU, or its first MIG instance.
     pub target: String,
@@ -45,7 +45,7 @@ impl Card {
     pub fn find() -> Result<Self> {
         let searched = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let folders: Vec<PathBuf> = env::split_paths(&searched).collect();
-        let found = anchorite_platform::Card::find(&folders, "/".as_ref(), None)?;
+        let found = anchorite_attester::Card::find(&folders, "/".as_ref(), None)?;
         let nvml = nvml_wrapper::Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init()?;
         let device = nvml.device_by_uuid(found.uuid.as_str()).ok();
         let device = device.as_ref();

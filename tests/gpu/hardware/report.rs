@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anchorite_host::files::{self, Readers};
+use anchorite_files::{self as files, Readers};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tokio::time::{self, Instant};

@@ -83,7 +83,7 @@ fn versioned<T: DeserializeOwned>(json: &[u8]) -> Result<T, Flaw> {
 
 fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Flaw> {
     // Serde's own messages quote values, and the file may be a reply.
-    serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))
+    serde_json::from_slice(anchorite_text::without_bom(json))
         .map_err(|error| Flaw::Unreadable { line: error.line(), column: error.column() })
 }
 

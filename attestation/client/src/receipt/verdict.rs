@@ -103,10 +103,7 @@ impl Verdict {
 
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // The last line is the verdict on the evidence alone.
-        let evidence = self.appraisal.to_string();
-        let checks = evidence.trim_end().rsplit_once('\n').map_or("", |(checks, _)| checks);
-        writeln!(f, "Evidence:\n{checks}\nReceipt:")?;
+        writeln!(f, "Evidence:\n{}Receipt:", self.appraisal.checklist())?;
         match self.flaws.as_slice() {
             [] => self.write_statement(f)?,
             flaws => flaws.iter().try_for_each(|flaw| writeln!(f, "  FAILED     {flaw}"))?,

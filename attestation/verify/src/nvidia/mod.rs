@@ -1,33 +1,28 @@
 //! NVIDIA Hopper and Blackwell: is the report genuine, and does the GPU run what NVIDIA published?
 
 mod c14n;
-mod fwid;
-mod report;
 mod rim;
 
-pub use fwid::{FWID_EXTENSION, TCB_INFO_EXTENSION};
-pub(crate) use report::VbiosVersion;
-pub use report::{REQUEST, RESPONSE, Report, opaque};
+pub use anchorite_evidence::nvidia::{
+    FWID_EXTENSION, REQUEST, RESPONSE, Report, TCB_INFO_EXTENSION, boot_nonce, nonce_for, opaque,
+};
 pub use rim::{Rim, uri};
 
-use std::time::SystemTime;
-
-use anchorite_protocol::{framed, sha256};
+use anchorite_evidence::{
+    nvidia::{DEVICE_ROOT, Device},
+    refusal::{Refusal, found, listed, malformed},
+};
 use anchorite_text::Hex;
 
 use crate::{
-    Blob, Collateral, GpuEvidence, NvidiaCollateral, NvidiaRequest, Policy,
-    appraisal::{Judge, Scope},
+    Blob, Collateral, GpuEvidence, NvidiaCollateral,
+    judge::Judge,
     pki::{
-        Certificate, Chain, Curve,
+        Certificate, Chain,
         ocsp::{Reply, Status},
     },
-    reader::hex,
-    refusal::{Refusal, found, listed, malformed},
 };
 
-/// SHA-256 of the NVIDIA Device Identity CA.
-const DEVICE_ROOT: &str = "102bf659d5419614c9d8e6aecebc80454eb26b1df6a769ac720b9a690b167b48";
 /// SHA-256 of the NVIDIA CoRIM signing Root CA.
 const RIM_ROOT: &str = "12977b5115acb0381179279fffeb5a8c4d264971ebb32298023a465fa41df5d1";
 
@@ -35,48 +30,6 @@ const RIM_ROOT: &str = "12977b5115acb0381179279fffeb5a8c4d264971ebb32298023a465f
 const NVDEC0_INDEX: u8 = 35;
 const NVDEC0_OFF: &[u8] = &[0x55];
 const MOST_OCSP_REPLIES: usize = 32;
-
-/// The nonce for the GPU's report that goes with a CPU report over `report_data`.
-pub fn nonce_for(report_data: &[u8; 64]) -> Hex<32> {
-    sha256(&framed("anchorite gpu nonce v1", &[report_data]))
-}
-
-/// The nonce for the one report that serves a whole boot. Each boot has a new CA.
-pub fn boot_nonce(boot_ca: Hex<32>) -> Hex<32> {
-    sha256(&framed("anchorite gpu boot nonce v1", &[&boot_ca.0]))
-}
-
-impl GpuEvidence {
-    /// The hash in the claims. It covers what stays the same in all of one boot's reports: the
-    /// key of this device and firmware, and the versions that select the manifests.
-    pub fn identity(&self) -> Result<Hex<32>, Refusal> {
-        let (report, chain) = (Report::parse(&self.report)?, Chain::parse(&self.chain)?);
-        let (driver, vbios) = (report.driver_version()?, report.vbios_version()?);
-        let parts = [chain.leaf().der(), driver.as_bytes(), vbios.as_bytes()];
-        Ok(sha256(&framed("anchorite gpu identity v1", &parts)))
-    }
-
-    /// What to ask of NVIDIA so that this evidence can be verified.
-    pub fn wanted(&self) -> Result<NvidiaRequest, Refusal> {
-        let (report, chain) = (Report::parse(&self.report)?, Chain::parse(&self.chain)?);
-        let (driver_rim_id, vbios_rim_id) = report.rim_ids_of(&chip(&report, &chain))?;
-        Ok(NvidiaRequest { driver_rim_id, vbios_rim_id, chain: self.chain.clone() })
-    }
-
-    /// The checks that need no collateral: a genuine device signed this report over `nonce`.
-    pub fn authenticate(
-        &self,
-        nonce: Hex<32>,
-        simulated_root: Option<Hex<32>>,
-        now: SystemTime,
-    ) -> Result<(), Refusal> {
-        let mut policy = Policy::default();
-        policy.simulated_root = simulated_root;
-        let mut judge = Judge::new(&policy, Scope::Report, now.into());
-        device(&mut judge, self, &[nonce])?;
-        judge.finish().refusals().first().map_or(Ok(()), |&refusal| Err(refusal.clone()))
-    }
-}
 
 impl Judge<'_> {
     /// The report must answer one of `nonces`, if there are any.
@@ -96,8 +49,8 @@ fn verify(
     collateral: &NvidiaCollateral,
     nonces: &[Hex<32>],
 ) -> Result<(), Refusal> {
-    let (report, chain) = device(judge, evidence, nonces)?;
-    let chip = chip(&report, &chain);
+    let device = device(judge, evidence, nonces)?;
+    let (chip, Device { report, chain }) = (device.chip(), device);
     if let Some(minimum) = judge.policy.gpu.min_vbios {
         let (seen, expected) = (report.vbios()?, format!("VBIOS {minimum} or later"));
         judge.require(seen >= minimum, "VBIOS", Refusal::MinimumTcb, expected, seen);
@@ -130,49 +83,24 @@ fn device<'a>(
     judge: &mut Judge,
     evidence: &'a GpuEvidence,
     nonces: &[Hex<32>],
-) -> Result<(Report<'a>, Chain), Refusal> {
+) -> Result<Device<'a>, Refusal> {
     let report = Report::parse(&evidence.report)?;
-    judge.facts.gpu_nonce = Some(report.nonce);
-    let chain = Chain::parse(&evidence.chain)?;
-    judge.root(chain.root(), &[DEVICE_ROOT])?;
-    chain.verify(5, judge.now)?;
-    chain.leaf().signed_data("the GPU report", Curve::P384, report.signed, &report.signature)?;
-    judge.pass(format_args!("GPU report signed by {}", chain.leaf().name()));
-    judge.pass(format_args!("GPU chip: {}", chip(&report, &chain)));
+    let nonce = report.nonce;
+    judge.facts.gpu_nonce = Some(nonce);
+    let device = Device { report, chain: Chain::parse(&evidence.chain)? };
+    judge.root(device.chain.root(), &[DEVICE_ROOT])?;
+    device.verify_signatures(judge.now)?;
+    judge.pass(format_args!("GPU report signed by {}", device.chain.leaf().name()));
+    judge.pass(format_args!("GPU chip: {}", device.chip()));
     match nonces {
-        [] => judge.unchecked(format_args!("no GPU nonce was required; it is {}", report.nonce)),
-        _ => judge.require_one_of("GPU nonce", Refusal::GpuNonce, nonces, report.nonce),
+        [] => judge.unchecked(format_args!("no GPU nonce was required; it is {nonce}")),
+        _ => judge.require_one_of("GPU nonce", Refusal::GpuNonce, nonces, nonce),
     }
-    mode(judge, &report);
-
-    let certified = fwid::certified(chain.leaf())?.map(hex);
-    let reported = report.field(opaque::FWID).map(hex);
-    judge.require(
-        certified.is_some() && certified == reported,
-        "GPU firmware id",
-        Refusal::Fwid,
-        certified.as_deref().unwrap_or("an id in the device's certificate"),
-        reported.as_deref().unwrap_or("a report without one"),
-    );
-    Ok((report, chain))
-}
-
-fn chip(report: &Report, chain: &Chain) -> String {
-    report.chip(chain.leaf().extension(TCB_INFO_EXTENSION).is_some())
-}
-
-/// Protected PCIe leaves the links between GPUs unencrypted. A lone H100 has been seen to report
-/// multi-GPU passthrough, so that passes. Drivers before 580 do not say.
-fn mode(judge: &mut Judge, report: &Report) {
-    let (seen, protects) = match report.field(opaque::MODE) {
-        None => return,
-        Some([0, 0]) => ("multi-GPU passthrough".into(), true),
-        Some([1, 0]) => ("single-GPU passthrough".into(), true),
-        Some([2, 0]) => ("Protected PCIe".into(), false),
-        Some(other) => (format!("the unknown mode {}", hex(other)), false),
-    };
-    let expected = "single-GPU or multi-GPU passthrough";
-    judge.require(protects, "GPU's signed mode", Refusal::GpuMode, expected, seen);
+    if let Some(mode) = device.mode().transpose() {
+        judge.record(mode.map(|mode| format!("GPU's signed mode: {mode}")));
+    }
+    judge.record(device.firmware_id().map(|id| format!("GPU firmware id: {id}")));
+    Ok(device)
 }
 
 fn manifest(

@@ -4,16 +4,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use data_encoding::HEXLOWER_PERMISSIVE;
-use ring::digest;
-use roxmltree::{Document, Node, ParsingOptions};
-
-use super::c14n::canonical;
-use crate::{
-    pki::{Chain, Curve, base64},
+use anchorite_evidence::{
+    pki::{Curve, base64},
     reader::hex,
     refusal::{Refusal, found, malformed},
 };
+use aws_lc_rs::digest;
+use data_encoding::HEXLOWER_PERMISSIVE;
+use roxmltree::{Document, Node, ParsingOptions};
+
+use super::c14n::canonical;
+use crate::pki::Chain;
 
 /// The namespaces and algorithms of a manifest.
 pub mod uri {

@@ -1,13 +1,14 @@
 //! Certificate revocation lists.
 
-use x509_parser::prelude::{CertificateRevocationList, FromDer};
-
-use super::{Certificate, documents, signed::Signed};
-use crate::{
-    Period, Time,
+use anchorite_evidence::{
+    pki::{Signed, documents},
     reader::hex,
     refusal::{Refusal, found, malformed},
 };
+use x509_parser::prelude::{CertificateRevocationList, FromDer};
+
+use super::Certificate;
+use crate::{Period, Time};
 
 const WHAT: &str = "CRL";
 

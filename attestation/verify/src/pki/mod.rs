@@ -1,61 +1,13 @@
-//! Certificates, chains and revocation lists, as the three vendors use them.
-//!
-//! General path builders refuse AMD's certificates, which have serial number 0 and no key
-//! identifiers. Every chain here has a known length and order, and a pinned root.
+//! Certificates, chains and revocation, as the three vendors use them.
 
-mod certificate;
 mod crl;
-pub(crate) mod der;
 pub mod ocsp;
-mod signed;
 pub mod write;
 
-pub use certificate::{Certificate, Chain, SIMULATED_ROOT_NAME};
+use anchorite_evidence::pki::documents;
+pub use anchorite_evidence::pki::{Certificate, Chain, SIMULATED_ROOT_NAME};
 pub use crl::Crl;
-pub(crate) use signed::Curve;
-
 use data_encoding::BASE64;
-
-use crate::{
-    reader::Reader,
-    refusal::{Refusal, malformed},
-};
-
-/// No chain that a vendor issues comes near this.
-const MOST_DOCUMENTS: usize = 8;
-
-/// Splits PEM, or DER documents laid end to end, into DER documents.
-fn documents(what: &'static str, bytes: &[u8]) -> Result<Vec<Vec<u8>>, Refusal> {
-    let mut documents = Vec::new();
-    // Every certificate and CRL is a SEQUENCE with a long length, which no text starts like.
-    if matches!(bytes, [der::SEQUENCE, 0x81..=0x83, ..]) {
-        let mut reader = Reader::new(what, bytes);
-        while !reader.is_empty() && documents.len() <= MOST_DOCUMENTS {
-            documents.push(reader.element()?.whole.to_vec());
-        }
-    } else {
-        let text = String::from_utf8_lossy(bytes);
-        for block in text.split("-----BEGIN ").skip(1).take(MOST_DOCUMENTS + 1) {
-            let body = block.split_once("-----").and_then(|(label, rest)| {
-                let (body, _) =
-                    rest.split_once("-----END ").filter(|(_, end)| end.starts_with(label))?;
-                base64(body)
-            });
-            documents.push(body.ok_or_else(|| malformed(what, "damaged PEM"))?);
-        }
-    }
-    match documents.len() {
-        0 => Err(malformed(what, "neither PEM nor DER")),
-        1..=MOST_DOCUMENTS => Ok(documents),
-        _ => Err(malformed(what, "too many parts")),
-    }
-}
-
-/// Decodes base64 that may be broken into lines.
-pub(crate) fn base64(text: &str) -> Option<Vec<u8>> {
-    let compact: Vec<u8> = text.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect();
-    BASE64.decode(&compact).ok()
-}
 
 /// Writes DER certificates as PEM. Anything else is passed on as text.
 pub fn to_pem(certificates: &[u8]) -> String {

@@ -1,18 +1,20 @@
 //! OCSP requests and stapled replies (RFC 6960).
 
-use ring::digest::{self, Algorithm};
-
-use super::{
-    Certificate,
-    der::{BOOLEAN, ENUMERATED, INTEGER, OCTET_STRING, OID, SEQUENCE},
-    signed::Signed,
-    write::{octets, oid, sequence, tagged},
-};
-use crate::{
-    Period, Time,
+use anchorite_evidence::{
+    pki::{
+        Signed,
+        der::{BOOLEAN, ENUMERATED, INTEGER, OCTET_STRING, OID, SEQUENCE},
+    },
     reader::Reader,
     refusal::{Refusal, found, malformed},
 };
+use aws_lc_rs::digest::{self, Algorithm};
+
+use super::{
+    Certificate,
+    write::{octets, oid, sequence, tagged},
+};
+use crate::{Period, Time};
 
 const WHAT: &str = "OCSP reply";
 const BASIC_RESPONSE: &[u8] = &[0x2b, 6, 1, 5, 5, 7, 0x30, 1, 1];

@@ -5,17 +5,17 @@ mod values;
 
 pub use template::{PolicySeed, policy_template, simulator_policy};
 pub(crate) use values::{Format, MinimumTcb, ModelDigests, Revocation, WipeLimit, date};
-pub use values::{Measurement, Publisher, TcbStatus, TdxMeasurement};
+pub use values::{Measurement, Publisher, TcbStatus};
 
 use std::{collections::BTreeSet, time::Duration};
 
+use anchorite_evidence::nvidia::VbiosVersion;
 use anchorite_protocol::{Isolation, SandboxLayer, TrafficShaping};
 use anchorite_text::{Hex, Span, TextError};
 use serde::Deserialize;
 
 use crate::{
-    Time,
-    nvidia::VbiosVersion,
+    TdxMeasurement, Time,
     snp::{Generation, Signer},
 };
 

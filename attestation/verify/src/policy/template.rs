@@ -2,16 +2,14 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use anchorite_evidence::refusal::printable;
 use anchorite_protocol::{Isolation, TrafficShaping};
 use anchorite_text::{Hex, Span};
 
 use super::{
     Measurement, POLICY_VERSION, Policy, Publisher, SHORT_WIPE_DELAY, TdxMeasurement, TdxPolicy,
 };
-use crate::{
-    refusal::printable,
-    snp::{Generation, Tcb},
-};
+use crate::snp::{self, Generation, Tcb};
 
 /// What a new policy trusts from the start.
 #[derive(Debug, Clone, Default)]
@@ -132,7 +130,7 @@ impl PolicySeed {
 }
 
 fn floor(generation: Generation) -> String {
-    let Tcb { snp, microcode, .. } = generation.usual_cpu().floor().expect("a known CPU");
+    let Tcb { snp, microcode, .. } = snp::floor(snp::usual_cpu(generation)).expect("a known CPU");
     format!("snp = {snp}, microcode = {microcode}")
 }
 

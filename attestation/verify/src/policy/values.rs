@@ -5,29 +5,13 @@ use std::fmt;
 use anchorite_text::{Hex, Span};
 use serde::{Deserialize, Deserializer, de};
 
-use crate::{Time, snp::Tcb};
+use crate::{TdxMeasurement, Time, snp::Tcb};
 
 /// What was booted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Measurement {
     Snp(Hex<48>),
     Tdx(TdxMeasurement),
-}
-
-/// MRTD covers only the firmware, so it is never trusted without the four runtime registers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct TdxMeasurement {
-    pub mrtd: Hex<48>,
-    pub rtmr0: Hex<48>,
-    pub rtmr1: Hex<48>,
-    pub rtmr2: Hex<48>,
-    #[serde(default = "never_extended")]
-    pub rtmr3: Hex<48>,
-}
-
-fn never_extended() -> Hex<48> {
-    Hex([0; 48])
 }
 
 impl Measurement {

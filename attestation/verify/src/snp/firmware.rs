@@ -1,10 +1,11 @@
 //! Is an SEV-SNP machine's firmware recent enough, and safely set up?
 
-use super::{Generation, Report, Tcb};
+use anchorite_evidence::refusal::{Refusal, found};
+
+use super::{Generation, Report, Tcb, floors};
 use crate::{
     Warning,
-    appraisal::{Judge, Scope},
-    refusal::{Refusal, found},
+    judge::{Judge, Scope},
 };
 
 /// Bits of PLATFORM_INFO.
@@ -51,7 +52,7 @@ fn versions(judge: &mut Judge, report: &Report, generation: Generation) -> Resul
         }
         None => judge.unchecked(format_args!("no minimum SNP TCB was required; it is {reported}")),
     }
-    match report.cpu.and_then(|cpu| cpu.floor()) {
+    match report.cpu.and_then(floors::floor) {
         Some(floor) => {
             if let Some((_, seen)) = below(&floor) {
                 judge.warn(Warning::OutdatedTcb { seen, floor });
@@ -65,18 +66,23 @@ fn versions(judge: &mut Judge, report: &Report, generation: Generation) -> Resul
 fn minimum(judge: &Judge, report: &Report, generation: Generation) -> Result<Option<Tcb>, Refusal> {
     let written = judge.policy.snp.min_tcb.get(generation);
     if judge.policy.is_version_1() {
-        let default = (judge.scope == Scope::Connection).then(|| generation.version_1_floor());
+        let default =
+            (judge.scope == Scope::Connection).then(|| floors::version_1_floor(generation));
         return Ok(written.map(|written| written.or(Tcb::default())).or(default));
     }
     let written = written.unwrap_or_default();
-    let known = report.cpu.and_then(|cpu| cpu.microcode_floor(judge.now));
+    let known = report.cpu.and_then(|cpu| floors::microcode_floor(cpu, judge.now));
     let microcode = written.microcode.or(known).ok_or_else(|| {
         Refusal::MinimumTcb(found(
             "a CPU whose microcode floor this release knows, or a `microcode` in `snp.min_tcb`",
             report.cpu.map_or("a report that names no CPU".into(), |cpu| cpu.to_string()),
         ))
     })?;
-    Ok(Some(written.or(Tcb { snp: generation.snp_floor(judge.now), microcode, ..Tcb::default() })))
+    Ok(Some(written.or(Tcb {
+        snp: floors::snp_floor(generation, judge.now),
+        microcode,
+        ..Tcb::default()
+    })))
 }
 
 fn platform_info(judge: &mut Judge, bits: u64) {

@@ -2,18 +2,8 @@
 //!
 //! `docs/attestation.md` says what each number rests on.
 
-use std::fmt;
-
-use super::{Generation, Tcb};
+use super::{Cpuid, Generation, Tcb};
 use crate::Time;
-
-/// A CPU as CPUID names it. Microcode is numbered separately for each.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Cpuid {
-    pub family: u8,
-    pub model: u8,
-    pub stepping: u8,
-}
 
 const MILAN: Cpuid = Cpuid { family: 0x19, model: 0x01, stepping: 1 };
 const MILAN_X: Cpuid = Cpuid { stepping: 2, ..MILAN };
@@ -68,56 +58,35 @@ fn highest<K: PartialEq + 'static>(
     rows.filter(|(named, _)| *named == key).map(|&(_, version)| version).max()
 }
 
-impl Generation {
-    pub(crate) fn snp_floor(self, at: Time) -> u8 {
-        highest(self, at, |bulletin| bulletin.snp).expect("the first bulletin names them all")
-    }
+pub(super) fn snp_floor(generation: Generation, at: Time) -> u8 {
+    highest(generation, at, |bulletin| bulletin.snp).expect("the first bulletin names them all")
+}
 
-    /// What a version 1 policy requires. It never rises, so that such a policy keeps its meaning.
-    pub(crate) fn version_1_floor(self) -> Tcb {
-        let snp = match self {
-            Self::Milan => 24,
-            Self::Genoa => 23,
-            Self::Turin => 4,
-        };
-        Tcb { snp, ..Tcb::default() }
-    }
+pub(super) fn microcode_floor(cpu: Cpuid, at: Time) -> Option<u8> {
+    highest(cpu, at, |bulletin| bulletin.microcode)
+}
 
-    /// The CPU that stands for this generation in examples.
-    pub fn usual_cpu(self) -> Cpuid {
-        match self {
-            Self::Milan => MILAN,
-            Self::Genoa => GENOA,
-            Self::Turin => TURIN,
-        }
+/// What a version 1 policy requires. It never rises, so that such a policy keeps its meaning.
+pub(super) fn version_1_floor(generation: Generation) -> Tcb {
+    let snp = match generation {
+        Generation::Milan => 24,
+        Generation::Genoa => 23,
+        Generation::Turin => 4,
+    };
+    Tcb { snp, ..Tcb::default() }
+}
+
+/// The CPU that stands for a generation in examples.
+pub fn usual_cpu(generation: Generation) -> Cpuid {
+    match generation {
+        Generation::Milan => MILAN,
+        Generation::Genoa => GENOA,
+        Generation::Turin => TURIN,
     }
 }
 
-impl Cpuid {
-    pub fn generation(self) -> Option<Generation> {
-        match (self.family, self.model) {
-            (0x19, 0x00..=0x0f) => Some(Generation::Milan),
-            (0x19, 0x10..=0x1f | 0xa0..=0xaf) => Some(Generation::Genoa),
-            (0x1a, 0x00..=0x11) => Some(Generation::Turin),
-            _ => None,
-        }
-    }
-
-    /// The least TCB that a new policy accepts of this CPU, if this release knows the CPU.
-    pub fn floor(self) -> Option<Tcb> {
-        let (snp, microcode) =
-            (self.generation()?.snp_floor(LATEST), self.microcode_floor(LATEST)?);
-        Some(Tcb { snp, microcode, ..Tcb::default() })
-    }
-
-    pub(crate) fn microcode_floor(self, at: Time) -> Option<u8> {
-        highest(self, at, |bulletin| bulletin.microcode)
-    }
-}
-
-impl fmt::Display for Cpuid {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { family, model, stepping } = self;
-        write!(f, "family {family:#x}, model {model:#x}, stepping {stepping}")
-    }
+/// The least TCB that a new policy accepts of a CPU, if this release knows the CPU.
+pub fn floor(cpu: Cpuid) -> Option<Tcb> {
+    let snp = snp_floor(cpu.generation()?, LATEST);
+    Some(Tcb { snp, microcode: microcode_floor(cpu, LATEST)?, ..Tcb::default() })
 }

@@ -2,17 +2,22 @@
 
 mod firmware;
 mod floors;
-mod report;
 
-pub use floors::Cpuid;
-pub use report::{Generation, REPORT_BYTES, Report, SIGNED_BYTES, Signer, Tcb};
+pub use anchorite_evidence::snp::{
+    Cpuid, Generation, REPORT_BYTES, Report, SIGNED_BYTES, Signer, Tcb,
+};
+pub use floors::{floor, usual_cpu};
+
+use anchorite_evidence::{
+    pki::Curve,
+    reader::{Reader, hex, is_zero},
+    refusal::{Refusal, found},
+};
 
 use crate::{
     AmdCollateral, Measurement,
-    appraisal::{Judge, Scope},
-    pki::{Certificate, Chain, Crl, Curve},
-    reader::{Reader, hex, is_zero},
-    refusal::{Refusal, found},
+    judge::{Judge, Scope},
+    pki::{Certificate, Chain, Crl},
 };
 
 /// SHA-256 of each generation's ARK, in the order of [`Generation::ALL`].

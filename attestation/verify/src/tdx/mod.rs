@@ -1,30 +1,29 @@
 //! Intel TDX: is the quote genuine, is the machine up to date, and is the guest safely configured?
 
-mod event_log;
-mod quote;
 mod reply;
 mod tcb;
 
+pub use anchorite_evidence::tdx::{EventLog, QE_VENDOR, Quote, SGX_EXTENSION};
 pub use reply::split_reply;
-
-pub use event_log::EventLog;
-pub use quote::{QE_VENDOR, Quote, SGX_EXTENSION};
 pub use tcb::Heading;
 
+use anchorite_evidence::{
+    pki::Curve,
+    reader::{hex, is_zero},
+    refusal::{Refusal, found, listed, malformed},
+    tdx::Pck,
+};
 use anchorite_protocol::sha256;
 use anchorite_text::Hex;
 use serde::de::DeserializeOwned;
 
+use self::tcb::{QeIdentity, Standing, TcbInfo};
 use crate::{
     IntelCollateral, Measurement, SignedJson, TcbStatus, TdxMeasurement,
-    appraisal::{Judge, Scope},
-    pki::{Certificate, Chain, Crl, Curve},
+    judge::{Judge, Scope},
+    pki::{Certificate, Chain, Crl},
     policy::TdxPolicy,
-    reader::{hex, is_zero},
-    refusal::{Refusal, found, listed, malformed},
 };
-use quote::Pck;
-use tcb::{QeIdentity, Standing, TcbInfo};
 
 /// SHA-256 of the Intel SGX Root CA.
 const ROOT: &str = "44a0196b2b99f889b8e149e95b807a350e7424964399e885a7cbb8ccfab674d3";

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use anchorite_evidence::{
+    reader::field,
+    refusal::{Refusal, found, listed, malformed},
+    tdx::{Pck, Quote},
+};
 use anchorite_text::Hex;
 use serde::Deserialize;
 
-use super::quote::{Pck, Quote};
-use crate::{
-    Period, TcbStatus, Time,
-    reader::field,
-    refusal::{Refusal, found, listed, malformed},
-};
+use crate::{Period, TcbStatus, Time};
 
 /// What both of Intel's documents start with.
 #[derive(Deserialize)]

@@ -312,7 +312,8 @@ fn manifests_and_requests_for_collateral_agree_with_other_tools() {
             assert_eq!(id, expected[format!("{kind}_rim_id")], "{name}");
             let Some(xml) = files.get(&format!("{kind}-rim.xml")) else { continue };
             let rim = Rim::parse(xml).unwrap();
-            let hash = ring::digest::digest(&ring::digest::SHA384, rim.signed_info.as_bytes());
+            let hash =
+                aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA384, rim.signed_info.as_bytes());
             let known = &expected[format!("{kind}_rim_canonical_signed_info_sha384")];
             assert_eq!(HEXLOWER.encode(hash.as_ref()), *known, "{name}");
             let active: Value = rim.active.keys().copied().collect();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anchorite_platform::simulator::SnpPlan;
+use anchorite_simulator::SnpPlan;
 use anchorite_verify::{
     check_evidence,
     pki::write::integer,

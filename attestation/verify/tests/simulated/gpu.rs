@@ -1,8 +1,6 @@
-use anchorite_platform::{
-    GpuDriver,
-    simulator::{CertificatePlan, GpuPlan, OcspStatus},
-};
+use anchorite_attester::GpuDriver;
 use anchorite_protocol::{Device, GpuClaim, GpuMode, Hex};
+use anchorite_simulator::{CertificatePlan, GpuPlan, OcspStatus};
 use anchorite_verify::{
     Attestation, GpuEvidence, NvidiaCollateral,
     nvidia::{FWID_EXTENSION, nonce_for, opaque},

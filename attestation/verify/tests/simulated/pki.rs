@@ -1,6 +1,6 @@
 //! What a certificate, CRL or OCSP reply may say that limits its own use.
 
-use anchorite_platform::simulator::{CertificatePlan, Extension};
+use anchorite_simulator::{CertificatePlan, Extension};
 use anchorite_verify::pki::write::{oid, sequence};
 
 use crate::scene::{ACCEPTED, Scene};

@@ -2,7 +2,7 @@
 
 use anchorite_protocol::Hex;
 use anchorite_verify::*;
-use ring::signature::{Ed25519KeyPair, KeyPair};
+use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 
 use crate::scene::{ACCEPTED, AMD, INTEL, NOW, Scene, codes, now};
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use anchorite_platform::simulator::SnpPlan;
+use anchorite_simulator::SnpPlan;
 use anchorite_verify::{
     Files, Policy, check_evidence, save_evidence,
     snp::{Generation, Signer},

@@ -5,11 +5,9 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use anchorite_platform::{
-    GpuDriver, SimulatedCpu, Simulator,
-    simulator::{Authority, GpuPlan, SnpPlan, TdxPlan},
-};
+use anchorite_attester::GpuDriver;
 use anchorite_protocol::*;
+use anchorite_simulator::{Authority, GpuPlan, SimulatedCpu, Simulator, SnpPlan, TdxPlan};
 use anchorite_verify::{
     nvidia::{boot_nonce, nonce_for},
     snp::{Generation, Signer},

@@ -1,4 +1,4 @@
-use anchorite_platform::simulator::{AMD, CrlPlan, Extension, SnpPlan};
+use anchorite_simulator::{AMD, CrlPlan, Extension, SnpPlan};
 use anchorite_verify::{
     AmdCollateral, Attestation,
     pki::write::{integer, sequence, tagged},

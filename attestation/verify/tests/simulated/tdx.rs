@@ -1,4 +1,4 @@
-use anchorite_platform::simulator::TdxPlan;
+use anchorite_simulator::TdxPlan;
 use anchorite_verify::{Attestation, IntelCollateral, pki::to_pem, tdx::SGX_EXTENSION};
 use serde_json::Value;
 

@@ -22,7 +22,8 @@ pub fn install(environment: &mut Environment) {
 
 /// Jinja reads every line ending as `\n`. Transformers adds a `generation` block, for training.
 pub fn source(source: &str) -> String {
-    let mut source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let mut source = String::from_utf8_lossy(anchorite_text::without_bom(source.as_bytes()))
+        .replace("\r\n", "\n");
     for open in ["{% ", "{%- "] {
         for (theirs, ours) in [("generation ", "if true "), ("endgeneration ", "endif ")] {
             source = source.replace(&format!("{open}{theirs}"), &format!("{open}{ours}"));

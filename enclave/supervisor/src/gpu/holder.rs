@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, os::fd::OwnedFd, time::Duration};
 
-use anchorite_platform::Target;
+use anchorite_attester::Target;
 use anchorite_wire::{
     control::Role,
     gpu::{Compare, Compared, Hold},

@@ -6,7 +6,7 @@ mod pool;
 
 use std::{convert::Infallible, os::fd::OwnedFd, rc::Rc, sync::Arc, time::Duration};
 
-use anchorite_platform::{Card, Target};
+use anchorite_attester::{Card, Target};
 use anchorite_protocol::{Isolation, SandboxLayer};
 use anchorite_wire::{
     control::Role,
@@ -18,7 +18,6 @@ use anchorite_wire::{
 };
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use holder::Holder;
-pub use pool::Berth;
 use pool::{Pool, Slot};
 use tokio::{task, time};
 
@@ -26,6 +25,8 @@ use crate::{
     child::{Child, GpuPost, Post, Spawner},
     model::Model,
 };
+
+pub use pool::Berth;
 
 /// NVIDIA's limit in confidential mode, where each context needs its own encrypted channels.
 const MAX_CONTEXTS: u16 = 18;

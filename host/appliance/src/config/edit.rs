@@ -5,12 +5,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use anchorite_files as files;
 use anchorite_protocol::{Isolation, PublicKey};
+use anchorite_text::TextError;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, TableLike, Value, value};
 
 use super::{Config, TenantConfig};
-use crate::files;
 
 /// Holds a lock, so that two commands at once cannot lose each other's change.
 pub struct Editor {
@@ -31,8 +32,10 @@ impl Editor {
             .with_context(|| format!("cannot read {}", path.display()))?;
         let config = Config::load(path)?;
         let original = std::fs::read_to_string(path)?;
-        let text = original.trim_start_matches('\u{feff}');
-        let document = text.parse().or_else(|_| text.replace('\u{a0}', " ").parse())?;
+        let document = files::parse(path, |bytes| {
+            let text = String::from_utf8_lossy(anchorite_text::without_bom(bytes));
+            text.parse().map_err(|error: toml_edit::TomlError| TextError::new(error.message()))
+        })?;
         Ok(Self { path: path.into(), original, document, config, _lock: lock })
     }
 

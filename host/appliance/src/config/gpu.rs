@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anchorite_platform::Card;
+use anchorite_attester::Card;
 use anchorite_protocol::{Device, Precision};
 use anchorite_text::Span;
 use anchorite_wire::gpu::{Compute, Driver};

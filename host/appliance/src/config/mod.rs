@@ -13,19 +13,21 @@ use std::{
     time::Duration,
 };
 
+use anchorite_files as files;
 use anchorite_protocol::{Device, Precision, SandboxLayer};
-use anchorite_text::{Span, TextError};
+use anchorite_text::{Span, TextError, parse_address};
 use anchorite_verify::SignedRelease;
 use anchorite_wire::host::{self, HOST_VERSION, MAX_TENANTS, Setup};
 use anyhow::{Context, Result};
+use serde::{Deserialize, Deserializer, de};
+
+use crate::log;
+
 pub use edit::Editor;
 pub use gpu::{GpuConfig, Weights};
 pub use neighbours::Neighbour;
-use serde::{Deserialize, Deserializer, de};
 pub(crate) use tenant::MIN_MEMORY;
 pub use tenant::{Quotas, TenantConfig};
-
-use crate::{files, log};
 
 const CONFIG_VERSION: u32 = 1;
 
@@ -145,11 +147,6 @@ fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::
 }
 
 /// An address to listen on. `localhost` is the only name, so that no lookup is needed.
-pub fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let text = text.trim().to_ascii_lowercase().replace("localhost:", "127.0.0.1:");
-    text.parse().or(Err("expected an address and a port, such as \"127.0.0.1:8443\""))
-}
-
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
         let config = files::parse(path, Self::from_file)?;
@@ -293,5 +290,17 @@ mod tests {
             let error = with_tenant(rest).err().unwrap();
             assert!(error.starts_with(expected), "{error}");
         }
+    }
+
+    #[test]
+    fn no_break_spaces_are_spaces_and_an_empty_file_is_an_error() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let read = |text| {
+            std::fs::write(&file, text)
+                .map(|()| files::parse(file.path(), Config::from_file))
+                .unwrap()
+        };
+        assert_eq!(read("platform\u{a0}= 'simulated'\nmodel =\u{a0}'m'").unwrap().model, "m");
+        assert!(read(" \r\n").err().unwrap().to_string().ends_with("is empty"));
     }
 }

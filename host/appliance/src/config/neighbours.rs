@@ -5,8 +5,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use anchorite_files as files;
+
 use super::{Config, StoreConfig};
-use crate::files;
 
 /// Another config, and what it shares. What both configs name, they share on purpose.
 pub struct Neighbour {

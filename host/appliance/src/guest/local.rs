@@ -2,7 +2,8 @@
 
 use std::{fs::File, net::TcpListener, process::Stdio};
 
-use anchorite_platform::Simulator;
+use anchorite_models::ModelFiles;
+use anchorite_simulator::Simulator;
 use anchorite_wire::{
     host::Launch,
     socket::{self, Packet},
@@ -15,7 +16,7 @@ use tokio::{
 };
 
 use super::{Guest, Started};
-use crate::{config::Config, model::ModelFiles};
+use crate::config::Config;
 
 /// Dropping it kills the supervisor, and so every other process.
 pub struct Supervisor(Child);

@@ -10,15 +10,13 @@ use std::{
     time::Duration,
 };
 
-use anchorite_platform::{SimulatedCpu, Simulator};
+use anchorite_files::{self as files, Readers};
+use anchorite_models::ModelFiles;
+use anchorite_simulator::{SimulatedCpu, Simulator};
 use anyhow::{Result, ensure};
 use tokio::task::JoinHandle;
 
-use crate::{
-    config::{Config, Platform},
-    files::{self, Readers},
-    model::ModelFiles,
-};
+use crate::config::{Config, Platform};
 
 /// Dropping it kills the guest.
 pub enum Guest {

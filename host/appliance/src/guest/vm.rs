@@ -6,7 +6,8 @@ use std::{
     path::Path,
 };
 
-use anchorite_platform::{SimulatedCpu, Simulator};
+use anchorite_models::ModelFiles;
+use anchorite_simulator::{SimulatedCpu, Simulator};
 use anchorite_vm::{Plan, Vm};
 use anchorite_wire::{
     boot::{Boot, Greeting},
@@ -18,10 +19,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::task;
 
 use super::{Guest, Started};
-use crate::{
-    config::{Config, Platform},
-    model::ModelFiles,
-};
+use crate::config::{Config, Platform};
 
 impl Config {
     pub fn vm_plan(&self, image: &Path, listen: SocketAddr) -> Result<Plan> {

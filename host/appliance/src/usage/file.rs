@@ -8,7 +8,9 @@ use std::{
     path::PathBuf,
 };
 
-use crate::{files, log::Code};
+use anchorite_files as files;
+
+use crate::log::Code;
 
 pub struct LogFile {
     path: PathBuf,

@@ -9,10 +9,11 @@ use std::{
     time::Duration,
 };
 
+use anchorite_files::usage_log::{Line, Record};
 use anchorite_protocol::{TenantId, usage::USAGE_VERSION};
 use anyhow::{Context, Result, ensure};
 
-use super::{Line, Record, file::LogFile};
+use super::file::LogFile;
 use crate::{appliance::Ending, log::Code};
 
 /// Records wait in memory while the file cannot be written. Past this, they are printed.

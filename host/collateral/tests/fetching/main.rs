@@ -8,18 +8,15 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
+use anchorite_attester::GpuDriver;
 use anchorite_collateral::{Fetcher, Refresh, Services, nvidia::unwrap_rim};
-use anchorite_platform::{
-    GpuDriver, SimulatedCpu,
-    simulator::{Authority, CrlPlan, GpuPlan, SnpPlan, TdxPlan},
-};
-use anchorite_verify::tdx::split_reply;
+use anchorite_simulator::{Authority, CrlPlan, GpuPlan, SimulatedCpu, SnpPlan, TdxPlan};
 use anchorite_verify::{
     AmdCollateral, CollateralRequest, CpuEvidence, GpuEvidence, Period, SignedJson, Time,
     nvidia::Rim,
     pki::{Chain, ocsp, to_pem},
     snp::{self, Generation, Signer},
-    tdx::Quote,
+    tdx::{Quote, split_reply},
 };
 use data_encoding::{BASE64, HEXUPPER};
 use mock::{HANG_UP, Mock, Reply};

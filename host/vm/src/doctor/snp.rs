@@ -46,7 +46,7 @@ fn refusals(host: &Host, status: &SnpPlatformStatus) -> Vec<(String, &'static st
         stepping: number("stepping"),
     };
     let mut refusals = Vec::new();
-    match cpu.floor() {
+    match anchorite_verify::snp::floor(cpu) {
         Some(floor) => {
             // The committed TCB, which the status omits, lies between these two.
             let tcbs = [

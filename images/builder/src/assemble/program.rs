@@ -49,11 +49,13 @@ impl Program {
         Ok(Self { bytes, origin: None })
     }
 
-    pub fn build(inputs: &Inputs) -> Result<Self> {
+    /// Only a `simulated` image's program has the simulator in it.
+    pub fn build(inputs: &Inputs, simulated: bool) -> Result<Self> {
+        let features = if simulated { "--features=simulator" } else { "--features=" };
         let (source, cache) = (&inputs.places.source, &inputs.places.cache);
         let rust = Rust::find(source, &inputs.recipe.rustc)?;
         // This step alone may use the network, so it keeps the user's environment.
-        let crates = crates(source)?;
+        let crates = crates(source, features)?;
         let tools = inputs.tools(&[Input::Compiler])?;
         // Cargo tells changes by their time, so two source trees cannot share a folder.
         let key = sha256(format!("{source:?} {tools:?}").as_bytes()).to_string();
@@ -94,7 +96,7 @@ impl Program {
         run(Command::new(rust.sysroot.join("bin/cargo"))
             .current_dir(source)
             .args(["build", "--release", "--frozen", "--target", TARGET])
-            .args(["--package", PROGRAM, "--bin", PROGRAM, "--target-dir"])
+            .args(["--package", PROGRAM, "--bin", PROGRAM, features, "--target-dir"])
             .arg(&target)
             .env_clear()
             .env("PATH", "/usr/bin:/bin")
@@ -145,7 +147,7 @@ impl Rust {
 }
 
 /// Downloads the crates that the program is made from, and lists them.
-fn crates(source: &Path) -> Result<Vec<Crate>> {
+fn crates(source: &Path, features: &str) -> Result<Vec<Crate>> {
     #[derive(Deserialize)]
     struct CargoLock {
         package: Vec<Crate>,
@@ -154,7 +156,7 @@ fn crates(source: &Path) -> Result<Vec<Crate>> {
         Command::new("cargo")
             .current_dir(source)
             .args(["tree", "--locked", "--package", PROGRAM, "--target", TARGET, "--color=never"])
-            .args(["--edges=normal,build", "--prefix=none", "--format=|{l}|{p} "]),
+            .args([features, "--edges=normal,build", "--prefix=none", "--format=|{l}|{p} "]),
     )?;
     let locked: CargoLock = toml::from_slice(&read(&source.join("Cargo.lock"))?)?;
     let used = |mut package: Crate| {

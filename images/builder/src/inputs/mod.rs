@@ -14,16 +14,17 @@ use std::{
     process::Command,
 };
 
+use anchorite_files::parse;
 use anchorite_protocol::sha256;
 use anchorite_text::Hex;
 use anyhow::{Context, Result, ensure};
-use ring::digest::SHA1_FOR_LEGACY_USE_ONLY;
+use aws_lc_rs::digest::SHA1_FOR_LEGACY_USE_ONLY;
+
+use crate::system::{hash_file, make_folder, run, sha256_file, write};
 
 pub use lock::{Lock, Pin};
 pub use recipe::{Input, Recipe};
 pub(crate) use tree::{LIBRARIES, LOADER};
-
-use crate::system::{hash_file, make_folder, parse, run, sha256_file, write};
 
 pub const DEFAULT_MIRROR: &str = "http://deb.debian.org";
 pub const DEFAULT_SNAPSHOT: &str = "https://snapshot.debian.org";

@@ -2,7 +2,7 @@
 
 use anchorite_text::Hex;
 use anyhow::{Result, ensure};
-use ring::digest::{Context, SHA384};
+use aws_lc_rs::digest::{Context, SHA384};
 
 use super::firmware::{number, slice};
 use crate::system::finish;

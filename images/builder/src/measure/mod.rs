@@ -10,5 +10,5 @@ use anchorite_text::Hex;
 pub use authenticode::authenticode;
 
 fn sha384(bytes: &[u8]) -> Hex<48> {
-    crate::system::hash(&ring::digest::SHA384, bytes)
+    crate::system::hash(&aws_lc_rs::digest::SHA384, bytes)
 }

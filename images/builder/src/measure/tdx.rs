@@ -4,7 +4,7 @@
 
 use anchorite_text::Hex;
 use anyhow::Result;
-use ring::digest::{Context, SHA384};
+use aws_lc_rs::digest::{Context, SHA384};
 
 use super::{
     firmware::{Firmware, Guid, PAGE, guid, number, pages, slice},

@@ -1,0 +1,130 @@
+//! Hands a parsed TOML document to serde with [`TextError`] as the error type.
+//!
+//! The `toml` crate's own deserializer turns an unknown key into a finished sentence. Through this
+//! one, serde gives us the key and the valid ones as values.
+
+use serde::{
+    Deserializer,
+    de::{DeserializeSeed, Error, IntoDeserializer, MapAccess, SeqAccess, Visitor},
+};
+use toml::{Spanned, de::DeValue};
+
+use crate::{TextError, file::line_at};
+
+/// One key or value.
+pub struct Node<'a> {
+    pub file: &'a [u8],
+    /// Where it starts in the file. The document as a whole has no line to name.
+    pub offset: Option<usize>,
+    pub value: DeValue<'a>,
+}
+
+impl<'a> Node<'a> {
+    fn child<T>(file: &'a [u8], spanned: Spanned<T>, value: fn(T) -> DeValue<'a>) -> Self {
+        Self { file, offset: Some(spanned.span().start), value: value(spanned.into_inner()) }
+    }
+
+    /// Gives an error this node's line, unless a node inside it has given its own.
+    fn read<S: DeserializeSeed<'a>>(self, seed: S) -> Result<S::Value, TextError> {
+        let Self { file, offset, .. } = self;
+        let line = || offset.map(|offset| line_at(file, offset));
+        seed.deserialize(self)
+            .map_err(|error| TextError { line: error.line.or_else(line), ..error })
+    }
+}
+
+impl<'a> Deserializer<'a> for Node<'a> {
+    type Error = TextError;
+
+    fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, TextError> {
+        let child = |spanned| Self::child(self.file, spanned, |value| value);
+        let key = |spanned| Self::child(self.file, spanned, DeValue::String);
+        match self.value {
+            DeValue::String(text) => visitor.visit_str(&text),
+            DeValue::Datetime(date) => visitor.visit_string(date.to_string()),
+            DeValue::Boolean(value) => visitor.visit_bool(value),
+            DeValue::Float(number) => {
+                visitor.visit_f64(number.as_str().parse().map_err(TextError::custom)?)
+            }
+            DeValue::Integer(number) => {
+                let wide = i128::from_str_radix(number.as_str(), number.radix());
+                match wide.map(|wide| (i64::try_from(wide), u64::try_from(wide))) {
+                    Ok((Ok(signed), _)) => visitor.visit_i64(signed),
+                    Ok((_, Ok(unsigned))) => visitor.visit_u64(unsigned),
+                    _ => Err(TextError::new("the number does not fit in 64 bits")),
+                }
+            }
+            DeValue::Array(items) => visitor.visit_seq(Items(items.into_iter().map(child))),
+            DeValue::Table(table) => {
+                let entries = table.into_iter().map(|(name, value)| (key(name), child(value)));
+                visitor.visit_map(Entries { entries, value: None })
+            }
+        }
+    }
+
+    fn deserialize_option<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, TextError> {
+        visitor.visit_some(self)
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'a>>(
+        self,
+        _name: &'static str,
+        visitor: V,
+    ) -> Result<V::Value, TextError> {
+        visitor.visit_newtype_struct(self)
+    }
+
+    fn deserialize_enum<V: Visitor<'a>>(
+        self,
+        _name: &'static str,
+        variants: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, TextError> {
+        match self.value.as_str() {
+            Some(word) => visitor.visit_enum(word.into_deserializer()),
+            None => Err(TextError::new(format!("expected one of: {}", variants.join(", ")))),
+        }
+    }
+
+    serde::forward_to_deserialize_any! {
+        <W: Visitor<'a>>
+        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf unit
+        unit_struct seq tuple tuple_struct map struct identifier ignored_any
+    }
+}
+
+struct Items<I>(I);
+
+impl<'a, I: Iterator<Item = Node<'a>>> SeqAccess<'a> for Items<I> {
+    type Error = TextError;
+
+    fn next_element_seed<S: DeserializeSeed<'a>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, TextError> {
+        self.0.next().map(|item| item.read(seed)).transpose()
+    }
+}
+
+struct Entries<'a, I> {
+    entries: I,
+    /// Of the key that was read last.
+    value: Option<Node<'a>>,
+}
+
+impl<'a, I: Iterator<Item = (Node<'a>, Node<'a>)>> MapAccess<'a> for Entries<'a, I> {
+    type Error = TextError;
+
+    fn next_key_seed<S: DeserializeSeed<'a>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, TextError> {
+        let Some((key, value)) = self.entries.next() else { return Ok(None) };
+        self.value = Some(value);
+        key.read(seed).map(Some)
+    }
+
+    fn next_value_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<S::Value, TextError> {
+        self.value.take().expect("serde asks for a key before its value").read(seed)
+    }
+}

@@ -1,0 +1,58 @@
+#![no_main]
+
+use std::sync::{Arc, LazyLock};
+
+use anchorite_api::{Context, Exchange, Model, Route};
+use anchorite_wire::engine::{Event, Finish, Scored};
+use anchorite_wire::model::ModelText;
+
+macro_rules! data {
+    ($name:literal) => {
+        include_str!(concat!("../../../enclave/api/tests/data/", $name))
+    };
+}
+
+static MODELS: LazyLock<[Arc<Model>; 4]> = LazyLock::new(|| {
+    let (bytes, pieces) = (data!("tokenizer_bytes.json"), data!("tokenizer_pieces.json"));
+    let families = [
+        (bytes, data!("templates/qwen3.jinja")),
+        (bytes, data!("templates/smollm2.jinja")),
+        (bytes, data!("templates/like_llama3.jinja")),
+        (pieces, data!("templates/like_mistral_tools.jinja")),
+    ];
+    families.map(|(tokenizer, template)| {
+        let text = ModelText {
+            tokenizer_json: tokenizer.into(),
+            tokenizer_config_json: br#"{"bos_token": "<s>", "eos_token": "</s>"}"#.into(),
+            chat_template: Some(template.into()),
+            stop_tokens: Vec::new(),
+            context_tokens: 4096,
+            vocab_size: 501,
+            block_bytes: 0,
+            kv_layout: String::new(),
+        };
+        Arc::new(Model::load("m", &text).unwrap())
+    })
+});
+
+// One byte picks the model and the route. The body follows, then 0xff, then the engine's tokens.
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let Some((&pick, bytes)) = bytes.split_first() else { return };
+    let (body, tokens) = bytes.split_at(bytes.iter().take_while(|&&byte| byte != 0xff).count());
+    let route = if pick & 4 == 0 { Route::Chat } else { Route::Completions };
+    let context = Context { id: [0; 16], created: 0, seed: 0 };
+    let mut exchange = match Exchange::begin(&MODELS[usize::from(pick % 4)], route, body, context) {
+        Ok(exchange) => exchange,
+        Err(error) => return assert!(error.status() < 500),
+    };
+    let _ = exchange.first_masks();
+    let _ = exchange.on_event(0, Event::Started { cached_tokens: 0 });
+    for pair in tokens.rchunks_exact(2).rev() {
+        let token = u32::from(pair[0]) | u32::from(pair[1] & 1) << 8;
+        let scored = Scored { token, logprob: Some(-1.0), alternatives: Vec::new() };
+        let event = if pair[1] < 0xf0 { Event::Token(scored) } else { Event::PromptToken(scored) };
+        let _ = exchange.on_event(0, event);
+    }
+    let _ = exchange.on_event(0, Event::Finished(Finish::Length));
+    assert!(exchange.finish().iter().all(|json| json.starts_with('{')));
+});
