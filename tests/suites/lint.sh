@@ -2,6 +2,8 @@
 # rustfmt, clippy, ruff, mypy and shellcheck
 
 cargo fmt --check
+# No `mod` line names these files, so cargo does not find them.
+rustfmt --check --edition 2024 enclave/loader/src/families/*.rs
 cargo clippy --all-targets -- -D warnings
 python_tools
 ruff check .

@@ -10,7 +10,7 @@ use std::{
 
 use anchorite_api::{Context, Exchange, Model, Route};
 use anchorite_engine::{Settings, Unpaced};
-use anchorite_protocol::Precision;
+use anchorite_protocol::{Device, Precision};
 use anchorite_wire::{
     engine::{FromEngine, Job, Owner, ToEngine},
     frame,
@@ -29,7 +29,8 @@ pub type Needles = Vec<(&'static str, Vec<u8>)>;
 pub fn needles(rig: &Rig, request: &Value) -> Needles {
     let mut archive = anchorite_loader::testing::archive_folder(rig.path("tiny")).unwrap();
     let allocate = |bytes| anchorite_sys::WritableMap::new("weights", bytes);
-    let (weights, text) = anchorite_loader::load(&mut archive, Precision::Bf16, allocate).unwrap();
+    let (weights, text) =
+        anchorite_loader::load(&mut archive, Precision::Bf16, Device::Cpu, allocate).unwrap();
     let (model, context) = (
         Arc::new(Model::load("tiny", &text).unwrap()),
         Context { id: [0; 16], created: 0, seed: 0 },

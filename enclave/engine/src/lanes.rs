@@ -1,9 +1,14 @@
 //! The serving loop: one lane for each cell, and one batch for them all.
 
-use std::time::{Duration, Instant};
-use std::{collections::VecDeque, io, sync::mpsc::SyncSender, thread};
+use std::{
+    collections::VecDeque,
+    io,
+    sync::mpsc::SyncSender,
+    thread,
+    time::{Duration, Instant},
+};
 
-use anchorite_kernels::{Backend, Batch, MAX_OUTPUTS};
+use anchorite_model::{Backend, Batch, MAX_OUTPUTS};
 
 use crate::{
     Member, Pace,
@@ -54,7 +59,7 @@ pub fn serve(
     members: impl Iterator<Item = Member> + Send + 'static,
     mut pace: impl Pace,
 ) -> io::Result<()> {
-    let (sender, inbound) = link::channel(backend.config().block_bytes());
+    let (sender, inbound) = link::channel(backend.description().block_bytes());
     let door = sender.clone();
     thread::Builder::new().spawn(move || {
         let mut joins = members.map(Inbound::Join).chain([Inbound::NoMoreJoins]);
@@ -113,7 +118,7 @@ impl Lanes<'_> {
                 self.waiting.pop_front()
         {
             let (each, block_bytes) =
-                (self.backend.blocks() / self.parts, self.backend.config().block_bytes());
+                (self.backend.blocks() / self.parts, self.backend.description().block_bytes());
             let (first, count) = (part * each, each.min(kv_bytes as usize / block_bytes));
             let shelves = (part * MAX_OUTPUTS) as u32..((part + 1) * MAX_OUTPUTS) as u32;
             let blocks = first as u32..(first + count) as u32;

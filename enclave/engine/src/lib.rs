@@ -12,10 +12,10 @@ mod shares;
 
 use std::{io, os::unix::net::UnixStream, time::Duration};
 
-use anchorite_kernels::Backend;
-use anchorite_kernels::cpu::{Cpu, Isa};
+use anchorite_cpu::{Cpu, Isa};
+use anchorite_model::Backend;
 
-const _: () = assert!(anchorite_kernels::BLOCK_TOKENS == anchorite_wire::engine::BLOCK_TOKENS);
+const _: () = assert!(anchorite_model::BLOCK_TOKENS == anchorite_wire::engine::BLOCK_TOKENS);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {

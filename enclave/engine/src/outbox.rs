@@ -2,9 +2,11 @@
 
 use std::io;
 
-use anchorite_kernels::Backend;
-use anchorite_wire::engine::{BlockKey, Event, FromEngine, JobId};
-use anchorite_wire::frame;
+use anchorite_model::Backend;
+use anchorite_wire::{
+    engine::{BlockKey, Event, FromEngine, JobId},
+    frame,
+};
 
 use crate::sequence::{Phase, Sequence};
 
@@ -33,7 +35,10 @@ impl Outbox {
         let (mut ids, mut heads) = (Vec::new(), Vec::new());
         for (block, key) in blocks {
             ids.push(block);
-            heads.push(frame::encode(&FromEngine::Export(key), backend.config().block_bytes())?);
+            heads.push(frame::encode(
+                &FromEngine::Export(key),
+                backend.description().block_bytes(),
+            )?);
         }
         backend.read_blocks(&ids, &mut |index, bytes| {
             self.0.extend_from_slice(&heads[index]);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anchorite_kernels::sampling::{Choice, MAX_BIASES};
+use anchorite_model::sampling::{Choice, MAX_BIASES};
 use anchorite_wire::engine::Sampling;
 
 pub struct Sampler {
@@ -68,8 +68,9 @@ impl Sampler {
 
 #[cfg(test)]
 mod tests {
-    use anchorite_kernels::logits::Candidate;
-    use anchorite_kernels::sampling::{Action, Scratch};
+    use anchorite_cpu::sampling::Scratch;
+    use anchorite_model::sampling::Action;
+    use anchorite_model::sampling::Candidate;
 
     use super::*;
 

@@ -1,13 +1,12 @@
 //! One job's tokens and blocks, and what it asks about logits.
 
-use anchorite_kernels::sampling::{self, Action};
+use anchorite_model::sampling::{self, Action};
 use anchorite_wire::engine::{
     BLOCK_TOKENS, BlockKey, Event, Finish, Job, JobId, JobSpec, Owner, Scored,
 };
 use aws_lc_rs::digest::{Context, SHA256};
 
-use crate::blocks::Blocks;
-use crate::sampler::Sampler;
+use crate::{blocks::Blocks, sampler::Sampler};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use anchorite_kernels::MAX_OUTPUTS;
+use anchorite_model::MAX_OUTPUTS;
 use anchorite_wire::engine::{BLOCK_TOKENS, Owner};
 
 use crate::sequence::Sequence;

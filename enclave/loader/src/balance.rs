@@ -1,21 +1,24 @@
 //! Evens out the columns of a matrix before it is rounded to 4 bits.
 //!
 //! A column of small weights tends to meet large inputs, yet shares its scale with its larger
-//! neighbours. Dividing each column by its size and multiplying the preceding norm's gain by the
+//! neighbours. Dividing each column by its size and multiplying the preceding norm's weight by the
 //! same leaves the model as it was, costs no bits, and removes about a fifth of the error.
 
 use std::collections::BTreeMap;
 
-use anchorite_kernels::layout::{Matrix, Vector};
-use anchorite_kernels::panel::{self, PANEL, Source};
+use anchorite_cpu::panel::{self, Source};
+use anchorite_model::{
+    format::PANEL,
+    layout::{Matrix, Vector},
+};
 
 /// No column grows or shrinks by more, which keeps every scale within f16.
 const MAX_FACTOR: f32 = 8.0;
 
 /// A norm, and how many rows of weights read its output.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Norm {
-    pub gains: Vector,
+pub struct SharedNorm {
+    pub norm_weight: Vector,
     pub rows: usize,
 }
 
@@ -29,12 +32,12 @@ pub struct Part {
 #[derive(Default)]
 pub struct Balancer {
     /// Tensors wait here for the others that share their norm. Files keep those close together.
-    waiting: BTreeMap<Norm, Vec<Part>>,
+    waiting: BTreeMap<SharedNorm, Vec<Part>>,
     factors: Vec<(Vector, Vec<f32>)>,
 }
 
 impl Balancer {
-    pub fn add(&mut self, norm: Norm, part: Part, weights: &mut [u8]) {
+    pub fn add(&mut self, norm: SharedNorm, part: Part, weights: &mut [u8]) {
         let mut parts = self.waiting.remove(&norm).unwrap_or_default();
         parts.push(part);
         if parts.iter().map(|part| part.matrix.rows).sum::<usize>() < norm.rows {
@@ -43,7 +46,7 @@ impl Balancer {
         }
         // The sums below must not depend on the order of the files.
         parts.sort_by_key(|part| part.matrix.panel(0).start);
-        let mut squares = vec![0.0; norm.gains.len];
+        let mut squares = vec![0.0; norm.norm_weight.len];
         parts.iter().for_each(|part| part.each_row(|_, row| panel::add_squares(&mut squares, row)));
         let mean = squares.iter().map(|square| square.sqrt()).sum::<f32>() / squares.len() as f32;
         let factor = |square: f32| {
@@ -57,13 +60,13 @@ impl Balancer {
                 panel::pack_row(part.matrix.format, panel, index % PANEL, row);
             });
         }
-        self.factors.push((norm.gains, factors));
+        self.factors.push((norm.norm_weight, factors));
     }
 
     /// Call once every tensor is in place.
     pub fn finish(self, weights: &mut [u8]) {
-        for (gains, factors) in self.factors {
-            gains.scale(weights, &factors);
+        for (norm_weight, factors) in self.factors {
+            norm_weight.scale(weights, &factors);
         }
     }
 }

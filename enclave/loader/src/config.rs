@@ -1,28 +1,25 @@
-//! Reads `config.json` and `generation_config.json`. A setting that would change the model's
-//! output is either honoured or refused.
+//! Reads what all families have in common in `config.json` and `generation_config.json`.
 
-use std::f32::consts::TAU;
-
-use anchorite_kernels::{Config, Format};
+use anchorite_model::{
+    Attention, AttentionKind, Description, Head, Layer, Mlp, RmsNorm, Rope, RopeScaling,
+    check_layer_count,
+};
 use serde::{Deserialize, de::DeserializeOwned, de::IgnoredAny};
+use serde_json::Value;
 
 use crate::LoadError;
 
+const FILE: &str = "config.json";
 const MAX_STOP_TOKENS: usize = 256;
 
-pub struct Model {
-    pub config: Config,
-    pub frequencies: Vec<f32>,
-    pub stop_tokens: Vec<u32>,
+/// A model's `config.json`.
+pub struct Config<'a> {
+    json: &'a [u8],
+    common: Common,
 }
 
 #[derive(Deserialize)]
-struct Family {
-    model_type: String,
-}
-
-#[derive(Deserialize)]
-struct Settings {
+struct Common {
     num_hidden_layers: usize,
     hidden_size: usize,
     intermediate_size: usize,
@@ -34,26 +31,16 @@ struct Settings {
     rms_norm_eps: Option<f32>,
     hidden_act: Option<String>,
     tie_word_embeddings: Option<bool>,
-    attention_bias: Option<bool>,
-    mlp_bias: Option<bool>,
-    /// Only Mistral reads it. Null is no window, but absent is the family's default.
-    #[serde(default = "mistral_window")]
-    sliding_window: Option<usize>,
-    use_sliding_window: Option<bool>,
     partial_rotary_factor: Option<f32>,
     quantization_config: Option<IgnoredAny>,
     rope_theta: Option<f32>,
-    rope_scaling: Option<Rope>,
+    rope_scaling: Option<RopeSettings>,
     /// Replaces the two fields above from transformers 5 on.
-    rope_parameters: Option<Rope>,
+    rope_parameters: Option<RopeSettings>,
 }
 
-fn mistral_window() -> Option<usize> {
-    Some(4096)
-}
-
-#[derive(Default, Deserialize)]
-struct Rope {
+#[derive(Clone, Default, Deserialize)]
+struct RopeSettings {
     rope_type: Option<String>,
     #[serde(rename = "type")]
     older_type: Option<String>,
@@ -63,6 +50,116 @@ struct Rope {
     low_freq_factor: Option<f32>,
     high_freq_factor: Option<f32>,
     original_max_position_embeddings: Option<f32>,
+}
+
+impl<'a> Config<'a> {
+    /// Read first, so that a model of another family is not reported as a damaged one.
+    pub fn model_type(json: &[u8]) -> Result<String, LoadError> {
+        #[derive(Deserialize)]
+        struct Typed {
+            model_type: String,
+        }
+        Ok(read::<Typed>(FILE, json)?.model_type)
+    }
+
+    pub fn read(json: &'a [u8]) -> Result<Self, LoadError> {
+        Ok(Self { json, common: read(FILE, json)? })
+    }
+
+    /// Reads the settings that are a family's own.
+    pub fn settings<T: DeserializeOwned>(&self) -> Result<T, LoadError> {
+        read(FILE, self.json)
+    }
+
+    /// Refuses the model if this setting is on.
+    pub fn refuse_flag(&self, name: &str) -> Result<(), LoadError> {
+        refuse_if(
+            !matches!(self.settings::<Value>()?[name], Value::Null | Value::Bool(false)),
+            name,
+        )
+    }
+
+    pub fn head_dim(&self) -> Option<usize> {
+        self.common.head_dim
+    }
+
+    /// Llama's architecture at this config's sizes: every layer has causal attention with RoPE and
+    /// without bias, and a dense MLP. A family then changes what it does differently.
+    pub fn decoder(&self) -> Result<Description, LoadError> {
+        let common = &self.common;
+        refuse_if(common.hidden_act.as_ref().is_some_and(|act| act != "silu"), "hidden_act")?;
+        self.refuse_flag("mlp_bias")?;
+        self.refuse_flag("use_sliding_window")?;
+        refuse_if(common.quantization_config.is_some(), "quantization_config")?;
+        check_layer_count(common.num_hidden_layers).map_err(LoadError::Unsupported)?;
+
+        let norm = RmsNorm { epsilon: common.rms_norm_eps.unwrap_or(1e-6) };
+        let rope = Some(self.rope()?);
+        let layer = Layer {
+            attention_norm: norm,
+            attention: Attention {
+                kind: AttentionKind::Causal,
+                rope,
+                qkv_bias: false,
+                qk_norm: None,
+            },
+            mlp_norm: norm,
+            mlp: Mlp::Dense { intermediate: common.intermediate_size },
+        };
+        let (hidden, heads) = (common.hidden_size, common.num_attention_heads);
+        Ok(Description {
+            hidden,
+            vocab: common.vocab_size,
+            context: common.max_position_embeddings,
+            heads,
+            kv_heads: common.num_key_value_heads.unwrap_or(heads),
+            head_dim: common.head_dim.unwrap_or(hidden / heads.max(1)),
+            layers: vec![layer; common.num_hidden_layers],
+            head: Head { norm, tied: common.tie_word_embeddings == Some(true) },
+        })
+    }
+
+    fn rope(&self) -> Result<Rope, LoadError> {
+        let common = &self.common;
+        let rope =
+            common.rope_scaling.clone().or(common.rope_parameters.clone()).unwrap_or_default();
+        let rotated = rope.partial_rotary_factor.or(common.partial_rotary_factor);
+        refuse_if(rotated.is_some_and(|part| part != 1.0), "partial_rotary_factor")?;
+        let required = |setting: Option<f32>| setting.ok_or_else(LoadError::invalid_rope);
+        let scaling = match rope.rope_type.or(rope.older_type).as_deref() {
+            None | Some("default") => RopeScaling::None,
+            Some("linear") => RopeScaling::Linear { factor: required(rope.factor)? },
+            Some("llama3") => RopeScaling::Llama3 {
+                factor: required(rope.factor)?,
+                low_freq_factor: required(rope.low_freq_factor)?,
+                high_freq_factor: required(rope.high_freq_factor)?,
+                original_context: required(rope.original_max_position_embeddings)?,
+            },
+            Some(kind) => {
+                return Err(LoadError::Unsupported(format!("RoPE scaling of type {kind}")));
+            }
+        };
+        Ok(Rope { theta: rope.rope_theta.or(common.rope_theta).unwrap_or(10_000.0), scaling })
+    }
+}
+
+fn refuse_if(is_set: bool, name: &str) -> Result<(), LoadError> {
+    if is_set { Err(LoadError::Unsupported(format!("{FILE} sets {name}"))) } else { Ok(()) }
+}
+
+/// The tokens that end a reply, from both files.
+pub fn stop_tokens(
+    config: &[u8],
+    generation: Option<&[u8]>,
+    vocab: usize,
+) -> Result<Vec<u32>, LoadError> {
+    let mut tokens = stops_in(FILE, config, vocab)?;
+    if let Some(json) = generation {
+        tokens.extend(stops_in("generation_config.json", json, vocab)?);
+    }
+    tokens.sort_unstable();
+    tokens.dedup();
+    Ok(tokens)
 }
 
 #[derive(Deserialize)]
@@ -77,86 +174,7 @@ enum OneOrMany {
     Many(Vec<u32>),
 }
 
-pub fn parse(json: &[u8], generation: Option<&[u8]>, format: Format) -> Result<Model, LoadError> {
-    let family = read::<Family>("config.json", json)?.model_type;
-    if !["llama", "mistral", "qwen2", "qwen3"].contains(&family.as_str()) {
-        return Err(LoadError::Architecture(family));
-    }
-    let settings: Settings = read("config.json", json)?;
-    let rope = settings.rope_scaling.or(settings.rope_parameters).unwrap_or_default();
-    let rotary_share = rope.partial_rotary_factor.or(settings.partial_rotary_factor);
-    for (name, unsupported) in [
-        ("hidden_act", settings.hidden_act.is_some_and(|act| act != "silu")),
-        ("attention_bias", family != "qwen2" && settings.attention_bias == Some(true)),
-        ("mlp_bias", settings.mlp_bias == Some(true)),
-        ("use_sliding_window", settings.use_sliding_window == Some(true)),
-        ("partial_rotary_factor", rotary_share.is_some_and(|share| share != 1.0)),
-        ("quantization_config", settings.quantization_config.is_some()),
-    ] {
-        if unsupported {
-            return Err(LoadError::Unsupported(format!("config.json sets {name}")));
-        }
-    }
-
-    let (hidden, heads) = (settings.hidden_size, settings.num_attention_heads);
-    let context = settings.max_position_embeddings;
-    let usual_head_dim = if family == "qwen3" { 128 } else { hidden / heads.max(1) };
-    let config = Config {
-        format,
-        layers: settings.num_hidden_layers,
-        hidden,
-        intermediate: settings.intermediate_size,
-        heads,
-        kv_heads: settings.num_key_value_heads.unwrap_or(heads),
-        head_dim: settings.head_dim.unwrap_or(usual_head_dim),
-        vocab: settings.vocab_size,
-        context,
-        window: settings.sliding_window.filter(|_| family == "mistral").unwrap_or(context),
-        norm_epsilon: settings.rms_norm_eps.unwrap_or(1e-6),
-        qkv_bias: family == "qwen2",
-        qk_norm: family == "qwen3",
-        tied: settings.tie_word_embeddings == Some(true),
-    };
-    config.check().map_err(LoadError::Unsupported)?;
-
-    let theta = rope.rope_theta.or(settings.rope_theta).unwrap_or(10_000.0);
-    let frequencies = rope.frequencies(theta, config.head_dim)?;
-    let mut stop_tokens = stops("config.json", json, config.vocab)?;
-    if let Some(json) = generation {
-        stop_tokens.extend(stops("generation_config.json", json, config.vocab)?);
-    }
-    stop_tokens.sort_unstable();
-    stop_tokens.dedup();
-    Ok(Model { config, frequencies, stop_tokens })
-}
-
-impl Rope {
-    fn frequencies(&self, theta: f32, head_dim: usize) -> Result<Vec<f32>, LoadError> {
-        let kind = self.rope_type.as_deref().or(self.older_type.as_deref()).unwrap_or("default");
-        let scaled = |pair: usize| {
-            let frequency = 1.0 / theta.powf(2.0 * pair as f32 / head_dim as f32);
-            let scaled = match kind {
-                "default" => Some(frequency),
-                "linear" => self.factor.map(|factor| frequency / factor),
-                "llama3" => self.llama3(frequency),
-                _ => return Err(LoadError::Unsupported(format!("RoPE scaling of type {kind}"))),
-            };
-            let valid = scaled.filter(|scaled| *scaled > 0.0 && *scaled <= 1.0);
-            valid.ok_or_else(|| LoadError::corrupt("config.json", "its RoPE settings are invalid"))
-        };
-        (0..head_dim / 2).map(scaled).collect()
-    }
-
-    /// Slows the slow dimensions by `factor`, leaves the fast ones, and blends those between.
-    fn llama3(&self, frequency: f32) -> Option<f32> {
-        let (low, high) = (self.low_freq_factor?, self.high_freq_factor?);
-        let turns = self.original_max_position_embeddings? * frequency / TAU;
-        let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
-        Some((1.0 - kept) * frequency / self.factor? + kept * frequency)
-    }
-}
-
-fn stops(file: &str, json: &[u8], vocab: usize) -> Result<Vec<u32>, LoadError> {
+fn stops_in(file: &str, json: &[u8], vocab: usize) -> Result<Vec<u32>, LoadError> {
     let tokens = match read::<Stops>(file, json)?.eos_token_id {
         None => Vec::new(),
         Some(OneOrMany::One(token)) => vec![token],

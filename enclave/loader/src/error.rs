@@ -10,8 +10,8 @@ pub enum LoadError {
     MissingFile(&'static str),
     #[error("{} is corrupt: {}", line(file), line(cause))]
     Corrupt { file: String, cause: String },
-    #[error("unsupported architecture {}: use Llama, Mistral, Qwen2 or Qwen3", line(.0))]
-    Architecture(String),
+    #[error("unsupported architecture {}: use {known}", line(model_type))]
+    Architecture { model_type: String, known: String },
     #[error("unsupported model: {}", line(.0))]
     Unsupported(String),
     #[error("the precision {0} runs only on the CPU: use bf16 with CUDA")]
@@ -25,6 +25,10 @@ pub enum LoadError {
 }
 
 impl LoadError {
+    pub(crate) fn invalid_rope() -> Self {
+        Self::corrupt("config.json", "its RoPE settings are invalid")
+    }
+
     pub(crate) fn corrupt(file: &str, cause: impl Display) -> Self {
         Self::Corrupt { file: file.into(), cause: cause.to_string() }
     }

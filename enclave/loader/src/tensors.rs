@@ -2,17 +2,24 @@
 
 use std::{collections::BTreeMap, io::Read};
 
-use anchorite_kernels::Format;
-use anchorite_kernels::layout::{Layout, Matrix, Vector};
-use anchorite_kernels::panel::{self, PANEL, Source};
+use anchorite_cpu::panel::{self, Source};
+use anchorite_model::{
+    Description, NumberFormat,
+    format::PANEL,
+    layout::{AttentionWeights, DenseMlp, LayerWeights, Layout, Matrix, MlpWeights, Vector},
+};
 
-use crate::balance::{Balancer, Norm, Part};
-use crate::{LoadError, read_exact, safetensors::Tensor};
+use crate::{
+    LoadError,
+    balance::{Balancer, Part, SharedNorm},
+    read_exact,
+    safetensors::Tensor,
+};
 
 pub enum Place {
     Vector(Vector),
     /// With the norm before it, if its columns are to be balanced.
-    Matrix(Matrix, Option<Norm>),
+    Matrix(Matrix, Option<SharedNorm>),
 }
 
 impl Place {
@@ -26,49 +33,68 @@ impl Place {
 
 /// Every tensor that the model must have, by its name in transformers.
 pub fn places(layout: &Layout) -> BTreeMap<String, Place> {
-    let (config, inner) = (&layout.config, layout.config.intermediate);
-    let normed = |gains, whole: Matrix, start, rows| {
-        let norm = (whole.format == Format::Q4).then_some(Norm { gains, rows: whole.rows });
-        Place::Matrix(whole.part(start, rows), norm)
-    };
     let mut places = BTreeMap::from([
         ("model.embed_tokens.weight".into(), Place::Matrix(layout.embedding, None)),
-        ("model.norm.weight".into(), Place::Vector(layout.final_norm)),
+        ("model.norm.weight".into(), Place::Vector(layout.final_norm.weight)),
     ]);
-    if !config.tied {
+    if !layout.description.head.tied {
         places.insert("lm_head.weight".into(), Place::Matrix(layout.output, None));
     }
     for (index, layer) in layout.layers.iter().enumerate() {
-        let mut add =
-            |name: &str, place| places.insert(format!("model.layers.{index}.{name}"), place);
-        add("input_layernorm.weight", Place::Vector(layer.attention_norm));
-        let mut start = 0;
-        for (name, rows) in
-            [("q", config.query_width()), ("k", config.kv_width()), ("v", config.kv_width())]
-        {
-            add(
-                &format!("self_attn.{name}_proj.weight"),
-                normed(layer.attention_norm, layer.qkv, start, rows),
-            );
-            if config.qkv_bias {
-                add(
-                    &format!("self_attn.{name}_proj.bias"),
-                    Place::Vector(layer.qkv_bias.part(start, rows)),
-                );
+        let mut add = |name: &str, place| {
+            places.insert(format!("model.layers.{index}.{name}"), place);
+        };
+        add("input_layernorm.weight", Place::Vector(layer.attention_norm.weight));
+        attention_places(&layout.description, layer, &mut add);
+        add("post_attention_layernorm.weight", Place::Vector(layer.mlp_norm.weight));
+        match &layer.mlp {
+            MlpWeights::Dense(mlp) => mlp_places("mlp", mlp, Some(layer.mlp_norm.weight), &mut add),
+            MlpWeights::Experts(mixture) => {
+                add("mlp.gate.weight", Place::Matrix(mixture.router, None));
+                // The router and all experts read one norm, so none can rescale it for itself.
+                for (index, expert) in mixture.experts.iter().enumerate() {
+                    mlp_places(&format!("mlp.experts.{index}"), expert, None, &mut add);
+                }
             }
-            start += rows;
         }
-        if config.qk_norm {
-            add("self_attn.q_norm.weight", Place::Vector(layer.query_norm));
-            add("self_attn.k_norm.weight", Place::Vector(layer.key_norm));
-        }
-        add("self_attn.o_proj.weight", Place::Matrix(layer.attention_out, None));
-        add("post_attention_layernorm.weight", Place::Vector(layer.mlp_norm));
-        add("mlp.gate_proj.weight", normed(layer.mlp_norm, layer.gate_up, 0, inner));
-        add("mlp.up_proj.weight", normed(layer.mlp_norm, layer.gate_up, inner, inner));
-        add("mlp.down_proj.weight", Place::Matrix(layer.down, None));
     }
     places
+}
+
+fn attention_places(model: &Description, layer: &LayerWeights, add: &mut impl FnMut(&str, Place)) {
+    let AttentionWeights { qkv, qkv_bias, qk_norms, out, .. } = layer.attention;
+    let mut start = 0;
+    for (name, rows) in
+        [("q", model.query_width()), ("k", model.kv_width()), ("v", model.kv_width())]
+    {
+        let weight = part(qkv, start, rows, Some(layer.attention_norm.weight));
+        add(&format!("self_attn.{name}_proj.weight"), weight);
+        if qkv_bias.len > 0 {
+            add(&format!("self_attn.{name}_proj.bias"), Place::Vector(qkv_bias.part(start, rows)));
+        }
+        start += rows;
+    }
+    if let Some([query, key]) = qk_norms {
+        add("self_attn.q_norm.weight", Place::Vector(query.weight));
+        add("self_attn.k_norm.weight", Place::Vector(key.weight));
+    }
+    add("self_attn.o_proj.weight", Place::Matrix(out, None));
+}
+
+fn mlp_places(name: &str, mlp: &DenseMlp, norm: Option<Vector>, add: &mut impl FnMut(&str, Place)) {
+    let rows = mlp.down.columns;
+    add(&format!("{name}.gate_proj.weight"), part(mlp.gate_up, 0, rows, norm));
+    add(&format!("{name}.up_proj.weight"), part(mlp.gate_up, rows, rows, norm));
+    add(&format!("{name}.down_proj.weight"), Place::Matrix(mlp.down, None));
+}
+
+/// Some rows of a fused matrix. At 4 bits its columns are balanced against the `norm` before it.
+fn part(whole: Matrix, start: usize, rows: usize, norm: Option<Vector>) -> Place {
+    let norm = norm.filter(|_| whole.format.number == NumberFormat::Q4);
+    Place::Matrix(
+        whole.part(start, rows),
+        norm.map(|norm_weight| SharedNorm { norm_weight, rows: whole.rows }),
+    )
 }
 
 pub struct Packer<'a> {
@@ -79,9 +105,8 @@ pub struct Packer<'a> {
 }
 
 impl<'a> Packer<'a> {
-    pub fn new(layout: &Layout, frequencies: &[f32], weights: &'a mut [u8]) -> Self {
+    pub fn new(layout: &Layout, weights: &'a mut [u8]) -> Self {
         layout.write_header(weights);
-        layout.frequencies.write(weights, frequencies);
         let places = places(layout).into_iter().map(|(name, place)| (name, Some(place))).collect();
         Self { weights, places, balancer: Balancer::default() }
     }

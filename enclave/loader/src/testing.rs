@@ -10,17 +10,17 @@ use std::{
     path::Path,
 };
 
-use anchorite_kernels::{
-    Config, Format,
-    layout::Layout,
-    panel::{self, PANEL},
+use anchorite_cpu::panel;
+use anchorite_model::{
+    Attention, AttentionKind, Description, Experts, Format, Head, Layer, Mlp, RmsNorm, Rope,
+    RopeScaling, format::PANEL, layout::Layout,
 };
 use anchorite_protocol::model::{DESCRIPTION_FILES, Entry};
 use half::{bf16, f16};
 use serde_json::{Map, Value, json};
 
 use crate::{
-    config,
+    family,
     tensors::{self, Place},
 };
 
@@ -53,8 +53,9 @@ pub fn tiny_config() -> Value {
 /// The files of a model with this `config.json`, which must be valid.
 pub fn random_model(config: &Value, seed: u64, dtype: &str, shards: usize) -> Files {
     let config = config.to_string().into_bytes();
-    let model = config::parse(&config, None, Format::Bf16).expect("a valid config");
-    let places = tensors::places(&Layout::new(model.config).expect("a valid config"));
+    let model = family::describe(&config).expect("a valid config");
+    let places =
+        tensors::places(&Layout::new(model, Format::BF16_ROW_MAJOR).expect("a valid config"));
     let tokenizer_config =
         json!({"chat_template": CHATML, "bos_token": "<|im_start|>", "eos_token": "<|im_end|>"});
     let mut files = vec![
@@ -88,20 +89,95 @@ pub fn random_model(config: &Value, seed: u64, dtype: &str, shards: usize) -> Fi
     files
 }
 
+/// A model whose layers are all alike, in a form that a test can vary one field of.
+#[derive(Debug, Clone, Copy)]
+pub struct Uniform {
+    pub format: Format,
+    pub layers: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub vocab: usize,
+    pub context: usize,
+    pub window: usize,
+    pub norm_epsilon: f32,
+    pub qkv_bias: bool,
+    pub qk_norm: bool,
+    pub tied: bool,
+}
+
+impl Uniform {
+    pub fn describe(&self) -> Description {
+        let Self { hidden, vocab, context, heads, kv_heads, head_dim, tied, .. } = *self;
+        let norm = RmsNorm { epsilon: self.norm_epsilon };
+        let attention = Attention {
+            kind: AttentionKind::Sliding { window: self.window },
+            rope: Some(Rope { theta: 1e4, scaling: RopeScaling::None }),
+            qkv_bias: self.qkv_bias,
+            qk_norm: self.qk_norm.then_some(norm),
+        };
+        let mlp = Mlp::Dense { intermediate: self.intermediate };
+        let layers =
+            vec![Layer { attention_norm: norm, attention, mlp_norm: norm, mlp }; self.layers];
+        Description {
+            hidden,
+            vocab,
+            context,
+            heads,
+            kv_heads,
+            head_dim,
+            layers,
+            head: Head { norm, tied },
+        }
+    }
+
+    pub fn query_width(&self) -> usize {
+        self.describe().query_width()
+    }
+
+    pub fn qkv_width(&self) -> usize {
+        self.describe().qkv_width()
+    }
+
+    pub fn group(&self) -> usize {
+        self.describe().group()
+    }
+
+    pub fn block_bytes(&self) -> usize {
+        self.describe().block_bytes()
+    }
+}
+
+/// The tiny model, with four layers that differ in every way that a description allows.
+pub fn varied_layers() -> Description {
+    let mut model = family::describe(tiny_config().to_string().as_bytes()).expect("a valid config");
+    let [mut local, mut global, mut experts] = [model.layers[0]; 3];
+    local.attention.kind = AttentionKind::Sliding { window: 9 };
+    local.attention.rope = Some(Rope { theta: 50.0, scaling: RopeScaling::Linear { factor: 2.0 } });
+    local.attention.qk_norm = Some(RmsNorm { epsilon: 0.5 });
+    local.mlp = Mlp::Dense { intermediate: 160 };
+    global.attention.rope = None;
+    global.attention.qkv_bias = true;
+    global.mlp_norm.epsilon = 0.25;
+    experts.mlp = Mlp::Experts(Experts { count: 5, active: 2, intermediate: 32 });
+    model.layers = vec![model.layers[0], local, experts, global];
+    model
+}
+
 /// Packed weights of any size, with no files behind them. Every format gets the same model.
 pub fn random_weights<M: DerefMut<Target = [u8]>>(
-    config: Config,
+    model: Description,
+    format: Format,
     seed: u64,
     allocate: impl FnOnce(usize) -> io::Result<M>,
 ) -> io::Result<M> {
     /// A large matrix repeats itself after this many panels, so that it takes only seconds.
     const PERIOD: usize = 61;
-    let layout = Layout::new(config).map_err(io::Error::other)?;
+    let layout = Layout::new(model, format).map_err(io::Error::other)?;
     let mut packed = allocate(layout.bytes)?;
     layout.write_header(&mut packed);
-    let pairs = layout.frequencies.len;
-    let frequency = |pair| 1e4f32.powf(-(pair as f32) / pairs as f32);
-    layout.frequencies.write(&mut packed, &(0..pairs).map(frequency).collect::<Vec<_>>());
     for (name, place) in tensors::places(&layout) {
         let mut values = weights(seed, &name);
         let matrix = match place {

@@ -1,9 +1,9 @@
 //! Each family, loaded and run, against transformers. See `tests/reference/README.md`.
 
-use anchorite_kernels::cpu::{Cpu, Isa};
-use anchorite_kernels::{Batch, MAX_ROWS};
+use anchorite_cpu::{Cpu, Isa, MAX_ROWS};
 use anchorite_loader::testing;
-use anchorite_protocol::Precision;
+use anchorite_model::Batch;
+use anchorite_protocol::{Device, Precision};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -32,7 +32,11 @@ impl Expected {
 
     fn pack(&self, config: &Value, precision: Precision, dtype: &str, shards: usize) -> Vec<u8> {
         let archive = testing::archive(&testing::random_model(config, self.seed, dtype, shards));
-        anchorite_loader::load(&mut &archive[..], precision, |bytes| Ok(vec![0; bytes])).unwrap().0
+        anchorite_loader::load(&mut &archive[..], precision, Device::Cpu, |bytes| {
+            Ok(vec![0; bytes])
+        })
+        .unwrap()
+        .0
     }
 
     /// The logits at each position, computing `chunk` tokens at a time.

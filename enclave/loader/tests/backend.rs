@@ -1,15 +1,19 @@
 //! The CPU backend's own guards, which need packed weights to test.
 
-use anchorite_kernels::cpu::{Cpu, Isa};
-use anchorite_kernels::{Backend, Batch, MAX_OUTPUTS, MAX_ROWS};
+use anchorite_cpu::{Cpu, Isa, MAX_ROWS};
 use anchorite_loader::testing;
-use anchorite_protocol::Precision;
+use anchorite_model::{Backend, Batch, MAX_OUTPUTS};
+use anchorite_protocol::{Device, Precision};
 
 fn tiny() -> Vec<u8> {
     let mut config = testing::tiny_config();
     config["max_position_embeddings"] = 65_536.into();
     let archive = testing::archive(&testing::random_model(&config, 1, "BF16", 1));
-    anchorite_loader::load(&mut &archive[..], Precision::Q8, |bytes| Ok(vec![0; bytes])).unwrap().0
+    anchorite_loader::load(&mut &archive[..], Precision::Q8, Device::Cpu, |bytes| {
+        Ok(vec![0; bytes])
+    })
+    .unwrap()
+    .0
 }
 
 #[test]
@@ -72,10 +76,15 @@ fn a_reused_block_shows_nothing_of_its_past() {
 fn weights_for_cuda_have_their_own_kv_layout_and_one_precision() {
     let archive = testing::archive(&testing::random_model(&testing::tiny_config(), 1, "BF16", 1));
     let allocate = |bytes| Ok(vec![0; bytes]);
-    let cuda = |precision| anchorite_loader::load_for_cuda(&mut &archive[..], precision, allocate);
-    let (_, cpu) = anchorite_loader::load(&mut &archive[..], Precision::Bf16, allocate).unwrap();
+    let cuda =
+        |precision| anchorite_loader::load(&mut &archive[..], precision, Device::Cuda, allocate);
+    let (_, cpu) =
+        anchorite_loader::load(&mut &archive[..], Precision::Bf16, Device::Cpu, allocate).unwrap();
     let (weights, text) = cuda(Precision::Bf16).unwrap();
     assert_ne!(text.kv_layout, cpu.kv_layout);
+    // Sealed blocks are bound to these names.
+    assert_eq!(text.kv_layout, "cuda-1/sm_90/bf16rows/f16-2x2x16");
+    assert_eq!(cpu.kv_layout, format!("cpu-1/{}/bf16/f16-2x2x16", Isa::detect().name()));
     assert!(Cpu::new(&weights, Isa::detect(), 1, 0).is_err());
     let refusal = cuda(Precision::Q4).err().unwrap().to_string();
     assert_eq!(refusal, "the precision q4 runs only on the CPU: use bf16 with CUDA");

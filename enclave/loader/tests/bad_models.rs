@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 
 use anchorite_loader::testing::{self, Files};
-use anchorite_protocol::Precision;
+use anchorite_protocol::{Device, Precision};
 use anchorite_wire::model::ModelText;
 use serde_json::{Value, json};
 
@@ -16,7 +16,7 @@ fn load(mut archive: impl Read) -> Result<ModelText, String> {
         ..0x100_0000 => Ok(vec![0; bytes]),
         _ => Err(io::ErrorKind::OutOfMemory.into()),
     };
-    match anchorite_loader::load(&mut archive, Precision::Q8, allocate) {
+    match anchorite_loader::load(&mut archive, Precision::Q8, Device::Cpu, allocate) {
         Ok((_, text)) => Ok(text),
         Err(error) => {
             let line = error.to_string();

@@ -7,7 +7,6 @@ use std::{
     os::fd::OwnedFd,
 };
 
-use anchorite_protocol::Device;
 use anchorite_sandbox::Control;
 use anchorite_sys::WritableMap;
 use anchorite_wire::{
@@ -30,10 +29,7 @@ pub fn run(control: Control) -> io::Result<()> {
 fn load(archive: File, Load(precision, device): Load) -> Result<[OwnedFd; 2], Box<dyn Error>> {
     let allocate = |bytes| WritableMap::new("weights", bytes);
     let archive = &mut BufReader::new(archive);
-    let (weights, text) = match device {
-        Device::Cpu => anchorite_loader::load(archive, precision, allocate)?,
-        Device::Cuda => anchorite_loader::load_for_cuda(archive, precision, allocate)?,
-    };
+    let (weights, text) = anchorite_loader::load(archive, precision, device, allocate)?;
     // A broken tokenizer or template should stop the boot, and not each cell.
     anchorite_api::Model::load("model", &text)?;
     let mut text_file = File::from(anchorite_sys::create_memfd("model text")?);

@@ -31,10 +31,11 @@ struct Softmax {
     }
 
     // Where the tile has too few queries, its last one fills in.
-    DEVICE Softmax(const Engine& engine, const Tile& tile, u32 kv_head, u32 first) {
+    DEVICE Softmax(const Engine& engine, const Stage& stage, const Tile& tile, u32 kv_head,
+                   u32 first) {
         const u32 lane = threadIdx.x % WARP, group = engine.heads / engine.kv_heads;
         squares = EXACT ? SQUARES : engine.head_dim / 16;
-        window = engine.window;
+        window = stage.window;
         all_queries = engine.queries;
         scale = 1.4426950408889634f * rsqrtf(engine.head_dim);
 #pragma unroll
@@ -134,7 +135,7 @@ static DEVICE void prefill(const Engine& engine, const Stage& stage) {
         const Tile tile = tiles.get(engine, item / engine.kv_heads);
         const u32 kv_head = item % engine.kv_heads;
         const u32* table = table_of(engine, tile);
-        Softmax<SQUARES, EXACT> softmax(engine, tile, kv_head, first);
+        Softmax<SQUARES, EXACT> softmax(engine, stage, tile, kv_head, first);
         const auto start_copies = [&](u32 round) {
 #pragma unroll
             for (u32 page = 0; page < PAGES; page++) {
@@ -184,7 +185,7 @@ static DEVICE void decode(const Engine& engine, const Stage& stage) {
         const u32 index = item / engine.kv_heads, kv_head = item % engine.kv_heads;
         const Tile tile = tiles.get(engine, index);
         const u32* table = table_of(engine, tile);
-        Softmax<SQUARES, EXACT> softmax(engine, tile, kv_head, 0);
+        Softmax<SQUARES, EXACT> softmax(engine, stage, tile, kv_head, 0);
         for (u32 page = 0, block = table[0]; page < tile.pages; page++) {
             const uint4* from = reinterpret_cast<uint4*>(keys_of(engine, stage, block, kv_head));
             block = table[min(page + 1, tile.pages - 1)];

@@ -9,15 +9,14 @@ constexpr u32 NONE = ~0u;
 
 // The same for every launch of an engine.
 struct Engine {
-    u32 layers, hidden, intermediate, heads, kv_heads, head_dim, vocab, logit_stride, window;
-    float epsilon;
-    const float* frequencies;
+    u32 layers, hidden, heads, kv_heads, head_dim, vocab, logit_stride, rope_tables;
+    const float* frequencies;  // Of each RoPE table in turn.
     const u16* embedding;
     const u32* input;  // A Plan, and then the lists that it points to.
     float* residual;
     u16* operand;    // In BF16, what the next matrix product reads.
     float* product;  // What the last one wrote.
-    float* turns;    // For each row, the cosines and then the sines of its position.
+    float* rope_cos_sin;  // For each row and RoPE table, the cosines and then the sines.
     u16* queries;
     u16* cache;
     float* partials;
@@ -28,10 +27,11 @@ struct Engine {
     u32* answers;
 };
 
-// The vectors of one layer. Those that the architecture lacks are null.
+// What differs from one operation to the next. A vector that the layer lacks is null.
 struct Stage {
-    u64 layer;
-    const float *gains, *bias, *query_gains, *key_gains;
+    u32 layer, window, rope_table, intermediate;
+    float epsilon, qk_epsilon;
+    const float *norm_weight, *bias, *query_norm_weight, *key_norm_weight;
 };
 
 template <class T>

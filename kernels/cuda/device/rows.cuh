@@ -18,17 +18,19 @@ KERNEL(embed, 1024) {
         engine.product[at] = __uint_as_float((u32)embedding[column] << 16);
         engine.residual[at] = 0;
     }
-    float* turns = engine.turns + blockIdx.x * engine.head_dim;
-    for (u32 pair = threadIdx.x; pair < engine.head_dim / 2; pair += blockDim.x) {
+    const u32 pairs = engine.head_dim / 2;
+    for (u32 at = threadIdx.x; at < engine.rope_tables * pairs; at += blockDim.x) {
+        const u32 table = blockIdx.x * engine.rope_tables + at / pairs, pair = at % pairs;
+        float* rope_cos_sin = engine.rope_cos_sin + table * engine.head_dim;
         // The angle is rounded as transformers rounds it, and then reduced without further loss.
-        const float angle = row.position * engine.frequencies[pair];
+        const float angle = row.position * engine.frequencies[at];
         const double circles = angle * 0.15915494309189533577;
-        sincospif(2 * (circles - rint(circles)), &turns[engine.head_dim / 2 + pair], &turns[pair]);
+        sincospif(2 * (circles - rint(circles)), &rope_cos_sin[pairs + pair], &rope_cos_sin[pair]);
     }
 }
 
 // Adds the last product to a row of the residual. Its RMS norm is this block's row of the operand.
-static DEVICE void add_and_norm(const Engine& engine, const float* gains, u32 row) {
+static DEVICE void add_and_norm(const Engine& engine, const Stage& stage, u32 row) {
     float4* residual = reinterpret_cast<float4*>(engine.residual + row * engine.hidden);
     const float4* added = reinterpret_cast<const float4*>(engine.product + row * engine.hidden);
     float squares = 0;
@@ -38,24 +40,25 @@ static DEVICE void add_and_norm(const Engine& engine, const float* gains, u32 ro
         residual[at] = sum;
         squares += sum.x * sum.x + sum.y * sum.y + sum.z * sum.z + sum.w * sum.w;
     }
-    const float scale = rsqrtf(block_reduce(squares, 0.f, Sum{}) / engine.hidden + engine.epsilon);
+    const float scale = rsqrtf(block_reduce(squares, 0.f, Sum{}) / engine.hidden + stage.epsilon);
     uint2* normed = reinterpret_cast<uint2*>(engine.operand + blockIdx.x * engine.hidden);
     for (u32 at = threadIdx.x; at < engine.hidden / 4; at += blockDim.x) {
-        const float4 sum = residual[at], gain = reinterpret_cast<const float4*>(gains)[at];
-        normed[at] = pack_bf16({sum.x * scale * gain.x, sum.y * scale * gain.y,
-                                sum.z * scale * gain.z, sum.w * scale * gain.w});
+        const float4 sum = residual[at];
+        const float4 weight = reinterpret_cast<const float4*>(stage.norm_weight)[at];
+        normed[at] = pack_bf16({sum.x * scale * weight.x, sum.y * scale * weight.y,
+                                sum.z * scale * weight.z, sum.w * scale * weight.w});
     }
 }
 
 KERNEL(add_norm, 1024) {
-    if (blockIdx.x < plan_of(engine).rows.count) add_and_norm(engine, stage.gains, blockIdx.x);
+    if (blockIdx.x < plan_of(engine).rows.count) add_and_norm(engine, stage, blockIdx.x);
 }
 
 // As `add_norm`, but gathers the rows that get logits.
 KERNEL(output_norm, 1024) {
     const List<u32> outputs = plan_of(engine).outputs;
     if (blockIdx.x < outputs.count)
-        add_and_norm(engine, stage.gains, outputs.get(engine, blockIdx.x));
+        add_and_norm(engine, stage, outputs.get(engine, blockIdx.x));
 }
 
 // Bias, QK norm and RoPE. Keeps the queries, and writes keys and values to their page.
@@ -87,23 +90,26 @@ KERNEL(store_kv, 128) {
     }
 
     const bool is_query = head < engine.heads;
-    const float* gains = is_query ? stage.query_gains : stage.key_gains;
+    const float* norm_weight = is_query ? stage.query_norm_weight : stage.key_norm_weight;
     float scale = 1;
-    if (gains) {
+    if (norm_weight) {
         float squares = 0;
         for (u32 at = lane; at < dim; at += WARP) squares += biased(at) * biased(at);
-        scale = rsqrtf(warp_reduce(squares, Sum{}) / dim + engine.epsilon);
+        scale = rsqrtf(warp_reduce(squares, Sum{}) / dim + stage.qk_epsilon);
     }
-    const auto normed = [&](u32 at) { return biased(at) * scale * (gains ? gains[at] : 1); };
+    const auto normed = [&](u32 at) {
+        return biased(at) * scale * (norm_weight ? norm_weight[at] : 1);
+    };
     u16* to = is_query ? engine.queries + (blockIdx.x * engine.heads + head) * dim
                        : keys_of(engine, stage, block, head - engine.heads);
     const auto place = [&](u32 at) {
         return is_query ? at : at / 16 * 256 + place_in_square(at % 16, slot);
     };
-    const float* turns = engine.turns + blockIdx.x * dim;
+    const u32 table = blockIdx.x * engine.rope_tables + stage.rope_table;
+    const float* rope_cos_sin = engine.rope_cos_sin + table * dim;
     for (u32 at = lane; at < half; at += WARP) {
         const float low = normed(at), high = normed(half + at);
-        const float cosine = turns[at], sine = turns[half + at];
+        const float cosine = rope_cos_sin[at], sine = rope_cos_sin[half + at];
         const u32 turned = pack_f16(low * cosine - high * sine, high * cosine + low * sine);
         to[place(at)] = turned;
         to[place(half + at)] = turned >> 16;
@@ -114,7 +120,7 @@ static DEVICE float gated(float gate, float up) { return gate / (1 + expf(-gate)
 
 // A thread takes four columns.
 KERNEL(swiglu, 256) {
-    const u32 at = blockIdx.y * blockDim.x + threadIdx.x, width = engine.intermediate / 4;
+    const u32 at = blockIdx.y * blockDim.x + threadIdx.x, width = stage.intermediate / 4;
     if (blockIdx.x >= plan_of(engine).rows.count || at >= width) return;
     const float4* gates = reinterpret_cast<const float4*>(engine.product) + blockIdx.x * 2 * width;
     const float4 gate = gates[at], up = gates[width + at];

@@ -1,4 +1,4 @@
-// Answers an ask as kernels/src/sampling.rs does, with a block for each.
+// Answers an ask as kernels/cpu/src/sampling.rs does, with a block for each.
 //
 // Nothing is sorted. Each token has a key that orders it by value, and a search over keys finds
 // where a running total passes a target. Weights are summed as integers, so that the order in

@@ -1,5 +1,5 @@
 //! What the kernels are given. `device/common.cuh` and `device/sampling.cuh` declare and explain
-//! the same structures. A `u64` is a device address, apart from `Stage::layer`.
+//! the same structures. A `u64` is a device address.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -33,12 +33,15 @@ macro_rules! plain {
 
 plain! {
     struct Engine {
-        layers, hidden, intermediate, heads, kv_heads, head_dim, vocab, logit_stride, window: u32;
-        epsilon: f32;
-        frequencies, embedding, input, residual, operand, product, turns, queries, cache: u64;
+        layers, hidden, heads, kv_heads, head_dim, vocab, logit_stride, rope_tables: u32;
+        frequencies, embedding, input, residual, operand, product, rope_cos_sin, queries, cache: u64;
         partials, logits, shelves, values, shortlists, answers: u64;
     }
-    struct Stage { layer, gains, bias, query_gains, key_gains: u64; }
+    struct Stage {
+        layer, window, rope_table, intermediate: u32;
+        epsilon, qk_epsilon: f32;
+        norm_weight, bias, query_norm_weight, key_norm_weight: u64;
+    }
     struct List { at, count: u32; }
     struct Row { token, position, table, last: u32; }
     struct Tile { first_query, queries, first_page, pages: u32; }

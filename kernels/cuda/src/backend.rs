@@ -2,14 +2,19 @@
 
 use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 
-use anchorite_kernels::sampling::{Action, Ask, Logits, Scored};
-use anchorite_kernels::{Backend, Batch, Checkpoint, Config, Limits, MAX_OUTPUTS};
+use anchorite_model::{
+    Backend, Batch, Checkpoint, Description, Limits, MAX_OUTPUTS,
+    sampling::{Action, Ask, Logits, Scored},
+};
 
-use crate::Weights;
-use crate::model::Model;
-use crate::plan::{MAX_ROWS, PREFILL_ROWS, Packed, Shape};
-use crate::reader::Reader;
-use crate::stream::{Graph, Span, Stream};
+use crate::{
+    Weights,
+    model::Model,
+    operations::launch_step,
+    plan::{MAX_ROWS, PREFILL_ROWS, Packed, Shape},
+    reader::Reader,
+    stream::{Graph, Span, Stream},
+};
 
 pub struct Cuda {
     graphs: BTreeMap<Shape, Graph>,
@@ -34,10 +39,10 @@ impl Cuda {
         cuda.wipe(0..0, 0..1)?;
         // Outside a capture first, since the driver loads each kernel on its first use.
         let smallest = Shape { prefill: true, rows: PREFILL_ROWS[0] };
-        cuda.model.forward(smallest)?;
+        launch_step(&mut cuda.model, smallest)?;
         for shape in Shape::all() {
-            cuda.model.rehearse(shape)?;
-            cuda.graphs.insert(shape, cuda.stream.capture(|| cuda.model.forward(shape))?);
+            cuda.model.select_algorithms(shape)?;
+            cuda.graphs.insert(shape, cuda.stream.capture(|| launch_step(&mut cuda.model, shape))?);
         }
         cuda.stream.launch(&cuda.graphs[&smallest])?;
         cuda.step(&Batch::default(), &[], &mut || 1)?;
@@ -72,7 +77,7 @@ impl Cuda {
 
     /// Each run of consecutive blocks: where it lies in the cache, and where in transit.
     fn runs(&self, blocks: &[u32]) -> io::Result<Vec<(Span, Span)>> {
-        let (buffers, each, mut at) = (&self.model.buffers, self.config().block_bytes(), 0);
+        let (buffers, each, mut at) = (&self.model.buffers, self.description().block_bytes(), 0);
         let places = |run: &[u32]| {
             let bytes = run.len() * each;
             at += bytes;
@@ -97,20 +102,20 @@ impl Cuda {
 }
 
 impl Backend for Cuda {
-    fn config(&self) -> &Config {
-        &self.model.weights.layout.config
+    fn description(&self) -> &Description {
+        &self.model.weights.layout.description
     }
 
     fn limits(&self) -> Limits {
         Limits {
             rows: MAX_ROWS,
             prefill_beside_decode: MAX_ROWS / 2 - MAX_OUTPUTS,
-            blocks_in_a_copy: self.model.buffers.transit.bytes / self.config().block_bytes(),
+            blocks_in_a_copy: self.model.buffers.transit.bytes / self.description().block_bytes(),
         }
     }
 
     fn blocks(&self) -> usize {
-        self.model.buffers.cache.bytes / self.config().block_bytes()
+        self.model.buffers.cache.bytes / self.description().block_bytes()
     }
 
     fn step(
@@ -119,7 +124,7 @@ impl Backend for Cuda {
         asks: &[Ask],
         checkpoint: Checkpoint,
     ) -> io::Result<Vec<Option<Scored>>> {
-        let vocab = self.config().vocab;
+        let vocab = self.description().vocab;
         let shelves = self.model.buffers.shelves.bytes / (4 * vocab);
         if !(batch.fits(vocab, self.blocks(), MAX_ROWS)
             && asks.len() <= MAX_OUTPUTS
@@ -132,7 +137,8 @@ impl Backend for Cuda {
         checkpoint();
         self.deliver_blocks()?;
         let Model { weights, kernels, buffers, .. } = &self.model;
-        let shape = self.packed.pack(&weights.layout.config, kernels.decode_warps(), batch, asks);
+        let shape =
+            self.packed.pack(&weights.layout.description, kernels.decode_warps(), batch, asks);
         let answers = buffers.answers.part(0, 4 * self.packed.answer_words)?;
         // SAFETY: whether or not the launch succeeds, the read waits for the stream.
         unsafe { self.stream.start_upload(buffers.input, self.packed.bytes()) }?;
@@ -151,7 +157,7 @@ impl Backend for Cuda {
         blocks: &[u32],
         take: &mut dyn FnMut(usize, &[u8]),
     ) -> io::Result<()> {
-        let (each, together) = (self.config().block_bytes(), self.limits().blocks_in_a_copy);
+        let (each, together) = (self.description().block_bytes(), self.limits().blocks_in_a_copy);
         for (copy, blocks) in blocks.chunks(together).enumerate() {
             self.deliver_blocks()?;
             for (cached, moving) in self.runs(blocks)? {
@@ -168,7 +174,7 @@ impl Backend for Cuda {
     }
 
     fn write_block(&mut self, block: u32, bytes: &[u8]) -> io::Result<()> {
-        if block as usize >= self.blocks() || bytes.len() != self.config().block_bytes() {
+        if block as usize >= self.blocks() || bytes.len() != self.description().block_bytes() {
             return Err(invalid("no such KV block, or one of the wrong size"));
         }
         self.arriving.0.push(block);
@@ -183,21 +189,21 @@ impl Backend for Cuda {
         if self.arriving.0.contains(&block) {
             self.deliver_blocks()?;
         }
-        let each = self.config().block_bytes();
+        let each = self.description().block_bytes();
         self.stream.zero(self.model.buffers.cache.part(block as usize * each, each)?)
     }
 
     fn erase_shelf(&mut self, shelf: u32) -> io::Result<()> {
-        let each = 4 * self.config().vocab;
+        let each = 4 * self.description().vocab;
         self.stream.zero(self.model.buffers.shelves.part(shelf as usize * each, each)?)
     }
 
     fn wipe(&mut self, blocks: Range<u32>, shelves: Range<u32>) -> io::Result<()> {
         self.deliver_blocks()?;
-        let (config, buffers) = (self.config(), &self.model.buffers);
+        let (description, buffers) = (self.description(), &self.model.buffers);
         for (span, range, each) in [
-            (buffers.cache, blocks, config.block_bytes()),
-            (buffers.shelves, shelves, 4 * config.vocab),
+            (buffers.cache, blocks, description.block_bytes()),
+            (buffers.shelves, shelves, 4 * description.vocab),
         ] {
             self.stream.zero(span.part(range.start as usize * each, range.len() * each)?)?;
         }

@@ -5,12 +5,14 @@
 
 use std::{collections::BTreeMap, ffi::c_void, io, mem, ptr, sync::Arc};
 
-use anchorite_kernels::{layout::Matrix, panel::PANEL};
+use anchorite_model::{format::PANEL, layout::Matrix};
 use cudarc::cublaslt::sys::{self as lt, cudaDataType_t as Type};
 
-use crate::Gpu;
-use crate::driver::{self, call};
-use crate::stream::{Span, Stream};
+use crate::{
+    Gpu,
+    driver::{self, call},
+    stream::{Span, Stream},
+};
 
 /// What NVIDIA recommends for Hopper.
 pub const WORKSPACE_BYTES: usize = 32 << 20;

@@ -2,12 +2,15 @@
 
 use std::io;
 
-use anchorite_kernels::{Config, MAX_OUTPUTS, panel::PANEL};
+use anchorite_model::{Description, MAX_OUTPUTS, format::PANEL, layout::Layout};
 
-use crate::abi::{TRAILER, WARP_QUERIES};
-use crate::plan::{self, MAX_ANSWER_WORDS, MAX_DECODE_WARPS, MAX_ROWS};
-use crate::stream::Span;
-use crate::{blas::WORKSPACE_BYTES, weights::read_layout};
+use crate::{
+    abi::{TRAILER, WARP_QUERIES},
+    blas::WORKSPACE_BYTES,
+    plan::{self, MAX_ANSWER_WORDS, MAX_DECODE_WARPS, MAX_ROWS},
+    stream::Span,
+    weights::read_layout,
+};
 
 /// An allowance for the context, cuBLASLt's kernels and the graphs. It has not been measured.
 const CONTEXT_BYTES: u64 = 1 << 30;
@@ -29,7 +32,7 @@ impl Footprint {
     /// It needs no driver.
     pub fn of(sealed: &[u8], lanes: usize, lane_bytes: u64) -> io::Result<Self> {
         let (layout, mut engine) = (read_layout(sealed)?, CONTEXT_BYTES);
-        Buffers::new(&layout.config, lanes, lane_bytes, |_, bytes| {
+        Buffers::new(&layout, lanes, lane_bytes, |_, bytes| {
             engine += bytes as u64;
             Ok(Span { address: 0, bytes })
         })?;
@@ -45,7 +48,7 @@ pub struct Buffers {
     pub residual: Span,
     pub operand: Span,
     pub product: Span,
-    pub turns: Span,
+    pub rope_cos_sin: Span,
     pub queries: Span,
     pub partials: Span,
     pub logits: Span,
@@ -61,18 +64,19 @@ pub struct Buffers {
 
 impl Buffers {
     pub fn new(
-        config: &Config,
+        layout: &Layout,
         lanes: usize,
         lane_bytes: u64,
         mut allocate: impl FnMut(&str, usize) -> io::Result<Span>,
     ) -> io::Result<Self> {
-        let Config { hidden, intermediate, head_dim, vocab, .. } = *config;
-        let (lanes, block_bytes) = (lanes.max(1), config.block_bytes());
+        let description @ &Description { hidden, head_dim, vocab, .. } = &layout.description;
+        let intermediate = description.widest_intermediate();
+        let (lanes, block_bytes) = (lanes.max(1), description.block_bytes());
         let lane_blocks = lane_bytes.min(MAX_KV_BYTES / lanes as u64) as usize / block_bytes;
         let cache = allocate("the KV pool", lanes * lane_blocks * block_bytes)?;
         let shelves = allocate("logits", lanes * MAX_OUTPUTS * vocab * 4)?;
-        let partials = plan::max_decode_tiles(config, MAX_OUTPUTS, MAX_DECODE_WARPS)
-            * config.kv_heads
+        let partials = plan::max_decode_tiles(description, MAX_OUTPUTS, MAX_DECODE_WARPS)
+            * description.kv_heads
             * WARP_QUERIES;
         let mut working = Vec::new();
         let mut take =
@@ -80,14 +84,16 @@ impl Buffers {
         Ok(Self {
             cache,
             shelves,
-            input: take(plan::max_input_bytes(config, lanes, lane_blocks))?,
+            input: take(plan::max_input_bytes(description, lanes, lane_blocks))?,
             residual: take(MAX_ROWS * hidden * 4)?,
-            operand: take(MAX_ROWS * hidden.max(intermediate).max(config.query_width()) * 2)?,
-            product: take(MAX_ROWS * hidden.max(2 * intermediate).max(config.qkv_width()) * 4)?,
-            turns: take(MAX_ROWS * head_dim * 4)?,
-            queries: take(MAX_ROWS * config.query_width() * 2)?,
+            operand: take(MAX_ROWS * hidden.max(intermediate).max(description.query_width()) * 2)?,
+            product: take(
+                MAX_ROWS * hidden.max(2 * intermediate).max(description.qkv_width()) * 4,
+            )?,
+            rope_cos_sin: take(MAX_ROWS * layout.rope_tables.len() * head_dim * 4)?,
+            queries: take(MAX_ROWS * description.query_width() * 2)?,
             partials: take(partials * (head_dim + TRAILER) * 4)?,
-            logits: take(MAX_OUTPUTS * logit_stride(config) * 4)?,
+            logits: take(MAX_OUTPUTS * logit_stride(description) * 4)?,
             values: take(MAX_OUTPUTS * vocab * 4)?,
             shortlists: take(MAX_OUTPUTS * vocab * 4)?,
             answers: take(MAX_ANSWER_WORDS * 4)?,
@@ -98,6 +104,6 @@ impl Buffers {
     }
 }
 
-pub fn logit_stride(config: &Config) -> usize {
-    config.vocab.next_multiple_of(PANEL)
+pub fn logit_stride(description: &Description) -> usize {
+    description.vocab.next_multiple_of(PANEL)
 }

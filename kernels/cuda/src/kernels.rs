@@ -2,12 +2,14 @@
 
 use std::{io, sync::Arc};
 
-use anchorite_kernels::{Config, MAX_OUTPUTS};
+use anchorite_model::{Description, MAX_OUTPUTS};
 
-use crate::abi::{ATTENTION_THREADS, Engine, Stage, WARP};
-use crate::module::Module;
-use crate::plan::{self, MAX_DECODE_WARPS, Shape};
-use crate::stream::Stream;
+use crate::{
+    abi::{ATTENTION_THREADS, Engine, Stage, WARP},
+    module::Module,
+    plan::{self, MAX_DECODE_WARPS, Shape},
+    stream::Stream,
+};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Kernel {
@@ -25,14 +27,14 @@ pub enum Kernel {
 pub struct Kernels {
     module: Module,
     multiprocessors: usize,
-    config: Config,
+    description: Description,
     engine: Engine,
 }
 
 impl Kernels {
-    pub fn load(stream: Arc<Stream>, config: Config, engine: Engine) -> io::Result<Self> {
+    pub fn load(stream: Arc<Stream>, description: Description, engine: Engine) -> io::Result<Self> {
         let multiprocessors = stream.gpu.multiprocessors();
-        Ok(Self { module: Module::load(stream)?, multiprocessors, config, engine })
+        Ok(Self { module: Module::load(stream)?, multiprocessors, description, engine })
     }
 
     /// Enough to keep the device's memory busy.
@@ -41,13 +43,14 @@ impl Kernels {
     }
 
     pub fn launch(&self, kernel: Kernel, shape: Shape, stage: Stage) -> io::Result<()> {
-        let (name, blocks, threads) = self.grid(kernel, shape);
+        let (name, blocks, threads) = self.grid(kernel, shape, stage);
         self.module.launch(&name, blocks, threads, self.engine, stage)
     }
 
     /// The kernel's name, its blocks, and the threads in each.
-    fn grid(&self, kernel: Kernel, shape: Shape) -> (String, [usize; 2], usize) {
-        let config @ &Config { hidden, heads, kv_heads, head_dim, vocab, .. } = &self.config;
+    fn grid(&self, kernel: Kernel, shape: Shape, stage: Stage) -> (String, [usize; 2], usize) {
+        let description @ &Description { hidden, heads, kv_heads, head_dim, vocab, .. } =
+            &self.description;
         let (rows, outputs) = (shape.rows, shape.outputs());
         let threads = |wanted: usize| wanted.next_multiple_of(WARP).clamp(2 * WARP, 1024);
         let attention = |kind: &str, blocks: usize| {
@@ -66,16 +69,18 @@ impl Kernels {
                 ("store_kv".into(), [rows, (heads + 2 * kv_heads).div_ceil(4)], 4 * WARP)
             }
             Kernel::Prefill => {
-                attention("prefill", plan::max_prefill_tiles(config, rows) * kv_heads)
+                attention("prefill", plan::max_prefill_tiles(description, rows) * kv_heads)
             }
             Kernel::Decode => {
-                let warps = plan::max_decode_tiles(config, outputs, self.decode_warps()) * kv_heads;
+                let warps =
+                    plan::max_decode_tiles(description, outputs, self.decode_warps()) * kv_heads;
                 attention("decode", warps.div_ceil(ATTENTION_THREADS / WARP))
             }
             Kernel::MergeSpans => ("merge_spans".into(), [outputs, heads], threads(head_dim / 2)),
             Kernel::SwiGlu => {
-                let threads = threads(config.intermediate / 4).min(256);
-                ("swiglu".into(), [rows, config.intermediate.div_ceil(4 * threads)], threads)
+                let intermediate = stage.intermediate as usize;
+                let threads = threads(intermediate / 4).min(256);
+                ("swiglu".into(), [rows, intermediate.div_ceil(4 * threads)], threads)
             }
             Kernel::Sample => {
                 let asks = if rows == 0 { MAX_OUTPUTS } else { outputs };

@@ -14,6 +14,7 @@ mod kernels;
 mod mapping;
 mod model;
 mod module;
+mod operations;
 mod plan;
 mod reader;
 mod stream;

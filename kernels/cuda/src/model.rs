@@ -1,16 +1,18 @@
-//! The forward pass, as launches on a stream.
+//! A model on the device: its weights, buffers and kernels.
 
-use std::{io, sync::Arc};
+use std::{collections::BTreeSet, io, sync::Arc};
 
-use anchorite_kernels::layout::{Layer, Matrix};
+use anchorite_model::layout::{Matrix, MlpWeights};
 
-use crate::Weights;
-use crate::abi::{Engine, Stage};
-use crate::blas::{Blas, Operands};
-use crate::buffers::{Buffers, logit_stride};
-use crate::kernels::{Kernel, Kernels};
-use crate::plan::Shape;
-use crate::stream::{Buffer, Span, Stream};
+use crate::{
+    Weights,
+    abi::Engine,
+    blas::{Blas, Operands},
+    buffers::{Buffers, logit_stride},
+    kernels::Kernels,
+    plan::Shape,
+    stream::{Buffer, Span, Stream},
+};
 
 pub struct Model {
     pub kernels: Kernels,
@@ -27,28 +29,26 @@ impl Model {
         lanes: usize,
         lane_bytes: u64,
     ) -> io::Result<Self> {
-        let (config, mut allocations) = (&weights.layout.config, Vec::new());
-        let buffers = Buffers::new(config, lanes, lane_bytes, |what, bytes| {
+        let (description, mut allocations) = (&weights.layout.description, Vec::new());
+        let buffers = Buffers::new(&weights.layout, lanes, lane_bytes, |what, bytes| {
             Ok(allocations.push_mut(Buffer::new(&stream.gpu, what, bytes)?).span)
         })?;
         let engine = Engine {
-            layers: config.layers as u32,
-            hidden: config.hidden as u32,
-            intermediate: config.intermediate as u32,
-            heads: config.heads as u32,
-            kv_heads: config.kv_heads as u32,
-            head_dim: config.head_dim as u32,
-            vocab: config.vocab as u32,
-            logit_stride: logit_stride(config) as u32,
-            window: config.window as u32,
-            epsilon: config.norm_epsilon,
+            layers: description.layers.len() as u32,
+            hidden: description.hidden as u32,
+            heads: description.heads as u32,
+            kv_heads: description.kv_heads as u32,
+            head_dim: description.head_dim as u32,
+            vocab: description.vocab as u32,
+            logit_stride: logit_stride(description) as u32,
+            rope_tables: weights.layout.rope_tables.len() as u32,
             frequencies: weights.vector(weights.layout.frequencies),
             embedding: weights.matrix(&weights.layout.embedding),
             input: buffers.input.address,
             residual: buffers.residual.address,
             operand: buffers.operand.address,
             product: buffers.product.address,
-            turns: buffers.turns.address,
+            rope_cos_sin: buffers.rope_cos_sin.address,
             queries: buffers.queries.address,
             cache: buffers.cache.address,
             partials: buffers.partials.address,
@@ -58,68 +58,29 @@ impl Model {
             shortlists: buffers.shortlists.address,
             answers: buffers.answers.address,
         };
-        let kernels = Kernels::load(stream.clone(), config.clone(), engine)?;
+        let kernels = Kernels::load(stream.clone(), description.clone(), engine)?;
         let blas = Blas::new(stream.clone(), buffers.workspace)?;
         Ok(Self { kernels, blas, buffers, _allocations: allocations, weights })
     }
 
-    /// Runs each of a shape's products once, so that cuBLASLt has made its choices before capture.
-    pub fn rehearse(&mut self, shape: Shape) -> io::Result<()> {
+    /// Runs a product of each size that a graph will hold. cuBLASLt chooses an algorithm on a size's
+    /// first use, and may not do so during capture.
+    pub fn select_algorithms(&mut self, shape: Shape) -> io::Result<()> {
         if shape.rows == 0 {
             return Ok(());
         }
-        let Layer { qkv, attention_out, gate_up, down, .. } = self.weights.layout.layers[0];
-        for matrix in [qkv, attention_out, gate_up, down] {
-            self.multiply(matrix, shape.rows, self.buffers.product)?;
-        }
-        self.multiply(self.weights.layout.output, shape.outputs(), self.buffers.logits)
-    }
-
-    /// Products take all of the shape's rows. Those that the step leaves unused affect no other.
-    pub fn forward(&mut self, shape: Shape) -> io::Result<()> {
-        if shape.rows > 0 {
-            self.kernels.launch(Kernel::Embed, shape, Stage::default())?;
-            for index in 0..self.weights.layout.layers.len() {
-                self.layer(shape, index)?;
+        let layout = self.weights.layout.clone();
+        let mut sizes = BTreeSet::new();
+        for layer in &layout.layers {
+            let mut matrices = vec![layer.attention.qkv, layer.attention.out];
+            if let MlpWeights::Dense(mlp) = layer.mlp {
+                matrices.extend([mlp.gate_up, mlp.down]);
             }
-            let gains = self.weights.vector(self.weights.layout.final_norm);
-            self.kernels.launch(Kernel::OutputNorm, shape, Stage { gains, ..Stage::default() })?;
-            self.multiply(self.weights.layout.output, shape.outputs(), self.buffers.logits)?;
+            for matrix in matrices.into_iter().filter(|it| sizes.insert((it.rows, it.columns))) {
+                self.multiply(matrix, shape.rows, self.buffers.product)?;
+            }
         }
-        self.kernels.launch(Kernel::Sample, shape, Stage::default())
-    }
-
-    fn layer(&mut self, shape: Shape, index: usize) -> io::Result<()> {
-        let Layer { qkv, attention_out, mlp_norm, gate_up, down, .. } =
-            self.weights.layout.layers[index];
-        let (stage, product) = (self.stage(index), self.buffers.product);
-        self.kernels.launch(Kernel::AddNorm, shape, stage)?;
-        self.multiply(qkv, shape.rows, product)?;
-        self.kernels.launch(Kernel::StoreKv, shape, stage)?;
-        if shape.prefill {
-            self.kernels.launch(Kernel::Prefill, shape, stage)?;
-        }
-        self.kernels.launch(Kernel::Decode, shape, stage)?;
-        self.kernels.launch(Kernel::MergeSpans, shape, stage)?;
-        self.multiply(attention_out, shape.rows, product)?;
-
-        let stage = Stage { gains: self.weights.vector(mlp_norm), ..stage };
-        self.kernels.launch(Kernel::AddNorm, shape, stage)?;
-        self.multiply(gate_up, shape.rows, product)?;
-        self.kernels.launch(Kernel::SwiGlu, shape, stage)?;
-        self.multiply(down, shape.rows, product)
-    }
-
-    /// For a layer's attention.
-    pub fn stage(&self, index: usize) -> Stage {
-        let layer = &self.weights.layout.layers[index];
-        Stage {
-            layer: index as u64,
-            gains: self.weights.vector(layer.attention_norm),
-            bias: self.weights.vector(layer.qkv_bias),
-            query_gains: self.weights.vector(layer.query_norm),
-            key_gains: self.weights.vector(layer.key_norm),
-        }
+        self.multiply(layout.output, shape.outputs(), self.buffers.logits)
     }
 
     pub fn multiply(&mut self, matrix: Matrix, rows: usize, product: Span) -> io::Result<()> {

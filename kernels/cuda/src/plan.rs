@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use anchorite_kernels::sampling::{Action, Ask, Choice, Logits, MAX_BIASES, Scored};
-use anchorite_kernels::{BLOCK_TOKENS, Batch, Config, MAX_OUTPUTS};
+use anchorite_model::{
+    BLOCK_TOKENS, Batch, Description, MAX_OUTPUTS,
+    sampling::{Action, Ask, Choice, Logits, MAX_BIASES, Scored},
+};
 use bytemuck::Pod;
 
 use crate::abi::{self, BLOCK_QUERIES, List, NONE, Plan, Row, Split, Tile, WARP_QUERIES};
@@ -37,21 +39,21 @@ impl Shape {
     }
 }
 
-pub fn max_prefill_tiles(config: &Config, rows: usize) -> usize {
-    rows * config.group() / BLOCK_QUERIES + rows
+pub fn max_prefill_tiles(description: &Description, rows: usize) -> usize {
+    rows * description.group() / BLOCK_QUERIES + rows
 }
 
-pub fn max_decode_tiles(config: &Config, rows: usize, warps: usize) -> usize {
-    (rows + warps.div_ceil(config.kv_heads)) * config.group().div_ceil(WARP_QUERIES)
+pub fn max_decode_tiles(description: &Description, rows: usize, warps: usize) -> usize {
+    (rows + warps.div_ceil(description.kv_heads)) * description.group().div_ceil(WARP_QUERIES)
 }
 
 /// The largest step that a scheduler can make.
-pub fn max_input_bytes(config: &Config, lanes: usize, lane_blocks: usize) -> usize {
-    let table = config.context.div_ceil(BLOCK_TOKENS).min(lane_blocks);
-    let tiles = max_prefill_tiles(config, MAX_ROWS)
-        + max_decode_tiles(config, MAX_OUTPUTS, MAX_DECODE_WARPS);
-    let pairs = config.vocab.min(config.context) + config.vocab.min(MAX_BIASES);
-    let ask = size_of::<abi::Ask>() + 8 * pairs + 4 * config.vocab.div_ceil(32);
+pub fn max_input_bytes(description: &Description, lanes: usize, lane_blocks: usize) -> usize {
+    let table = description.context.div_ceil(BLOCK_TOKENS).min(lane_blocks);
+    let tiles = max_prefill_tiles(description, MAX_ROWS)
+        + max_decode_tiles(description, MAX_OUTPUTS, MAX_DECODE_WARPS);
+    let pairs = description.vocab.min(description.context) + description.vocab.min(MAX_BIASES);
+    let ask = size_of::<abi::Ask>() + 8 * pairs + 4 * description.vocab.div_ceil(32);
     size_of::<Plan>()
         + MAX_ROWS * size_of::<Row>()
         + MAX_ROWS.min(lanes * MAX_OUTPUTS) * 4 * table
@@ -73,14 +75,20 @@ impl Packed {
     }
 
     /// The batch and the asks must fit their bounds. Decoding is split among about `warps` warps.
-    pub fn pack(&mut self, config: &Config, warps: usize, batch: &Batch, asks: &[Ask]) -> Shape {
+    pub fn pack(
+        &mut self,
+        description: &Description,
+        warps: usize,
+        batch: &Batch,
+        asks: &[Ask],
+    ) -> Shape {
         self.words.clear();
         self.answers.clear();
         self.answer_words = 0;
         let header = self.append(&[Plan::default()]);
         let tables = self.append(batch.tables());
         let (mut rows, mut prefill, mut decoding) = (Vec::new(), Vec::new(), Vec::new());
-        let follows = |a: &anchorite_kernels::Row, b: &anchorite_kernels::Row| {
+        let follows = |a: &anchorite_model::Row, b: &anchorite_model::Row| {
             (a.table, a.position + 1) == (b.table, b.position)
         };
         for sequence in batch.rows().chunk_by(follows) {
@@ -91,18 +99,18 @@ impl Packed {
                 table: tables.at + row.table,
                 last: (index + 1 == sequence.len()).into(),
             }));
-            let queries = start * config.group()..rows.len() * config.group();
+            let queries = start * description.group()..rows.len() * description.group();
             if sequence.len() == 1 && decoding.len() < MAX_OUTPUTS {
-                decoding.push(tile(config, &rows, queries.start, queries.end));
+                decoding.push(tile(description, &rows, queries.start, queries.end));
             } else {
-                let part = |at| tile(config, &rows, at, queries.end.min(at + BLOCK_QUERIES));
+                let part = |at| tile(description, &rows, at, queries.end.min(at + BLOCK_QUERIES));
                 prefill.extend(queries.clone().step_by(BLOCK_QUERIES).map(part));
             }
         }
         // The longest start first, so that none is left to finish alone.
         prefill.sort_by_key(|tile| std::cmp::Reverse(tile.pages));
-        let (decode, splits) = split(config, warps, &decoding);
-        let asks: Vec<_> = asks.iter().map(|ask| self.ask(config.vocab, ask)).collect();
+        let (decode, splits) = split(description, warps, &decoding);
+        let asks: Vec<_> = asks.iter().map(|ask| self.ask(description.vocab, ask)).collect();
         let plan = Plan {
             rows: self.append(&rows),
             outputs: self.append(batch.outputs()),
@@ -188,10 +196,11 @@ impl Packed {
     }
 }
 
-/// These queries of one sequence, with every page that any of them sees.
-fn tile(config: &Config, rows: &[Row], start: usize, end: usize) -> Tile {
-    let position = |query: usize| rows[query / config.group()].position as usize;
-    let first_page = (position(start) + 1).saturating_sub(config.window) / BLOCK_TOKENS;
+/// These queries of one sequence, with every page that any of them sees in any layer.
+fn tile(description: &Description, rows: &[Row], start: usize, end: usize) -> Tile {
+    let position = |query: usize| rows[query / description.group()].position as usize;
+    let first_page =
+        (position(start) + 1).saturating_sub(description.widest_window()) / BLOCK_TOKENS;
     Tile {
         first_query: start as u32,
         queries: (end - start) as u32,
@@ -201,9 +210,9 @@ fn tile(config: &Config, rows: &[Row], start: usize, end: usize) -> Tile {
 }
 
 /// Cuts the decoding rows' pages into spans of one length.
-fn split(config: &Config, warps: usize, rows: &[Tile]) -> (Vec<Tile>, Vec<Split>) {
+fn split(description: &Description, warps: usize, rows: &[Tile]) -> (Vec<Tile>, Vec<Split>) {
     let pages: usize = rows.iter().map(|row| row.pages as usize).sum();
-    let span = (pages * config.kv_heads).div_ceil(warps).max(LEAST_SPAN_PAGES);
+    let span = (pages * description.kv_heads).div_ceil(warps).max(LEAST_SPAN_PAGES);
     let (mut tiles, mut splits) = (Vec::new(), Vec::new());
     for whole in rows {
         splits.push(Split {
@@ -225,6 +234,8 @@ fn split(config: &Config, warps: usize, rows: &[Tile]) -> (Vec<Tile>, Vec<Split>
 
 #[cfg(test)]
 mod tests {
+    use anchorite_loader::testing::Uniform;
+
     use super::*;
     use crate::checks::LLAMA_8B;
 
@@ -236,24 +247,26 @@ mod tests {
         for _ in 0..200 {
             let (kv_heads, group) = (rng.usize(1..=8), rng.usize(1..=32));
             let window = [37, 4096, 1 << 17][rng.usize(..3)];
-            let config = Config { heads: kv_heads * group, kv_heads, window, ..LLAMA_8B };
+            let description =
+                Uniform { heads: kv_heads * group, kv_heads, window, ..LLAMA_8B }.describe();
             let (mut batch, longest) = (Batch::default(), 1 << rng.u32(..8));
             for _ in 0..rng.usize(1..=128) {
                 let rows = rng.usize(1..=longest).min(MAX_ROWS - batch.rows().len());
-                let start = rng.usize(..config.context - rows);
+                let start = rng.usize(..description.context - rows);
                 let table = &blocks[..(start + rows).div_ceil(BLOCK_TOKENS)];
                 batch.push(&vec![1; rows], start, table, 0);
             }
             let (mut packed, warps) = (Packed::default(), rng.usize(1..=MAX_DECODE_WARPS));
-            let shape = packed.pack(&config, warps, &batch, &[]);
+            let shape = packed.pack(&description, warps, &batch, &[]);
             let plan: &Plan = bytemuck::from_bytes(&packed.bytes()[..size_of::<Plan>()]);
             assert!(Shape::all().any(|known| known == shape) && shape.rows >= batch.rows().len());
             assert!(plan.splits.count as usize <= shape.outputs());
             assert!(
-                plan.decode.count as usize <= max_decode_tiles(&config, shape.outputs(), warps)
+                plan.decode.count as usize
+                    <= max_decode_tiles(&description, shape.outputs(), warps)
             );
-            assert!(plan.prefill.count as usize <= max_prefill_tiles(&config, shape.rows));
-            assert!(packed.bytes().len() <= max_input_bytes(&config, 2, blocks.len()));
+            assert!(plan.prefill.count as usize <= max_prefill_tiles(&description, shape.rows));
+            assert!(packed.bytes().len() <= max_input_bytes(&description, 2, blocks.len()));
         }
     }
 }

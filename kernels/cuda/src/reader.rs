@@ -3,17 +3,22 @@
 //! In confidential mode even an asynchronous copy blocks its caller, and nothing interrupts it.
 //! With that left to this thread, the serving thread keeps its heartbeat, and can give up.
 
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::time::{Duration, Instant};
-use std::{io, thread};
+use std::{
+    io,
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, RecvTimeoutError, Sender},
+    },
+    thread,
+    time::{Duration, Instant},
+};
 
-use anchorite_kernels::Checkpoint;
+use anchorite_model::Checkpoint;
 
 use crate::stream::{Span, Stream};
 
 const HEARTBEAT: Duration = Duration::from_millis(50);
-/// Far longer than a step, even in turns with every other context that the device allows.
+/// Far longer than a step, even when it shares the GPU with every other context that the device allows.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Reader {

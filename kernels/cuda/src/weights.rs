@@ -1,14 +1,21 @@
 //! Packed weights on the device, byte for byte as the loader sealed them.
 
-use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::{
+    io,
+    os::fd::{BorrowedFd, OwnedFd},
+    sync::Arc,
+};
 
-use anchorite_kernels::Format;
-use anchorite_kernels::layout::{Layout, Matrix, Vector};
+use anchorite_model::{
+    Format, Mlp,
+    layout::{Layout, Matrix, Vector},
+};
 
-use crate::Gpu;
-use crate::mapping::{Access, Mapping};
-use crate::stream::{Buffer, Span, Stream};
+use crate::{
+    Gpu,
+    mapping::{Access, Mapping},
+    stream::{Buffer, Span, Stream},
+};
 
 /// How much of the shared weights is read back at a time.
 const PIECE: usize = 64 << 20;
@@ -16,7 +23,7 @@ const PIECE: usize = 64 << 20;
 /// What one engine computes with. Their shape always comes from the sealed bytes.
 pub struct Weights {
     pub(crate) gpu: Gpu,
-    pub(crate) layout: Layout,
+    pub(crate) layout: Arc<Layout>,
     place: Place,
 }
 
@@ -31,7 +38,7 @@ impl Weights {
         let layout = read_layout(sealed)?;
         let buffer = Buffer::new(gpu, "the weights", layout.bytes)?;
         Stream::new(gpu)?.upload(buffer.span, &sealed[..layout.bytes])?;
-        Ok(Self { gpu: gpu.clone(), layout, place: Place::Private(buffer) })
+        Ok(Self { gpu: gpu.clone(), layout: layout.into(), place: Place::Private(buffer) })
     }
 
     /// Maps what [`SharedWeights::export`] gave, read-only. That stops stray writes, but the
@@ -40,7 +47,7 @@ impl Weights {
         let layout = read_layout(sealed)?;
         let mapping = Mapping::import(gpu, layout.bytes, handle).map_err(unshared)?;
         mapping.allow(Access::CU_MEM_ACCESS_FLAGS_PROT_READ).map_err(unshared)?;
-        Ok(Self { gpu: gpu.clone(), layout, place: Place::Shared(mapping) })
+        Ok(Self { gpu: gpu.clone(), layout: layout.into(), place: Place::Shared(mapping) })
     }
 
     /// What a hijacked engine could try.
@@ -107,11 +114,18 @@ impl SharedWeights {
 
 pub fn read_layout(sealed: &[u8]) -> io::Result<Layout> {
     let layout = Layout::read(sealed)?;
-    if layout.config.format != Format::Bf16Rows {
+    if layout.format != Format::BF16_ROW_MAJOR {
         let cause = "these weights are packed for the CPU, and CUDA takes only its own bf16";
         return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
     }
+    if layout.description.layers.iter().any(|layer| matches!(layer.mlp, Mlp::Experts(_))) {
+        return Err(no_experts());
+    }
     Ok(layout)
+}
+
+pub fn no_experts() -> io::Error {
+    io::Error::new(io::ErrorKind::Unsupported, "a mixture of experts runs only on the CPU")
 }
 
 fn unshared(cause: io::Error) -> io::Error {

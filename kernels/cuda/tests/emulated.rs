@@ -1,14 +1,21 @@
 //! What only the emulator can stage. `EMULATOR` names the folder that it was built in.
 
-use std::ffi::{CStr, c_char};
-use std::os::fd::AsFd;
-use std::{env, fs, io, path::PathBuf, process::Command};
+use std::{
+    env,
+    ffi::{CStr, c_char},
+    fs, io,
+    os::fd::AsFd,
+    path::PathBuf,
+    process::Command,
+};
 
 use anchorite_cuda::{Cuda, Footprint, Gpu, SharedWeights, Weights};
-use anchorite_kernels::sampling::{Action, Ask, Logits};
-use anchorite_kernels::{Backend, Batch};
 use anchorite_loader::testing;
-use anchorite_protocol::Precision;
+use anchorite_model::{
+    Backend, Batch,
+    sampling::{Action, Ask, Logits},
+};
+use anchorite_protocol::{Device, Precision};
 
 const BOTH: [&str; 2] = ["libcuda.so.1", "libcublasLt.so.13"];
 const UUID: &str = "0123abcd-00ff-1111-2222-ba9876543210";
@@ -40,7 +47,7 @@ fn again() -> Command {
 fn sealed() -> Vec<u8> {
     let archive = testing::archive(&testing::random_model(&testing::tiny_config(), 1, "BF16", 1));
     let allocate = |bytes| Ok(vec![0; bytes]);
-    anchorite_loader::load_for_cuda(&mut &archive[..], Precision::Bf16, allocate).unwrap().0
+    anchorite_loader::load(&mut &archive[..], Precision::Bf16, Device::Cuda, allocate).unwrap().0
 }
 
 fn start(kv_bytes: u64) -> io::Result<Cuda> {

@@ -1,13 +1,13 @@
 //! The proxy's log, its metrics and its policy file.
 
-use std::{fs, os::unix::fs::symlink};
+use std::{fs, os::unix::fs::symlink, time::Duration};
 
 use rustix::process::Signal;
+use anchorite_client::Options;
+use serde_json::json;
 
 use super::{SECRET, chat, other_models_policy, outcome, proxy_log, sample, scrape};
-use crate::support::{
-    CHAT, Plan, Rig, choices, endless, processes, prompt, proxy::RunningProxy, stream, until,
-};
+use crate::support::{CHAT, Plan, Rig, choices, endless, processes, prompt, proxy::RunningProxy, stream, until, with};
 
 /// Does `change`, and waits for one more line with this code.
 async fn logs(rig: &Rig, code: &str, change: impl FnOnce()) {
@@ -89,7 +89,10 @@ async fn a_reply_that_is_cut_short_is_logged_and_counted() {
 #[tokio::test]
 async fn a_proxy_that_meets_a_full_quota_at_its_start_waits() {
     let rig = Rig::from(Plan { tenants: vec![Some("quota.connections = 1")], ..Plan::default() });
-    let busy = tokio::spawn(choices(stream(&rig.client(0), &endless()).await));
+    // At a frame a second it outlasts the test, however fast the engine is.
+    let paced = Options { clock: Some(Duration::from_secs(1)), ..Options::default() };
+    let long = with(prompt("go on", 1000), json!({"stream": true}));
+    let busy = tokio::spawn(choices(stream(&rig.client_with(0, paced), &long).await));
     let target = rig.target(0);
     let (proxy, ()) = tokio::join!(RunningProxy::start(&rig, &target), async {
         until("it waits", || proxy_log(&rig).contains("[start_delayed]")).await;

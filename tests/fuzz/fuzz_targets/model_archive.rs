@@ -3,7 +3,7 @@
 use std::{io, sync::LazyLock};
 
 use anchorite_loader::testing::{self, Files};
-use anchorite_protocol::Precision;
+use anchorite_protocol::{Precision, Device};
 
 static TINY: LazyLock<Files> =
     LazyLock::new(|| testing::random_model(&testing::tiny_config(), 1, "BF16", 1));
@@ -23,7 +23,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         ..0x100_0000 => Ok(vec![0; bytes]),
         _ => Err(io::ErrorKind::OutOfMemory.into()),
     };
-    if let Err(error) = anchorite_loader::load(&mut &archive[..], Precision::Q8, allocate) {
+    if let Err(error) = anchorite_loader::load(&mut &archive[..], Precision::Q8, Device::Cpu, allocate) {
         assert!(!error.to_string().contains(char::is_control));
     }
 });

@@ -11,8 +11,9 @@ use std::{
 };
 
 use anchorite_cuda::{Cuda, Gpu, Weights};
-use anchorite_kernels::{
-    BLOCK_TOKENS, Backend, Batch, Config,
+use anchorite_loader::testing::Uniform;
+use anchorite_model::{
+    BLOCK_TOKENS, Backend, Batch,
     sampling::{Action, Ask, Choice, Logits},
 };
 use anchorite_sys::{SealedMap, WritableMap};
@@ -75,9 +76,11 @@ pub fn be(job: &[String]) -> Result<()> {
     }
 }
 
-fn random_weights(config: Config) -> Result<File> {
+fn random_weights(config: Uniform) -> Result<File> {
     let allocate = |bytes| WritableMap::new("weights", bytes);
-    let weights = anchorite_loader::testing::random_weights(config, 1, allocate)?.finish();
+    let weights =
+        anchorite_loader::testing::random_weights(config.describe(), config.format, 1, allocate)?
+            .finish();
     anchorite_sys::seal(&weights)?;
     Ok(weights.into())
 }

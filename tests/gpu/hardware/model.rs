@@ -7,8 +7,8 @@ use std::{
     thread,
 };
 
-use anchorite_kernels::{Config, Format};
-use anchorite_loader::testing::{random_model, tiny_config};
+use anchorite_loader::testing::{Uniform, random_model, tiny_config};
+use anchorite_model::Format;
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
@@ -47,10 +47,10 @@ impl Shape {
         }
     }
 
-    pub fn config(self) -> Config {
+    pub fn config(self) -> Uniform {
         let Self { layers, hidden, inner, heads, kv_heads, vocab } = self;
-        Config {
-            format: Format::Bf16Rows,
+        Uniform {
+            format: Format::BF16_ROW_MAJOR,
             layers,
             hidden,
             intermediate: inner,

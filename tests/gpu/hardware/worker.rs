@@ -9,7 +9,7 @@ use std::{
 
 use anchorite_cuda::{Gpu, SharedWeights, Weights};
 use anchorite_loader::testing::archive_folder;
-use anchorite_protocol::Precision;
+use anchorite_protocol::{Device, Precision};
 use anchorite_sys::WritableMap;
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
@@ -69,7 +69,13 @@ pub fn be(job: &str) -> Result<()> {
 
 fn tiny() -> Result<WritableMap> {
     let allocate = |bytes| WritableMap::new("weights", bytes);
-    Ok(anchorite_loader::load_for_cuda(&mut archive_folder("tiny")?, Precision::Bf16, allocate)?.0)
+    Ok(anchorite_loader::load(
+        &mut archive_folder("tiny")?,
+        Precision::Bf16,
+        Device::Cuda,
+        allocate,
+    )?
+    .0)
 }
 
 pub fn spawn(arguments: &[&str], input: Stdio) -> io::Result<Child> {

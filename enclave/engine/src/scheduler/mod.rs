@@ -5,19 +5,28 @@ mod admission;
 mod planning;
 mod wiping;
 
-use std::time::{Duration, Instant};
-use std::{collections::VecDeque, io, ops::Range};
+use std::{
+    collections::VecDeque,
+    io,
+    ops::Range,
+    time::{Duration, Instant},
+};
 
-use anchorite_kernels::sampling::{Ask, Logits, Scored};
-use anchorite_kernels::{Backend, Batch};
+use anchorite_model::{
+    Backend, Batch,
+    sampling::{Ask, Logits, Scored},
+};
 use anchorite_wire::engine::{BLOCK_TOKENS, Event, Finish, JobId, ToEngine};
 
+use crate::{
+    Pace,
+    blocks::{Blocks, Contents},
+    outbox::Outbox,
+    prefill::PrefillOrder,
+    sequence::{Chunk, Phase, Sequence},
+};
+
 pub use self::planning::Room;
-use crate::Pace;
-use crate::blocks::{Blocks, Contents};
-use crate::outbox::Outbox;
-use crate::prefill::PrefillOrder;
-use crate::sequence::{Chunk, Phase, Sequence};
 
 /// Far above any quota that a cell enforces.
 const MAX_WAITING: usize = 4096;
@@ -98,8 +107,8 @@ impl Scheduler {
         match message {
             ToEngine::Generate(job) => {
                 self.jobs += 1;
-                let (config, room) = (backend.config(), self.pool.capacity() * BLOCK_TOKENS);
-                let mut sequence = Sequence::new(*job, config.vocab, config.context, room);
+                let (model, room) = (backend.description(), self.pool.capacity() * BLOCK_TOKENS);
+                let mut sequence = Sequence::new(*job, model.vocab, model.context, room);
                 if self.waiting.len() >= MAX_WAITING {
                     sequence.phase = Phase::Finished(Finish::Failed);
                 }
@@ -161,7 +170,7 @@ impl Scheduler {
         };
         let Phase::Restoring(next) = &mut sequence.phase else { return Ok(()) };
         let fits =
-            *next == sequence.blocks.len() && payload.len() == backend.config().block_bytes();
+            *next == sequence.blocks.len() && payload.len() == backend.description().block_bytes();
         *next += 1;
         if let Some(&key) = sequence.reusable().first().filter(|_| fits)
             && index < self.running.len()

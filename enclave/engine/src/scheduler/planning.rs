@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io};
 
-use anchorite_kernels::{Backend, Batch, Config, Limits, MAX_OUTPUTS};
+use anchorite_model::{Backend, Batch, Description, Limits, MAX_OUTPUTS};
 use anchorite_wire::engine::{BLOCK_TOKENS, Owner};
 
 use super::Scheduler;
@@ -25,8 +25,8 @@ impl Room {
     }
 
     /// As much of the prompt as fits. With `whole`, that is all of it or nothing.
-    fn take(&mut self, prompt: &Sequence, config: &Config, whole: bool) -> Option<Chunk> {
-        let cost = config.row_cost(prompt.computed);
+    fn take(&mut self, prompt: &Sequence, model: &Description, whole: bool) -> Option<Chunk> {
+        let cost = model.row_cost(prompt.computed);
         let affordable = (self.rows / cost).max(self.rows.min(BLOCK_TOKENS));
         let silent = prompt.first_output() - prompt.computed;
         let rows = prompt.pending().min(affordable).min(silent + self.outputs);
@@ -52,7 +52,7 @@ impl Scheduler {
             (0..self.running.len()).filter(|&index| wanted(&self.running[index])).collect()
         };
         let (decoding, prompts) = (those(Sequence::is_decoding), those(Sequence::is_prefilling));
-        let first = self.plan_prompts(prompts, backend.config(), room);
+        let first = self.plan_prompts(prompts, backend.description(), room);
         self.plan_decoding(decoding, first);
 
         while let Some(index) = self.running.iter().position(Sequence::lacks_block) {
@@ -73,7 +73,7 @@ impl Scheduler {
     fn plan_prompts(
         &mut self,
         mut prompts: Vec<usize>,
-        config: &Config,
+        model: &Description,
         room: &mut Room,
     ) -> Option<Owner> {
         // Another job may just have computed the same prompt.
@@ -84,7 +84,7 @@ impl Scheduler {
         prompts.sort_by_key(|&index| self.running[index].owner != first);
         for index in prompts {
             let prompt = &mut self.running[index];
-            prompt.chunk = room.take(prompt, config, overtakes && prompt.owner != first);
+            prompt.chunk = room.take(prompt, model, overtakes && prompt.owner != first);
         }
         Some(first)
     }

@@ -2,7 +2,7 @@
 
 use std::{io, time::Instant};
 
-use anchorite_kernels::Backend;
+use anchorite_model::Backend;
 use anchorite_wire::engine::FromEngine;
 
 use super::Scheduler;

@@ -1,15 +1,19 @@
 //! A stand-in for the cell, talking to a real engine over a socket pair.
 #![allow(dead_code, reason = "each test binary uses a part")]
 
-use std::collections::BTreeMap;
-use std::io::{self, BufReader, Read};
-use std::{ops::Range, os::unix::net::UnixStream, thread, time::Duration};
+use std::{
+    collections::BTreeMap,
+    io::{self, BufReader, Read},
+    ops::Range,
+    os::unix::net::UnixStream,
+    thread,
+    time::Duration,
+};
 
 use anchorite_engine::{Pace, Settings, Unpaced};
 use anchorite_loader::testing;
-use anchorite_protocol::Precision;
-use anchorite_wire::engine::*;
-use anchorite_wire::frame;
+use anchorite_protocol::{Device, Precision};
+use anchorite_wire::{engine::*, frame};
 use memmap2::MmapMut;
 
 pub const HOUR: Duration = Duration::from_secs(3600);
@@ -17,7 +21,7 @@ pub const ROOMY: Settings =
     Settings { kv_bytes: 1 << 30, threads: 2, export_blocks: false, retention: HOUR };
 
 pub fn load(mut archive: impl Read, precision: Precision) -> MmapMut {
-    anchorite_loader::load(&mut archive, precision, MmapMut::map_anon).unwrap().0
+    anchorite_loader::load(&mut archive, precision, Device::Cpu, MmapMut::map_anon).unwrap().0
 }
 
 pub fn tiny(precision: Precision) -> MmapMut {

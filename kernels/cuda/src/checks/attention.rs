@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use anchorite_kernels::{Row, vector};
+use anchorite_cpu::vector;
+use anchorite_model::Row;
 use half::f16;
 
 use super::*;
@@ -18,7 +19,7 @@ const STEPS: [&[(usize, usize, usize)]; 4] = [
 ];
 
 /// Where each dimension of a token's key, and then of its value, lies in the cache.
-fn places(config: &Config, batch: &Batch, row: &Row, position: usize, head: usize) -> Vec<usize> {
+fn places(config: &Uniform, batch: &Batch, row: &Row, position: usize, head: usize) -> Vec<usize> {
     let (block, dim) = (batch.tables()[row.table as usize + position / 16], config.head_dim);
     let page = ((block as usize * config.layers + LAYER) * config.kv_heads + head) * 32 * dim;
     let square = |k: usize, n: usize| n % 8 * 32 + k % 8 / 2 * 8 + n / 8 * 4 + k / 8 * 2 + k % 2;
@@ -37,27 +38,28 @@ fn widen(halves: &[f16]) -> Vec<f32> {
 fn qk_norm_rope_and_the_kv_write_match_the_cpu() {
     const UNTOUCHED: f32 = 1234.0;
     for (config, rig) in Rig::each_shape() {
-        let Config { heads, kv_heads, head_dim: dim, .. } = config;
+        let Uniform { heads, kv_heads, head_dim: dim, .. } = config;
         let (batch, layer) =
-            (batch_of(&[(13, 5, 0), (31, 1, 0), (32, 1, 0)]), &rig.layout.layers[LAYER]);
+            (batch_of(&[(13, 5, 0), (31, 1, 0), (32, 1, 0)]), &rig.layout.layers[LAYER].attention);
         let mut product = random(1, 7 * config.qkv_width(), 3.0);
         product[config.qkv_width() - 1] = -1e9;
         let mut cache = vec![UNTOUCHED; rig.buffers().cache.bytes / 2];
         rig.put(rig.buffers().cache, &vec![f16::from_f32(UNTOUCHED); cache.len()]);
         rig.launch(&[Kernel::Embed], &batch, Stage::default());
         rig.put(rig.buffers().product, &product);
-        rig.launch(&[Kernel::StoreKv], &batch, rig.cuda.model.stage(LAYER));
+        rig.launch(&[Kernel::StoreKv], &batch, rig.attention_stage(LAYER));
 
-        let (turns, mut queries) = (rig.get(rig.buffers().turns, 7 * dim), Vec::new());
+        let (rope_cos_sin, mut queries) =
+            (rig.get(rig.buffers().rope_cos_sin, 7 * dim), Vec::new());
         for (index, row) in batch.rows().iter().enumerate() {
             let projected = &mut product[index * config.qkv_width()..][..config.qkv_width()];
             vector::add_scaled(projected, layer.qkv_bias.of(&rig.weights), 1.0);
             for (head, values) in projected.chunks_mut(dim).take(heads + kv_heads).enumerate() {
-                let gains = if head < heads { layer.query_norm } else { layer.key_norm };
-                if config.qk_norm {
-                    vector::rms_norm(values, gains.of(&rig.weights), config.norm_epsilon);
+                if let Some([query, key]) = layer.qk_norms {
+                    let norm_weight = if head < heads { query.weight } else { key.weight };
+                    vector::rms_norm(values, norm_weight.of(&rig.weights), config.norm_epsilon);
                 }
-                vector::rotate(values, &turns[index * dim..][..dim]);
+                vector::rotate(values, &rope_cos_sin[index * dim..][..dim]);
             }
             queries.extend_from_slice(&projected[..heads * dim]);
             let position = row.position as usize;
@@ -107,7 +109,7 @@ fn prefill_and_decode_attention_match_the_cpu() {
             let queries = halves(random(2, batch.rows().len() * config.query_width(), 6.0));
             rig.put(rig.buffers().queries, &queries);
             let kernels = [Kernel::Prefill, Kernel::Decode, Kernel::MergeSpans];
-            rig.launch(&kernels, &batch, rig.cuda.model.stage(LAYER));
+            rig.launch(&kernels, &batch, rig.attention_stage(LAYER));
 
             let (queries, mut expected) = (widen(&queries), Vec::new());
             let mut queries = queries.chunks(config.head_dim);

@@ -9,18 +9,21 @@ mod serving;
 
 use std::{collections::BTreeMap, sync::Mutex};
 
-use anchorite_kernels::{Backend, Batch, Config, Format, layout::Layout};
-use anchorite_loader::testing;
+use anchorite_loader::testing::{self, Uniform};
+use anchorite_model::{Backend, Batch, Format, NumberFormat, layout::Layout};
 use bytemuck::Pod;
 
-use crate::abi::Stage;
-use crate::kernels::Kernel;
-use crate::plan::{Packed, Shape};
-use crate::stream::Span;
-use crate::{Cuda, Gpu, Weights, buffers::Buffers};
+use crate::{
+    Cuda, Gpu, Weights,
+    abi::Stage,
+    buffers::Buffers,
+    kernels::Kernel,
+    plan::{Packed, Shape},
+    stream::Span,
+};
 
-pub const LLAMA_8B: Config = Config {
-    format: Format::Bf16Rows,
+pub const LLAMA_8B: Uniform = Uniform {
+    format: Format::BF16_ROW_MAJOR,
     layers: 32,
     hidden: 4096,
     intermediate: 14336,
@@ -35,7 +38,7 @@ pub const LLAMA_8B: Config = Config {
     qk_norm: false,
     tied: false,
 };
-const SMALL: Config = Config {
+const SMALL: Uniform = Uniform {
     layers: 2,
     hidden: 64,
     intermediate: 96,
@@ -50,26 +53,29 @@ const BF16_ROUNDING: f32 = 1.02 / 256.0;
 const F16_ROUNDING: f32 = 1.1 / 2048.0;
 
 /// Each variant of each kernel, at sizes that fill no warp, tile or block evenly.
-fn shapes() -> Vec<Config> {
+fn shapes() -> Vec<Uniform> {
     let mut shapes = vec![
-        Config { hidden: 32, heads: 2, window: 37, ..SMALL },
-        Config { hidden: 224, heads: 7, kv_heads: 1, head_dim: 64, qkv_bias: true, ..SMALL },
-        Config { intermediate: 1056, head_dim: 128, qk_norm: true, ..SMALL },
-        Config { hidden: 1056, heads: 18, kv_heads: 1, head_dim: 48, window: 100, ..SMALL },
-        Config { heads: 3, kv_heads: 3, head_dim: 256, qk_norm: true, qkv_bias: true, ..SMALL },
+        Uniform { hidden: 32, heads: 2, window: 37, ..SMALL },
+        Uniform { hidden: 224, heads: 7, kv_heads: 1, head_dim: 64, qkv_bias: true, ..SMALL },
+        Uniform { intermediate: 1056, head_dim: 128, qk_norm: true, ..SMALL },
+        Uniform { hidden: 1056, heads: 18, kv_heads: 1, head_dim: 48, window: 100, ..SMALL },
+        Uniform { heads: 3, kv_heads: 3, head_dim: 256, qk_norm: true, qkv_bias: true, ..SMALL },
     ];
     // The emulator and the sanitizers take minutes over this one.
     let on_a_gpu = Gpu::open().unwrap().name() != "Emulated GPU";
     if std::env::var("CHECK_8B_WIDTH").map_or(on_a_gpu, |choice| choice != "0") {
-        shapes.push(Config { layers: 2, ..LLAMA_8B });
+        shapes.push(Uniform { layers: 2, ..LLAMA_8B });
     }
     shapes
 }
 
 /// The widest take seconds to make, and most checks use them.
-fn random_weights(config: &Config) -> Vec<u8> {
+fn random_weights(config: &Uniform) -> Vec<u8> {
     static MADE: Mutex<BTreeMap<String, Vec<u8>>> = Mutex::new(BTreeMap::new());
-    let make = || testing::random_weights(config.clone(), 1, |bytes| Ok(vec![0; bytes])).unwrap();
+    let make = || {
+        testing::random_weights(config.describe(), config.format, 1, |bytes| Ok(vec![0; bytes]))
+            .unwrap()
+    };
     MADE.lock().unwrap().entry(format!("{config:?}")).or_insert_with(make).clone()
 }
 
@@ -112,12 +118,12 @@ impl Rig {
     fn new(weights: Vec<u8>) -> Self {
         let layout = Layout::read(&weights).unwrap();
         let uploaded = Weights::upload(&Gpu::open().unwrap(), &weights).unwrap();
-        let kv_bytes = BLOCKS * layout.config.block_bytes();
+        let kv_bytes = BLOCKS * layout.description.block_bytes();
         Self { cuda: Cuda::start(uploaded, 1, kv_bytes as u64).unwrap(), weights, layout }
     }
 
-    fn each_shape() -> impl Iterator<Item = (Config, Self)> {
-        shapes().into_iter().map(|config| (config.clone(), Self::new(random_weights(&config))))
+    fn each_shape() -> impl Iterator<Item = (Uniform, Self)> {
+        shapes().into_iter().map(|config| (config, Self::new(random_weights(&config))))
     }
 
     fn buffers(&self) -> &Buffers {
@@ -134,13 +140,17 @@ impl Rig {
         values
     }
 
+    fn attention_stage(&self, layer: usize) -> Stage {
+        Stage::attention(&self.cuda.model.weights, &self.layout.layers[layer].attention)
+    }
+
     fn operand(&self, count: usize) -> Vec<f32> {
         self.get(self.buffers().operand, count).into_iter().map(half::bf16::to_f32).collect()
     }
 
     fn launch(&self, kernels: &[Kernel], batch: &Batch, stage: Stage) -> Shape {
         let (mut packed, loaded) = (Packed::default(), &self.cuda.model.kernels);
-        let shape = packed.pack(&self.layout.config, loaded.decode_warps(), batch, &[]);
+        let shape = packed.pack(&self.layout.description, loaded.decode_warps(), batch, &[]);
         self.put(self.buffers().input, packed.bytes());
         kernels.iter().for_each(|&kernel| loaded.launch(kernel, shape, stage).unwrap());
         self.cuda.stream.wait().unwrap();
@@ -151,7 +161,7 @@ impl Rig {
     fn forward(&mut self, batch: &Batch) -> Vec<f32> {
         self.cuda.step(batch, &[], &mut || 1).unwrap();
         let (vocab, stride) =
-            (self.layout.config.vocab, crate::buffers::logit_stride(&self.layout.config));
+            (self.layout.description.vocab, crate::buffers::logit_stride(&self.layout.description));
         let logits: Vec<f32> = self.get(self.buffers().logits, batch.outputs().len() * stride);
         logits.chunks(stride).flat_map(|row| &row[..vocab]).copied().collect()
     }

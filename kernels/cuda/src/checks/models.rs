@@ -2,8 +2,8 @@
 
 use std::os::fd::AsFd;
 
-use anchorite_kernels::cpu::{Cpu, Isa};
-use anchorite_protocol::Precision::Bf16;
+use anchorite_cpu::{Cpu, Isa};
+use anchorite_protocol::{Device, Precision::Bf16};
 use serde_json::Value;
 
 use super::*;
@@ -64,8 +64,10 @@ fn each_family_gives_the_logits_of_the_cpu() {
     for model in reference["models"].as_array().unwrap() {
         let archive = testing::archive(&testing::random_model(&model["config"], 1, "BF16", 1));
         let allocate = |bytes| Ok(vec![0; bytes]);
-        let panels = anchorite_loader::load(&mut &archive[..], Bf16, allocate).unwrap().0;
-        let rows = anchorite_loader::load_for_cuda(&mut &archive[..], Bf16, allocate).unwrap().0;
+        let panels =
+            anchorite_loader::load(&mut &archive[..], Bf16, Device::Cpu, allocate).unwrap().0;
+        let rows =
+            anchorite_loader::load(&mut &archive[..], Bf16, Device::Cuda, allocate).unwrap().0;
         let mut rig = Rig::new(rows);
         let expected = logits_at(&tokens, &positions, 96, on_cpu(&panels));
         let got = logits_at(&tokens, &positions, 1024, |batch| rig.forward(batch));
@@ -85,7 +87,8 @@ fn mixed_steps_of_odd_shapes_give_the_logits_of_the_cpu() {
     for (config, mut rig) in Rig::each_shape() {
         // Nothing that a block held before may show.
         rig.put(rig.buffers().cache, &vec![u8::MAX; rig.buffers().cache.bytes]);
-        let panels = random_weights(&Config { format: Format::Bf16, ..config });
+        let panels =
+            random_weights(&Uniform { format: Format::interleaved(NumberFormat::Bf16), ..config });
         let mut cpu = on_cpu(&panels);
         // Each sequence keeps its number of pages, and so its blocks, until those after it end.
         for step in [
@@ -102,11 +105,39 @@ fn mixed_steps_of_odd_shapes_give_the_logits_of_the_cpu() {
 
 #[test]
 #[ignore = "needs a driver"]
+fn layers_that_differ_give_the_logits_of_the_cpu() {
+    let pack =
+        |model, format| testing::random_weights(model, format, 1, |bytes| Ok(vec![0; bytes]));
+    let mut model = testing::varied_layers();
+    let refusal = Footprint::of(&pack(model.clone(), SMALL.format).unwrap(), 1, 0).unwrap_err();
+    assert_eq!(refusal.to_string(), "a mixture of experts runs only on the CPU");
+    model.layers.retain(|layer| matches!(layer.mlp, anchorite_model::Mlp::Dense { .. }));
+
+    let mut rig = Rig::new(pack(model.clone(), SMALL.format).unwrap());
+    let tokens: Vec<u32> = (0..302).map(|at| at * 37 % 259).collect();
+    // At the last two, whole spans of a decoding row lie outside the narrower window.
+    let positions = [0, 17, 299, 300, 301];
+    let got = logits_at(&tokens, &positions, 1024, |batch| rig.forward(batch));
+    let error = |model| {
+        let panels = pack(model, Format::interleaved(NumberFormat::Bf16)).unwrap();
+        distance(&got, &logits_at(&tokens, &positions, 96, on_cpu(&panels)), 259)
+    };
+    assert!(error(model.clone()) < TOLERANCE);
+    // The controls: the first layer's window or RoPE in the second.
+    let (first, mut other) = (model.layers[0].attention, model.clone());
+    model.layers[1].attention.kind = first.kind;
+    other.layers[1].attention.rope = first.rope;
+    assert!(error(model) > TOLERANCE && error(other) > TOLERANCE);
+}
+
+#[test]
+#[ignore = "needs a driver"]
 fn the_largest_steps_give_the_logits_of_the_cpu() {
     let config =
-        Config { hidden: 32, intermediate: 32, heads: 2, kv_heads: 1, window: 90, ..SMALL };
+        Uniform { hidden: 32, intermediate: 32, heads: 2, kv_heads: 1, window: 90, ..SMALL };
     let mut rig = Rig::new(random_weights(&config));
-    let panels = random_weights(&Config { format: Format::Bf16, ..config });
+    let panels =
+        random_weights(&Uniform { format: Format::interleaved(NumberFormat::Bf16), ..config });
     let tokens: Vec<u32> = (0..1024).map(|at| at * 37 % 259).collect();
     let expected = logits_at(&tokens, &[1023], 96, on_cpu(&panels));
     let got = logits_at(&tokens, &[1023], 1024, |batch| rig.forward(batch));
@@ -176,6 +207,7 @@ fn the_footprint_follows_the_quota_and_cpu_weights_are_refused() {
     let engine = |lanes, bytes| Footprint::of(&sealed, lanes, bytes).unwrap().engine;
     assert!((1 << 30..(1 << 30) + (4 << 20)).contains(&(engine(1, 1 << 30) - engine(1, 0))));
     assert!(engine(3, 1 << 30) > engine(1, 3 << 30) && engine(9, u64::MAX) < 2 << 40);
-    let for_cpu = random_weights(&Config { format: Format::Q8, ..SMALL });
+    let for_cpu =
+        random_weights(&Uniform { format: Format::interleaved(NumberFormat::Q8), ..SMALL });
     assert!(Footprint::of(&for_cpu, 1, 0).unwrap_err().to_string().contains("packed for the CPU"));
 }

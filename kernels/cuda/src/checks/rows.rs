@@ -1,8 +1,10 @@
 //! The kernels that work on single rows, and the matrix product.
 
-use anchorite_kernels::layout::Matrix;
-use anchorite_kernels::panel::{self, PANEL};
-use anchorite_kernels::vector;
+use anchorite_cpu::{panel, vector};
+use anchorite_model::{
+    format::PANEL,
+    layout::{Matrix, MlpWeights},
+};
 use half::bf16;
 
 use super::*;
@@ -27,32 +29,39 @@ fn embedding_matches_the_cpu() {
         assert!(rig.get::<f32>(rig.buffers().product, 5 * config.hidden).into_iter().eq(embedded));
         assert!(rig.get::<u32>(rig.buffers().residual, 5 * config.hidden).iter().all(|&v| v == 0));
         let frequencies = rig.layout.frequencies.of(&rig.weights);
-        let turns = rows.flat_map(|row| {
+        let rope_cos_sin = rows.flat_map(|row| {
             let angles = frequencies.iter().map(|frequency| row.position as f32 * frequency);
             angles.clone().map(f32::cos).chain(angles.map(f32::sin))
         });
-        let turns: Vec<_> = turns.collect();
-        assert_close("RoPE's table", &rig.get(rig.buffers().turns, turns.len()), &turns, 0.0, 1e-6);
+        let rope_cos_sin: Vec<_> = rope_cos_sin.collect();
+        assert_close(
+            "RoPE's table",
+            &rig.get(rig.buffers().rope_cos_sin, rope_cos_sin.len()),
+            &rope_cos_sin,
+            0.0,
+            1e-6,
+        );
     }
 }
 
 #[test]
 #[ignore = "needs a driver"]
 fn residual_and_norm_match_the_cpu() {
-    for (Config { hidden, norm_epsilon, .. }, rig) in Rig::each_shape() {
+    for (Uniform { hidden, norm_epsilon, .. }, rig) in Rig::each_shape() {
         let batch = batch_of(&[(0, 5, 2), (9, 1, 0), (3, 1, 1)]);
         let (residual, added) = (random(1, 7 * hidden, 30.0), random(2, 7 * hidden, 3.0));
         let all = [0, 1, 2, 3, 4, 5, 6];
         for (kernel, rows) in [(Kernel::AddNorm, &all[..]), (Kernel::OutputNorm, batch.outputs())] {
             rig.put(rig.buffers().residual, &residual);
             rig.put(rig.buffers().product, &added);
-            rig.launch(&[kernel], &batch, rig.cuda.model.stage(1));
+            let norm = rig.layout.layers[1].attention_norm;
+            rig.launch(&[kernel], &batch, Stage::norm(&rig.cuda.model.weights, norm));
             let (mut sums, mut normed) = (residual.clone(), Vec::new());
             for at in rows.iter().map(|&row| row as usize * hidden) {
                 vector::add_scaled(&mut sums[at..][..hidden], &added[at..], 1.0);
                 let mut row = sums[at..][..hidden].to_vec();
-                let gains = rig.layout.layers[1].attention_norm.of(&rig.weights);
-                vector::rms_norm(&mut row, gains, norm_epsilon);
+                let norm_weight = norm.weight.of(&rig.weights);
+                vector::rms_norm(&mut row, norm_weight, norm_epsilon);
                 normed.extend(row);
             }
             assert_close("a norm", &rig.operand(normed.len()), &normed, BF16_ROUNDING, 0.0);
@@ -64,11 +73,11 @@ fn residual_and_norm_match_the_cpu() {
 #[test]
 #[ignore = "needs a driver"]
 fn swiglu_matches_the_cpu() {
-    for (Config { intermediate, .. }, rig) in Rig::each_shape() {
+    for (Uniform { intermediate, .. }, rig) in Rig::each_shape() {
         let mut product = random(1, 3 * 2 * intermediate, 8.0);
         product[..2].copy_from_slice(&[-200.0, 200.0]);
         rig.put(rig.buffers().product, &product);
-        rig.launch(&[Kernel::SwiGlu], &batch_of(&[(0, 3, 0)]), Stage::default());
+        rig.launch(&[Kernel::SwiGlu], &batch_of(&[(0, 3, 0)]), Stage::mlp(intermediate));
         let mut expected = Vec::new();
         for row in product.chunks_mut(2 * intermediate) {
             let (gates, ups) = row.split_at_mut(intermediate);
@@ -83,7 +92,8 @@ fn swiglu_matches_the_cpu() {
 #[ignore = "needs a driver"]
 fn a_product_matches_the_cpu() {
     for (_, mut rig) in Rig::each_shape() {
-        let (matrix, product) = (rig.layout.layers[1].down, rig.buffers().product);
+        let MlpWeights::Dense(mlp) = rig.layout.layers[1].mlp else { unreachable!() };
+        let (matrix, product) = (mlp.down, rig.buffers().product);
         let operand: Vec<_> =
             random(1, 3 * matrix.columns, 1.0).into_iter().map(bf16::from_f32).collect();
         rig.put(rig.buffers().operand, &operand);

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use anchorite_kernels::sampling::{Action, Ask, Choice, Logits, Scored, Scratch};
+use anchorite_cpu::sampling::Scratch;
+use anchorite_model::sampling::{Action, Ask, Choice, Logits, Scored};
 
 use super::*;
 
@@ -26,7 +27,7 @@ fn plain(fraction: f64) -> Choice<'static> {
 }
 
 fn rig_for(vocab: usize) -> Rig {
-    Rig::new(random_weights(&Config { layers: 1, hidden: 32, vocab, tied: true, ..SMALL }))
+    Rig::new(random_weights(&Uniform { layers: 1, hidden: 32, vocab, tied: true, ..SMALL }))
 }
 
 /// Returns the tokens on which both agree.

@@ -34,7 +34,8 @@ fn with_cells<T, const LANES: usize>(blocks: usize, test: impl FnOnce([Cell; LAN
 /// Has the CPU score the whole exchange, since a near tie may send its own reply another way.
 #[track_caller]
 fn assert_plausible(prompt: Vec<u32>, reply: &Reply) {
-    let panels = random_weights(&Config { format: Format::Bf16, ..SMALL });
+    let panels =
+        random_weights(&Uniform { format: Format::interleaved(NumberFormat::Bf16), ..SMALL });
     let tokens = prompt.iter().copied().chain(reply.tokens.iter().map(|choice| choice.0)).collect();
     let scoring = JobSpec { score_prompt: true, ..greedy(tokens, 0) };
     let scored = with_engine(&panels, ROOMY, |cell| cell.run(scoring)).prompt;

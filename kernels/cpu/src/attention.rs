@@ -1,67 +1,80 @@
 //! Causal attention over paged KV.
 //!
-//! A sequence is cut into spans at fixed positions, and the spans are dealt in turn to a fixed
-//! number of shares. Each share keeps a running softmax, and the shares are merged in order. One
+//! A sequence is cut into spans at fixed positions, and the spans are assigned in turn to a fixed
+//! number of splits. Each split keeps a running softmax, and the splits are merged in order. One
 //! deep sequence thus spreads over threads, with the same sums in prefill as in decoding.
 
 use std::{io, ops::Range};
 
+use anchorite_model::{
+    BLOCK_TOKENS, Batch, Description, Row,
+    format::PANEL,
+    layout::{AttentionWeights, Layout},
+};
 use half::f16;
 
-use super::buffer::Buffer;
-use super::cache;
-use super::isa::{Isa, Strided, Strip, TILE};
-use super::team::Team;
-use crate::layout::Layer;
-use crate::panel::PANEL;
-use crate::{BLOCK_TOKENS, Batch, Config, MAX_ROWS, Row, vector};
+use crate::{
+    MAX_ROWS,
+    buffer::Buffer,
+    cache,
+    isa::{Isa, Strided, Strip, TILE},
+    paced::PacedPool,
+    vector,
+};
 
 const SPAN_BLOCKS: usize = 8;
 const SPAN: usize = SPAN_BLOCKS * BLOCK_TOKENS;
-const SHARES: usize = 4;
+const SPLITS: usize = 4;
 /// After its weighted values, a partial result holds its largest score and its sum of weights.
 const TRAILER: usize = 8;
 
 /// Queries are numbered `row * group + head`, among the heads that share one KV head.
 pub struct Attention {
     isa: Isa,
-    config: Config,
+    model: Description,
     pub cache: Buffer<f16>,
-    /// For each row, the cosines and then the sines of its position.
-    turns: Buffer<f32>,
+    /// `[row][RoPE table]`: the cosines and then the sines of the row's position.
+    rope_cos_sin: Buffer<f32>,
+    rope_tables: usize,
     /// `[KV head][query]`.
     queries: Buffer<f32>,
-    /// `[KV head][share][query]`.
+    /// `[KV head][split][query]`.
     partials: Buffer<f32>,
     /// Runs of one sequence's queries, which read its KV together.
     tiles: Vec<Range<usize>>,
 }
 
 impl Attention {
-    pub fn new(isa: Isa, config: &Config, blocks: usize) -> io::Result<Self> {
+    pub fn new(isa: Isa, layout: &Layout, blocks: usize) -> io::Result<Self> {
+        let model = &layout.description;
         Ok(Self {
             isa,
-            config: config.clone(),
-            cache: Buffer::new(blocks * config.block_bytes() / 2)?.prefer_huge_pages(),
-            turns: Buffer::new(MAX_ROWS * config.head_dim)?,
-            queries: Buffer::new(MAX_ROWS * config.query_width())?,
-            partials: Buffer::new(SHARES * MAX_ROWS * config.heads * (config.head_dim + TRAILER))?,
-            tiles: Vec::with_capacity(MAX_ROWS * config.group()),
+            model: model.clone(),
+            cache: Buffer::new(blocks * model.block_bytes() / 2)?.prefer_huge_pages(),
+            rope_cos_sin: Buffer::new(MAX_ROWS * 2 * layout.frequencies.len)?,
+            rope_tables: layout.rope_tables.len(),
+            queries: Buffer::new(MAX_ROWS * model.query_width())?,
+            partials: Buffer::new(SPLITS * MAX_ROWS * model.heads * (model.head_dim + TRAILER))?,
+            tiles: Vec::with_capacity(MAX_ROWS * model.group()),
         })
     }
 
     /// Works out what all layers of a step have in common.
     pub fn plan(&mut self, batch: &Batch, frequencies: &[f32]) {
-        for (row, turns) in batch.rows().iter().zip(self.turns.chunks_mut(self.config.head_dim)) {
-            for (index, frequency) in frequencies.iter().enumerate() {
-                let (sin, cos) = (row.position as f32 * frequency).sin_cos();
-                (turns[index], turns[frequencies.len() + index]) = (cos, sin);
+        let pairs = self.model.head_dim / 2;
+        let mut tables = self.rope_cos_sin.chunks_mut(2 * pairs);
+        for row in batch.rows() {
+            for (frequencies, rope_cos_sin) in frequencies.chunks(pairs).zip(&mut tables) {
+                for (index, frequency) in frequencies.iter().enumerate() {
+                    let (sin, cos) = (row.position as f32 * frequency).sin_cos();
+                    (rope_cos_sin[index], rope_cos_sin[pairs + index]) = (cos, sin);
+                }
             }
         }
         self.tiles.clear();
         let mut start = 0;
         for sequence in batch.rows().chunk_by(|a, b| a.table == b.table) {
-            let end = start + sequence.len() * self.config.group();
+            let end = start + sequence.len() * self.model.group();
             self.tiles.extend((start..end).step_by(TILE).map(|first| first..end.min(first + TILE)));
             start = end;
         }
@@ -70,29 +83,29 @@ impl Attention {
     /// Finishes each row's projections, keeps its queries, and writes its KV to the cache.
     pub fn store(
         &mut self,
-        team: &mut Team,
+        threads: &mut PacedPool,
         batch: &Batch,
-        (index, layer): (usize, &Layer),
+        layer: &AttentionWeights,
         weights: &[u8],
         projections: &mut Buffer<f32>,
     ) {
-        let (config, turns) = (&self.config, &*self.turns);
-        let (dim, group, width) = (config.head_dim, config.group(), config.qkv_width());
+        let (model, rope_cos_sin, tables) = (&self.model, &*self.rope_cos_sin, self.rope_tables);
+        let (dim, group, width) = (model.head_dim, model.group(), model.qkv_width());
         let (projections, kept, cache) =
             (projections.split(), self.queries.split(), self.cache.split());
-        team.rows(batch.rows().len(), |row| {
+        threads.rows(batch.rows().len(), |row| {
             // SAFETY: each row is visited once.
             let projections = unsafe { projections.part(row * width, width) };
             vector::add_scaled(projections, layer.qkv_bias.of(weights), 1.0);
-            let (queries, rest) = projections.split_at_mut(config.query_width());
-            let (keys, values) = rest.split_at_mut(config.kv_width());
-            for (heads, gains) in [(&mut *queries, layer.query_norm), (&mut *keys, layer.key_norm)]
-            {
+            let (queries, rest) = projections.split_at_mut(model.query_width());
+            let (keys, values) = rest.split_at_mut(model.kv_width());
+            let rope_cos_sin = &rope_cos_sin[(row * tables + layer.rope_table) * dim..][..dim];
+            for (index, heads) in [&mut *queries, &mut *keys].into_iter().enumerate() {
                 for head in heads.chunks_exact_mut(dim) {
-                    if config.qk_norm {
-                        vector::rms_norm(head, gains.of(weights), config.norm_epsilon);
+                    if let Some(norm) = layer.qk_norms.map(|norms| norms[index]) {
+                        vector::rms_norm(head, norm.weight.of(weights), norm.epsilon);
                     }
-                    vector::rotate(head, &turns[row * dim..][..dim]);
+                    vector::rotate(head, rope_cos_sin);
                 }
             }
             let Row { position, table, .. } = batch.rows()[row];
@@ -102,7 +115,7 @@ impl Attention {
                 // SAFETY: these queries are this row's.
                 let kept = unsafe { kept.part((head * MAX_ROWS + row) * group * dim, group * dim) };
                 kept.copy_from_slice(&queries[head * group * dim..][..group * dim]);
-                let at = cache::keys_at(config, block, index, head);
+                let at = cache::keys_at(model, block, layer.layer, head);
                 // SAFETY: `Cpu::forward` refuses a batch in which two rows have one slot.
                 unsafe { cache::store(&cache, at, position as usize % BLOCK_TOKENS, key, value) };
             }
@@ -110,47 +123,49 @@ impl Attention {
     }
 
     /// Computes every partial result of a layer.
-    pub fn attend(&mut self, team: &mut Team, batch: &Batch, layer: usize) {
-        let Self { isa, ref config, ref tiles, .. } = *self;
-        let (dim, group) = (config.head_dim, config.group());
+    pub fn attend(&mut self, threads: &mut PacedPool, batch: &Batch, weights: &AttentionWeights) {
+        let AttentionWeights { layer, window, .. } = *weights;
+        let Self { isa, ref model, ref tiles, .. } = *self;
+        let (dim, group) = (model.head_dim, model.group());
         let (cache, queries, partials) =
             (self.cache.as_chunks().0, &*self.queries, self.partials.split());
         let deepest = batch.rows().iter().map(|row| row.position as usize).max().unwrap_or(0);
-        let shares = shares(deepest);
+        let splits = splits(deepest);
         // A float multiply-add costs two of the integer ones, and there is one each for K and V.
-        let cost = 4 * TILE * dim * (deepest + 1).min(config.window).div_ceil(shares);
-        team.run(config.kv_heads * shares * tiles.len(), cost, |item| {
+        let cost = 4 * TILE * dim * (deepest + 1).min(window).div_ceil(splits);
+        threads.run(model.kv_heads * splits * tiles.len(), cost, |item| {
             let (tile, rest) = (&tiles[item % tiles.len()], item / tiles.len());
-            let (head, share) = (rest / shares, rest % shares);
+            let (head, split) = (rest / splits, rest % splits);
             let mut positions = [0; TILE];
             for (position, query) in positions.iter_mut().zip(tile.clone()) {
                 *position = batch.rows()[query / group].position as usize;
             }
             let task = Task {
                 isa,
-                config,
+                model,
                 cache,
                 table: &batch.tables()[batch.rows()[tile.start / group].table as usize..],
                 layer,
+                window,
                 head,
                 positions: &positions[..tile.len()],
                 queries: &queries[(head * MAX_ROWS * group + tile.start) * dim..],
             };
-            let at = partial_at(config, head, share, tile.start);
-            // SAFETY: each item has its own head, share and queries.
-            task.run(share, unsafe { partials.part(at, tile.len() * (dim + TRAILER)) });
+            let at = partial_at(model, head, split, tile.start);
+            // SAFETY: each item has its own head, split and queries.
+            task.run(split, unsafe { partials.part(at, tile.len() * (dim + TRAILER)) });
         });
     }
 
     /// Merges one row's partial results into the output of all its heads.
     pub fn merge(&self, batch: &Batch, row: usize, out: &mut [f32]) {
-        let (dim, group) = (self.config.head_dim, self.config.group());
-        let shares = shares(batch.rows()[row].position as usize);
+        let (dim, group) = (self.model.head_dim, self.model.group());
+        let splits = splits(batch.rows()[row].position as usize);
         out.fill(0.0);
         for (head, out) in out.chunks_exact_mut(dim).enumerate() {
             let at =
-                |share| partial_at(&self.config, head / group, share, row * group + head % group);
-            let partials = (0..shares).map(|share| &self.partials[at(share)..][..dim + TRAILER]);
+                |split| partial_at(&self.model, head / group, split, row * group + head % group);
+            let partials = (0..splits).map(|split| &self.partials[at(split)..][..dim + TRAILER]);
             let most = partials.clone().map(|partial| partial[dim]).fold(f32::MIN, f32::max);
             let weight = |partial: &[f32]| vector::exp((partial[dim] - most) * score_scale(dim));
             let total: f32 =
@@ -160,26 +175,27 @@ impl Attention {
     }
 }
 
-/// How many shares have a span that starts at or before `position`.
-fn shares(position: usize) -> usize {
-    SHARES.min(position / SPAN + 1)
+/// How many splits have a span that starts at or before `position`.
+fn splits(position: usize) -> usize {
+    SPLITS.min(position / SPAN + 1)
 }
 
 fn score_scale(head_dim: usize) -> f32 {
     1.0 / (head_dim as f32).sqrt()
 }
 
-fn partial_at(config: &Config, head: usize, share: usize, query: usize) -> usize {
-    ((head * SHARES + share) * MAX_ROWS * config.group() + query) * (config.head_dim + TRAILER)
+fn partial_at(model: &Description, head: usize, split: usize, query: usize) -> usize {
+    ((head * SPLITS + split) * MAX_ROWS * model.group() + query) * (model.head_dim + TRAILER)
 }
 
 /// One tile of queries against one KV head.
 struct Task<'a> {
     isa: Isa,
-    config: &'a Config,
+    model: &'a Description,
     cache: &'a [[f16; PANEL]],
     table: &'a [u32],
     layer: usize,
+    window: usize,
     head: usize,
     /// Of each query, never falling.
     positions: &'a [usize],
@@ -187,32 +203,32 @@ struct Task<'a> {
 }
 
 impl Task<'_> {
-    fn run(&self, share: usize, partials: &mut [f32]) {
-        let (dim, rows) = (self.config.head_dim, self.positions.len());
+    fn run(&self, split: usize, partials: &mut [f32]) {
+        let (dim, rows) = (self.model.head_dim, self.positions.len());
         for partial in partials.chunks_exact_mut(dim + TRAILER) {
             partial.fill(0.0);
             partial[dim] = f32::MIN;
         }
         let (first, end) = (self.visible(0).start, self.visible(rows - 1).end);
-        let starts = (share * SPAN..end).step_by(SHARES * SPAN);
+        let starts = (split * SPAN..end).step_by(SPLITS * SPAN);
         for start in starts.filter(|start| start + SPAN > first) {
             let len = SPAN.min(end - start);
             let blocks = len.div_ceil(BLOCK_TOKENS);
             let mut scores = [0.0; TILE * SPAN];
-            // The keys and values of each block, and the keys that this share reads next.
+            // The keys and values of each block, and the keys that this split reads next.
             let mut pages = [(&self.cache[..0], &self.cache[..0]); SPAN_BLOCKS];
             for (block, (both, later)) in pages[..blocks].iter_mut().enumerate() {
                 let at = start + block * BLOCK_TOKENS;
                 *both = self.pages(at);
                 *later =
-                    if at + SHARES * SPAN < end { self.pages(at + SHARES * SPAN) } else { both };
+                    if at + SPLITS * SPAN < end { self.pages(at + SPLITS * SPAN) } else { both };
                 let (columns, upcoming) = both.split_at(dim);
                 let input = Strided { values: self.queries, stride: dim };
                 let out = Strided { values: &mut scores[block * BLOCK_TOKENS..], stride: SPAN };
                 self.isa.accumulate(&[Strip { columns, upcoming }], rows, input, out);
             }
             for (row, partial) in partials.chunks_exact_mut(dim + TRAILER).enumerate() {
-                self.soften(
+                self.update_softmax(
                     row,
                     start,
                     &mut scores[row * SPAN..][..blocks * BLOCK_TOKENS],
@@ -235,8 +251,8 @@ impl Task<'_> {
 
     /// Turns a span's scores into weights, and brings the running result to the same scale.
     /// A token that the query cannot see weighs exactly 0, so it changes no sum.
-    fn soften(&self, row: usize, start: usize, scores: &mut [f32], partial: &mut [f32]) {
-        let dim = self.config.head_dim;
+    fn update_softmax(&self, row: usize, start: usize, scores: &mut [f32], partial: &mut [f32]) {
+        let dim = self.model.head_dim;
         let within = |position: usize| position.saturating_sub(start).min(scores.len());
         let (first, end) = (within(self.visible(row).start), within(self.visible(row).end));
         scores[..first].fill(f32::NEG_INFINITY);
@@ -251,13 +267,13 @@ impl Task<'_> {
 
     fn visible(&self, row: usize) -> Range<usize> {
         let end = self.positions[row] + 1;
-        end.saturating_sub(self.config.window)..end
+        end.saturating_sub(self.window)..end
     }
 
     /// The page of keys that holds `position`, and the page of values after it.
     fn pages(&self, position: usize) -> &[[f16; PANEL]] {
         let block = self.table[position / BLOCK_TOKENS];
-        let at = cache::keys_at(self.config, block, self.layer, self.head);
-        &self.cache[at..][..2 * self.config.head_dim]
+        let at = cache::keys_at(self.model, block, self.layer, self.head);
+        &self.cache[at..][..2 * self.model.head_dim]
     }
 }

@@ -90,11 +90,11 @@ vectorised! {
 }
 
 vectorised! {
-    pub fn rms_norm(values: &mut [f32], gains: &[f32], epsilon: f32) {
+    pub fn rms_norm(values: &mut [f32], norm_weight: &[f32], epsilon: f32) {
         let squares = reduce(values, 0.0, |value| value * value, |a, b| a + b);
         let scale = 1.0 / (squares / values.len() as f32 + epsilon).sqrt();
-        for (value, gain) in values.iter_mut().zip(gains) {
-            *value = *value * scale * gain;
+        for (value, weight) in values.iter_mut().zip(norm_weight) {
+            *value = *value * scale * weight;
         }
     }
 }
@@ -121,10 +121,10 @@ vectorised! {
 }
 
 vectorised! {
-    /// Turns dimension `i` of a head against dimension `i + half`. `turns` is cosines, then sines.
-    pub fn rotate(head: &mut [f32], turns: &[f32]) {
+    /// Rotates dimension `i` of a head against dimension `i + half`. `rope_cos_sin` is cosines, then sines.
+    pub fn rotate(head: &mut [f32], rope_cos_sin: &[f32]) {
         let (low, high) = head.split_at_mut(head.len() / 2);
-        let (cosines, sines) = turns.split_at(low.len());
+        let (cosines, sines) = rope_cos_sin.split_at(low.len());
         for (((low, high), cos), sin) in low.iter_mut().zip(high).zip(cosines).zip(sines) {
             (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
         }

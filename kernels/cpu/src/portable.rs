@@ -1,18 +1,24 @@
 //! The products in plain scalar code: the path for any processor, and the yardstick for the rest.
 
-use super::isa::{Input, Strided, Strip};
-use crate::Format;
-use crate::panel::{self, GROUP, PANEL};
+use anchorite_model::{
+    Format, NumberFormat,
+    format::{GROUP, PANEL},
+};
 
-pub fn multiply(format: Format, panel: &[u8], input: Input, out: &mut [[f32; PANEL]]) {
+use crate::{
+    isa::{Input, Strided, Strip},
+    panel,
+};
+
+pub fn multiply(format: NumberFormat, panel: &[u8], input: Input, out: &mut [[f32; PANEL]]) {
     out.fill([0.0; PANEL]);
     let mut weights = [0.0; GROUP];
-    for (index, group) in panel.chunks_exact(panel::bytes(format, GROUP)).enumerate() {
+    for (index, group) in panel.chunks_exact(format.panel_bytes(GROUP)).enumerate() {
         for lane in 0..PANEL {
-            panel::unpack_row(format, group, lane, &mut weights);
+            panel::unpack_row(Format::interleaved(format), group, lane, &mut weights);
             for (row, out) in out.iter_mut().enumerate() {
                 let value = |at: usize| match format {
-                    Format::Bf16 | Format::Bf16Rows => input.floats[at],
+                    NumberFormat::Bf16 => input.floats[at],
                     _ => f32::from(input.levels[at]) * input.steps[row],
                 };
                 let values = (row * input.columns + index * GROUP..).map(value);

@@ -1,12 +1,12 @@
 //! The two products that all heavy work comes down to, and the choice of instructions for them.
 
+use anchorite_model::{NumberFormat, format::PANEL};
 use half::f16;
+
+use crate::portable;
 
 #[cfg(target_arch = "x86_64")]
 use super::avx2;
-use super::portable;
-use crate::Format;
-use crate::panel::PANEL;
 
 /// The most rows of input that one pass over a panel serves.
 pub const TILE: usize = 6;
@@ -61,7 +61,7 @@ impl Isa {
     /// Fills `out`, as `[panel][row]`, with each panel times each row of the input.
     pub(super) fn multiply(
         self,
-        format: Format,
+        format: NumberFormat,
         panels: &[&[u8]],
         input: Input,
         out: &mut [[f32; PANEL]],
@@ -96,6 +96,8 @@ impl Isa {
 
 #[cfg(test)]
 mod tests {
+    use anchorite_model::Format;
+
     use super::*;
     use crate::{panel, vector};
 
@@ -111,7 +113,9 @@ mod tests {
     #[test]
     fn panel_products_match_the_portable_path_and_the_definition() {
         let mut rng = fastrand::Rng::with_seed(1);
-        for (format, rounding) in [(Format::Bf16, 0.002), (Format::Q8, 0.004), (Format::Q4, 0.07)] {
+        for (format, rounding) in
+            [(NumberFormat::Bf16, 0.002), (NumberFormat::Q8, 0.004), (NumberFormat::Q4, 0.07)]
+        {
             for (rows, count) in (1..=20).flat_map(|rows| (1..=4).map(move |count| (rows, count))) {
                 let columns = 32 * rng.usize(1..6);
                 let (mut matrix, mut floats) =
@@ -119,9 +123,14 @@ mod tests {
                 // The largest sum that a group can reach.
                 matrix[..32].fill(1.0);
                 floats[..32].fill(1.0);
-                let mut packed = vec![vec![0; panel::bytes(format, columns)]; count];
+                let mut packed = vec![vec![0; format.panel_bytes(columns)]; count];
                 for (row, values) in matrix.chunks(columns).enumerate() {
-                    panel::pack_row(format, &mut packed[row / PANEL], row % PANEL, values);
+                    panel::pack_row(
+                        Format::interleaved(format),
+                        &mut packed[row / PANEL],
+                        row % PANEL,
+                        values,
+                    );
                 }
                 let packed: Vec<_> = packed.iter().map(Vec::as_slice).collect();
                 let mut levels = vec![0; rows * columns];

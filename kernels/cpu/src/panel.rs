@@ -1,32 +1,21 @@
-//! Sixteen rows of a matrix, interleaved so that a product reads them front to back.
+//! Packs and unpacks a panel: sixteen rows of a matrix. An interleaved panel holds:
 //!
 //! - `Bf16`: for each column, 8 words of 32 bits. Word `i` holds row `i`, then row `i + 8`.
 //! - `Q8`: for each group of 32 columns, 16 f16 scales, then for each pair of columns the two
 //!   signed bytes of each row.
 //! - `Q4`: as `Q8`, but each run of 64 weights fills 16 words of 16 bits: weight `i` is the
 //!   signed nibble `i / 16` of word `i % 16`.
-//! - `Bf16Rows`: not interleaved.
 
+use anchorite_model::{
+    Format, NumberFormat, Packing,
+    format::{GROUP, PANEL, SCALE_BYTES},
+};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
-use crate::Format;
 use crate::vector::{ROUNDER, magnitude, vectorised};
 
-/// Rows in a panel.
-pub const PANEL: usize = 16;
-/// Columns that share a scale.
-pub const GROUP: usize = 32;
-pub(crate) const SCALE_BYTES: usize = 2 * PANEL;
 /// No trained weight comes near this, and every format can hold it.
 pub const MAX_WEIGHT: f32 = 65504.0;
-
-pub const fn bytes(format: Format, columns: usize) -> usize {
-    match format {
-        Format::Bf16 | Format::Bf16Rows => 2 * PANEL * columns,
-        Format::Q8 => columns / GROUP * (SCALE_BYTES + PANEL * GROUP),
-        Format::Q4 => columns / GROUP * (SCALE_BYTES + PANEL * GROUP / 2),
-    }
-}
 
 /// The number type of a model's file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -65,18 +54,18 @@ pub fn divide(values: &mut [f32], divisors: &[f32]) {
 
 /// Stores one row in a panel that began as zeros.
 pub fn pack_row(format: Format, panel: &mut [u8], row: usize, values: &[f32]) {
-    let (reach, bits) = match format {
-        Format::Bf16 | Format::Bf16Rows => {
+    let (reach, bits) = match format.number {
+        NumberFormat::Bf16 => {
             for (column, &value) in values.iter().enumerate() {
                 let at = bf16_place(format, row, column, values.len());
                 panel[at..at + 2].copy_from_slice(&bf16::from_f32(value).to_le_bytes());
             }
             return;
         }
-        Format::Q8 => (128.0, 255),
-        Format::Q4 => (8.0, 15),
+        NumberFormat::Q8 => (128.0, 255),
+        NumberFormat::Q4 => (8.0, 15),
     };
-    let groups = panel.chunks_exact_mut(bytes(format, GROUP));
+    let groups = panel.chunks_exact_mut(format.number.panel_bytes(GROUP));
     let mut levels = [0; GROUP];
     for (group, values) in groups.zip(values.as_chunks::<GROUP>().0) {
         let scale = quantise_group(values, reach, &mut levels);
@@ -90,21 +79,21 @@ pub fn pack_row(format: Format, panel: &mut [u8], row: usize, values: &[f32]) {
 
 /// The weights that a panel holds for one row.
 pub fn unpack_row(format: Format, panel: &[u8], row: usize, values: &mut [f32]) {
-    if matches!(format, Format::Bf16 | Format::Bf16Rows) {
-        let columns = panel.len() / bytes(format, 1);
+    if format.number == NumberFormat::Bf16 {
+        let columns = panel.len() / format.number.panel_bytes(1);
         for (column, value) in values.iter_mut().enumerate().take(columns) {
             let at = bf16_place(format, row, column, columns);
             *value = bf16::from_le_bytes([panel[at], panel[at + 1]]).to_f32();
         }
         return;
     }
-    let groups = panel.chunks_exact(bytes(format, GROUP));
+    let groups = panel.chunks_exact(format.number.panel_bytes(GROUP));
     for (group, values) in groups.zip(values.as_chunks_mut::<GROUP>().0) {
         let scale = f16::from_le_bytes([group[2 * row], group[2 * row + 1]]).to_f32();
         for (column, value) in values.iter_mut().enumerate() {
             let (at, shift) = level_place(format, row, column);
-            let level = match format {
-                Format::Q4 => (group[at] << (4 - shift)) as i8 >> 4,
+            let level = match format.number {
+                NumberFormat::Q4 => (group[at] << (4 - shift)) as i8 >> 4,
                 _ => group[at] as i8,
             };
             *value = scale * f32::from(level);
@@ -113,16 +102,16 @@ pub fn unpack_row(format: Format, panel: &[u8], row: usize, values: &mut [f32]) 
 }
 
 fn bf16_place(format: Format, row: usize, column: usize, columns: usize) -> usize {
-    match format {
-        Format::Bf16Rows => 2 * (row * columns + column),
-        _ => 2 * PANEL * column + 4 * (row % 8) + 2 * (row / 8),
+    match format.packing {
+        Packing::RowMajor => 2 * (row * columns + column),
+        Packing::Interleaved => 2 * PANEL * column + 4 * (row % 8) + 2 * (row / 8),
     }
 }
 
 /// The byte of a group that holds a weight, and its first bit.
 fn level_place(format: Format, row: usize, column: usize) -> (usize, usize) {
     let index = column / 2 * 2 * PANEL + 2 * row + column % 2;
-    if format == Format::Q4 {
+    if format.number == NumberFormat::Q4 {
         let nibble = index % 64 / 16;
         (SCALE_BYTES + index / 64 * 32 + index % 16 * 2 + nibble / 2, nibble % 2 * 4)
     } else {
@@ -176,15 +165,15 @@ mod tests {
     fn every_row_comes_back_within_its_formats_step() {
         let mut rng = fastrand::Rng::with_seed(1);
         for (format, step) in [
-            (Format::Bf16, 256.0),
-            (Format::Bf16Rows, 256.0),
-            (Format::Q8, 127.0),
-            (Format::Q4, 6.0),
+            (Format::interleaved(NumberFormat::Bf16), 256.0),
+            (Format::BF16_ROW_MAJOR, 256.0),
+            (Format::interleaved(NumberFormat::Q8), 127.0),
+            (Format::interleaved(NumberFormat::Q4), 6.0),
         ] {
             let sizes = [0.0, 1e-2, 1.0, MAX_WEIGHT];
             let mut row = |size: f32| (0..96).map(|_| size * (2.0 * rng.f32() - 1.0)).collect();
             let rows: Vec<Vec<f32>> = (0..PANEL).map(|index| row(sizes[index % 4])).collect();
-            let mut panel = vec![0; bytes(format, 96)];
+            let mut panel = vec![0; format.number.panel_bytes(96)];
             for (index, row) in rows.iter().enumerate() {
                 pack_row(format, &mut panel, index, row);
             }

@@ -4,16 +4,14 @@
 //! Keys are `[dimension][token]`; values are `[dimension / 16][token][dimension % 16]`.
 //! Either way, attention reads columns of 16 halves front to back.
 
+use anchorite_model::{BLOCK_TOKENS, Description, MAX_HEAD_DIM, format::PANEL};
 use half::{f16, slice::HalfFloatSliceExt};
 
-use super::buffer::Split;
-use crate::config::MAX_HEAD_DIM;
-use crate::panel::PANEL;
-use crate::{BLOCK_TOKENS, Config};
+use crate::buffer::Split;
 
 /// Where one head's page of keys starts, in columns. A page has `head_dim` of them.
-pub fn keys_at(config: &Config, block: u32, layer: usize, head: usize) -> usize {
-    ((block as usize * config.layers + layer) * config.kv_heads + head) * 2 * config.head_dim
+pub fn keys_at(model: &Description, block: u32, layer: usize, head: usize) -> usize {
+    ((block as usize * model.layers.len() + layer) * model.kv_heads + head) * 2 * model.head_dim
 }
 
 /// Writes one token's key and value into the pages at `keys_at`.

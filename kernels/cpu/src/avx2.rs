@@ -5,11 +5,13 @@
 
 use std::arch::x86_64::*;
 
+use anchorite_model::{
+    NumberFormat,
+    format::{GROUP, PANEL, SCALE_BYTES},
+};
 use bytemuck::Pod;
 
-use super::isa::{Input, Strided, Strip, TILE};
-use crate::Format;
-use crate::panel::{self, GROUP, PANEL, SCALE_BYTES};
+use crate::isa::{Input, Strided, Strip, TILE};
 
 /// How far a single pass reads ahead of itself, in bytes, over all its panels together.
 const LEAD: usize = 2048;
@@ -50,7 +52,7 @@ impl Ahead {
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-pub fn multiply(format: Format, panels: &[&[u8]], input: Input, out: &mut [[f32; PANEL]]) {
+pub fn multiply(format: NumberFormat, panels: &[&[u8]], input: Input, out: &mut [[f32; PANEL]]) {
     let rows = out.len() / panels.len();
     let ahead = Ahead { offset: LEAD / panels.len(), stride: 64 };
     match (panels, rows) {
@@ -77,28 +79,30 @@ pub fn multiply(format: Format, panels: &[&[u8]], input: Input, out: &mut [[f32;
 /// Multiplies each panel by the input's rows from `first` on.
 #[target_feature(enable = "avx2,fma,f16c")]
 fn tile<const ROWS: usize, const PANELS: usize>(
-    format: Format,
+    format: NumberFormat,
     panels: [&[u8]; PANELS],
     Input { columns, floats, levels, steps }: Input,
     first: usize,
     out: &mut [[f32; PANEL]],
     ahead: Ahead,
 ) {
-    let bytes = panel::bytes(format, columns);
+    let bytes = format.panel_bytes(columns);
     assert!(columns.is_multiple_of(GROUP) && panels.iter().all(|panel| panel.len() == bytes));
     let span = first * columns..(first + ROWS) * columns;
     // SAFETY: as asserted, the panels have as many columns as each of the span's `ROWS` rows.
     let sums: Sums<ROWS, PANELS> = unsafe {
         match format {
-            Format::Bf16 => float_tile(panels, &floats[span], ahead),
-            Format::Q8 => level_tile::<ROWS, PANELS, 8>(panels, &levels[span], ahead),
-            Format::Q4 => level_tile::<ROWS, PANELS, 4>(panels, &levels[span], ahead),
-            Format::Bf16Rows => unreachable!("`Cpu::new` refuses these weights"),
+            NumberFormat::Bf16 => float_tile(panels, &floats[span], ahead),
+            NumberFormat::Q8 => level_tile::<ROWS, PANELS, 8>(panels, &levels[span], ahead),
+            NumberFormat::Q4 => level_tile::<ROWS, PANELS, 4>(panels, &levels[span], ahead),
         }
     };
     for (index, &[low, high]) in sums.as_flattened().iter().enumerate() {
-        let step =
-            _mm256_set1_ps(if format == Format::Bf16 { 1.0 } else { steps[first + index % ROWS] });
+        let step = _mm256_set1_ps(if format == NumberFormat::Bf16 {
+            1.0
+        } else {
+            steps[first + index % ROWS]
+        });
         out[index] = bytemuck::cast([_mm256_mul_ps(low, step), _mm256_mul_ps(high, step)]);
     }
 }

@@ -3,14 +3,13 @@
 use std::{io, ops::Range};
 
 use crate::sampling::{Ask, Scored};
-use crate::{BLOCK_TOKENS, Config};
+use crate::{BLOCK_TOKENS, Description};
 
-/// The most tokens in one step on the CPU.
-pub const MAX_ROWS: usize = 96;
 /// The most tokens of one step that get logits.
 pub const MAX_OUTPUTS: usize = 64;
 
-/// Called before each piece of compute. May block, and returns how many threads to use.
+/// A backend calls this every few milliseconds of a step. It blocks while the engine has no cores,
+/// and returns how many threads to use until the next call.
 pub type Checkpoint<'a> = &'a mut dyn FnMut() -> usize;
 
 /// The sizes of work that suit a device.
@@ -26,15 +25,21 @@ pub struct Limits {
 
 /// A model on a device, with a fixed number of KV blocks. Logits never leave the device.
 pub trait Backend {
-    fn config(&self) -> &Config;
+    fn description(&self) -> &Description;
 
     fn limits(&self) -> Limits;
 
     /// Blocks are numbered from 0 up to this.
     fn blocks(&self) -> usize;
 
-    /// Stores the KV of every row, of which there may be none, and then answers each ask.
-    /// There is no answer to one that only shelves, or whose logits leave nothing to report.
+    /// Runs the forward pass over `batch`, which stores the KV of each row, and then carries out
+    /// `requests` on the logits. The batch may be empty, when every request is about saved logits.
+    ///
+    /// There is one result for each request, in order. It is `None` for [`Action::Save`], and where
+    /// the logits are not all finite or the mask leaves no token. An error means that the batch
+    /// was malformed or the device has failed, and the engine must end.
+    ///
+    /// [`Action::Save`]: crate::sampling::Action::Save
     fn step(
         &mut self,
         batch: &Batch,

@@ -1,7 +1,9 @@
-//! Cuts tasks into pieces, with a checkpoint between them.
+//! Runs tasks on the thread pool in pieces. At the checkpoint between two pieces, the supervisor can
+//! pause the engine or change its number of threads.
 
-use super::pool::Pool;
-use crate::Checkpoint;
+use anchorite_model::Checkpoint;
+
+use crate::pool::Pool;
 
 /// Multiply-adds between checkpoints: about 2 ms on two cores.
 const PIECE: usize = 240 << 20;
@@ -9,14 +11,14 @@ const PIECE: usize = 240 << 20;
 /// are still in the last-level cache if another engine takes its turn next.
 pub const BYTE_COST: usize = 48;
 
-pub struct Team<'a> {
+pub struct PacedPool<'a> {
     pool: &'a mut Pool,
     checkpoint: Checkpoint<'a>,
     threads: usize,
     left: usize,
 }
 
-impl<'a> Team<'a> {
+impl<'a> PacedPool<'a> {
     pub fn new(pool: &'a mut Pool, checkpoint: Checkpoint<'a>) -> Self {
         Self { pool, checkpoint, threads: 1, left: 0 }
     }

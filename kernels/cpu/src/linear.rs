@@ -2,12 +2,19 @@
 
 use std::io;
 
-use super::buffer::Buffer;
-use super::isa::{Input, Isa};
-use super::team::{BYTE_COST, Team};
-use crate::layout::Matrix;
-use crate::panel::PANEL;
-use crate::{Format, MAX_ROWS, vector};
+use anchorite_model::{
+    NumberFormat,
+    format::PANEL,
+    layout::{DenseMlp, Matrix},
+};
+
+use crate::{
+    MAX_ROWS,
+    buffer::Buffer,
+    isa::{Input, Isa},
+    paced::{BYTE_COST, PacedPool},
+    vector,
+};
 
 const MAX_STREAMS: usize = 4;
 
@@ -16,7 +23,7 @@ const MAX_STREAMS: usize = 4;
 pub enum Output {
     Store,
     Add,
-    /// The matrix's first half is gates, and its second half what they let through.
+    /// The matrix's first half is the gate projection, and its second half the up projection.
     SwiGlu,
 }
 
@@ -40,7 +47,7 @@ impl<'w> Linear<'w> {
     /// Has `fill` write each row of the input for `matrix`.
     pub fn load(
         &mut self,
-        team: &mut Team,
+        threads: &mut PacedPool,
         matrix: &Matrix,
         rows: usize,
         fill: impl Fn(usize, &mut [f32]) + Sync,
@@ -49,21 +56,27 @@ impl<'w> Linear<'w> {
         let columns = matrix.columns;
         let (floats, levels, steps) =
             (self.floats.split(), self.levels.split(), self.steps.split());
-        team.rows(rows, |row| {
+        threads.rows(rows, |row| {
             let start = row * columns;
             // SAFETY: each row is visited once, and takes only its own part of each buffer.
             let (floats, levels, step) = unsafe {
                 (floats.part(start, columns), levels.part(start, columns), steps.part(row, 1))
             };
             fill(row, floats);
-            if matrix.format != Format::Bf16 {
+            if matrix.format.number != NumberFormat::Bf16 {
                 step[0] = vector::quantise(floats, levels);
             }
         });
     }
 
     /// Multiplies the loaded rows into the rows of `out`.
-    pub fn apply(&self, team: &mut Team, matrix: &Matrix, output: Output, out: &mut Buffer<f32>) {
+    pub fn apply(
+        &self,
+        threads: &mut PacedPool,
+        matrix: &Matrix,
+        output: Output,
+        out: &mut Buffer<f32>,
+    ) {
         let Self { isa, weights, rows, .. } = *self;
         let (floats, levels, steps) = (&*self.floats, &*self.levels, &*self.steps);
         let input = Input { columns: matrix.columns, floats, levels, steps };
@@ -72,13 +85,13 @@ impl<'w> Linear<'w> {
         let cost = (matrix.panel_bytes() * BYTE_COST).max(rows * PANEL * matrix.columns);
         let width = if output == Output::SwiGlu { matrix.rows / 2 } else { matrix.rows };
         let out = out.split();
-        team.run(items, cost * streams, |item| {
+        threads.run(items, cost * streams, |item| {
             let mut panels = [&weights[..0]; MAX_STREAMS];
             for (stream, panel) in panels[..streams].iter_mut().enumerate() {
                 *panel = &weights[matrix.panel(stream * items + item)];
             }
             with_scratch(streams * rows, |mut products| {
-                isa.multiply(matrix.format, &panels[..streams], input, products);
+                isa.multiply(matrix.format.number, &panels[..streams], input, products);
                 if output == Output::SwiGlu {
                     let (gates, ups) = products.split_at_mut(products.len() / 2);
                     vector::swiglu(gates.as_flattened_mut(), ups.as_flattened());
@@ -96,6 +109,22 @@ impl<'w> Linear<'w> {
             });
         });
     }
+
+    /// Runs an MLP on the rows that were loaded for its `gate_up`. `inner` takes its inner layer.
+    pub fn apply_mlp(
+        &mut self,
+        threads: &mut PacedPool,
+        mlp: &DenseMlp,
+        inner: &mut Buffer<f32>,
+        output: Output,
+        out: &mut Buffer<f32>,
+    ) {
+        self.apply(threads, &mlp.gate_up, Output::SwiGlu, inner);
+        self.load(threads, &mlp.down, self.rows, |row, out| {
+            out.copy_from_slice(&inner[row * out.len()..][..out.len()]);
+        });
+        self.apply(threads, &mlp.down, output, out);
+    }
 }
 
 /// How many panels an item reads side by side, each from its own stretch of the matrix.
@@ -110,7 +139,7 @@ fn streams(panels: usize, rows: usize, output: Output) -> usize {
         .unwrap_or(least)
 }
 
-/// `out` is short only where a vocabulary ends within a panel.
+/// `out` is short only where the matrix's rows end within a panel.
 fn deliver(products: &[f32; PANEL], output: Output, out: &mut [f32]) {
     match out.first_chunk_mut::<PANEL>() {
         Some(out) if output == Output::Add => {

@@ -2,10 +2,9 @@
 
 use std::cmp::Ordering;
 
-use crate::vector::{exp, exponentiate, largest, magnitude, reduce, vectorised};
+use anchorite_model::sampling::Candidate;
 
-/// A token, and its logit or weight.
-pub type Candidate = (u32, f32);
+use crate::vector::{exp, exponentiate, largest, magnitude, reduce, vectorised};
 
 vectorised! {
     pub fn all_finite(logits: &[f32]) -> bool {

@@ -1,0 +1,162 @@
+//! An engine's use of the CPU.
+
+use std::{collections::BTreeMap, io, ops::Range};
+
+use anchorite_model::{
+    Backend, Batch, Checkpoint, Description, Limits, Packing,
+    layout::Layout,
+    sampling::{Action, Ask, Logits, Scored},
+};
+
+use crate::{
+    Isa, MAX_ROWS,
+    operations::{Buffers, Step},
+    paced::PacedPool,
+    pool::Pool,
+    sampling::Scratch,
+};
+
+/// The cache is address space until it is used, but even that has an end.
+const MAX_KV_BYTES: u64 = 1 << 40;
+
+pub struct Cpu<'w> {
+    weights: &'w [u8],
+    isa: Isa,
+    layout: Layout,
+    blocks: usize,
+    pool: Pool,
+    buffers: Buffers<'w>,
+    shelves: BTreeMap<u32, Vec<f32>>,
+    scratch: Scratch,
+}
+
+impl<'w> Cpu<'w> {
+    /// KV memory is taken as blocks are first written, up to `kv_bytes`.
+    pub fn new(weights: &'w [u8], isa: Isa, threads: usize, kv_bytes: u64) -> io::Result<Self> {
+        let layout = Layout::read(weights)?;
+        if layout.format.packing != Packing::Interleaved {
+            return Err(invalid("these weights are packed for a GPU"));
+        }
+        let blocks = kv_bytes.min(MAX_KV_BYTES) as usize / layout.description.block_bytes();
+        Ok(Self {
+            weights,
+            isa,
+            blocks,
+            pool: Pool::new(threads)?,
+            buffers: Buffers::new(isa, weights, &layout, blocks.max(1))?,
+            shelves: BTreeMap::new(),
+            scratch: Scratch::default(),
+            layout,
+        })
+    }
+
+    fn block(&mut self, block: u32) -> io::Result<&mut [u8]> {
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut self.buffers.attention.cache);
+        let mut blocks = bytes.chunks_exact_mut(self.layout.description.block_bytes());
+        blocks.nth(block as usize).ok_or_else(|| invalid("no such KV block"))
+    }
+
+    /// Stores the KV of every row, and returns `vocab` logits for each output.
+    pub fn forward(&mut self, batch: &Batch, checkpoint: Checkpoint) -> io::Result<&[f32]> {
+        if !batch.fits(self.layout.description.vocab, self.blocks, MAX_ROWS) {
+            return Err(invalid("malformed batch"));
+        }
+        let Self { weights, layout, pool, buffers, .. } = self;
+        let threads = PacedPool::new(pool, checkpoint);
+        anchorite_model::forward(layout, &mut Step::new(weights, layout, batch, threads, buffers))?;
+        Ok(&self.buffers.logits[..batch.outputs().len() * self.layout.description.vocab])
+    }
+}
+
+impl Backend for Cpu<'_> {
+    fn description(&self) -> &Description {
+        &self.layout.description
+    }
+
+    fn limits(&self) -> Limits {
+        Limits { rows: MAX_ROWS, prefill_beside_decode: 32, blocks_in_a_copy: 1 }
+    }
+
+    fn blocks(&self) -> usize {
+        self.blocks
+    }
+
+    fn step(
+        &mut self,
+        batch: &Batch,
+        asks: &[Ask],
+        checkpoint: Checkpoint,
+    ) -> io::Result<Vec<Option<Scored>>> {
+        let vocab = self.layout.description.vocab;
+        if !asks.iter().all(|ask| ask.fits(vocab, batch.outputs().len(), usize::MAX)) {
+            return Err(invalid("malformed batch"));
+        }
+        if !batch.rows().is_empty() {
+            self.forward(batch, checkpoint)?;
+        }
+        let Self { buffers: Buffers { logits, .. }, shelves, scratch, .. } = self;
+        let answer = |ask: &Ask| {
+            if ask.logits != Logits::Output(0) {
+                checkpoint();
+            }
+            let logits = match ask.logits {
+                Logits::Output(index) => &logits[index as usize * vocab..][..vocab],
+                Logits::Shelf(shelf) => shelves.get(&shelf)?,
+            };
+            let Action::Shelve(shelf) = ask.action else {
+                return scratch.answer(logits, &ask.action);
+            };
+            shelves.insert(shelf, logits.to_vec());
+            None
+        };
+        Ok(asks.iter().map(answer).collect())
+    }
+
+    fn read_blocks(
+        &mut self,
+        blocks: &[u32],
+        take: &mut dyn FnMut(usize, &[u8]),
+    ) -> io::Result<()> {
+        for (index, &block) in blocks.iter().enumerate() {
+            take(index, self.block(block)?);
+        }
+        Ok(())
+    }
+
+    fn write_block(&mut self, block: u32, bytes: &[u8]) -> io::Result<()> {
+        let block = self.block(block)?;
+        if block.len() != bytes.len() {
+            return Err(invalid("a KV block of the wrong size"));
+        }
+        block.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn erase_block(&mut self, block: u32) -> io::Result<()> {
+        self.block(block).map(|bytes| bytes.fill(0))
+    }
+
+    fn erase_shelf(&mut self, shelf: u32) -> io::Result<()> {
+        self.shelves.remove(&shelf);
+        Ok(())
+    }
+
+    fn wipe(&mut self, blocks: Range<u32>, shelves: Range<u32>) -> io::Result<()> {
+        // Working memory is wiped by unmapping it: all but the threads and the cache are made anew.
+        let mut fresh = Self::new(self.weights, self.isa, 1, 0)?;
+        fresh.shelves.extend(self.shelves.extract_if(.., |shelf, _| !shelves.contains(shelf)));
+        std::mem::swap(&mut fresh.pool, &mut self.pool);
+        std::mem::swap(&mut fresh.buffers.attention.cache, &mut self.buffers.attention.cache);
+        *self = Self { blocks: self.blocks, ..fresh };
+        let values = self.layout.description.block_bytes() / 2;
+        self.buffers
+            .attention
+            .cache
+            .erase(blocks.start as usize * values..blocks.end as usize * values);
+        Ok(())
+    }
+}
+
+fn invalid(what: &'static str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, what)
+}

@@ -1,0 +1,28 @@
+//! The CPU backend, and the packing of weights.
+//!
+//! Every result is a function of one sequence's tokens alone: each sum runs in an order that no
+//! batch, chunk or thread count changes.
+
+mod attention;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod backend;
+mod buffer;
+mod cache;
+mod experts;
+mod isa;
+mod linear;
+pub mod logits;
+mod operations;
+mod paced;
+pub mod panel;
+mod pool;
+mod portable;
+pub mod sampling;
+pub mod vector;
+
+pub use backend::Cpu;
+pub use isa::Isa;
+
+/// The most tokens in one step.
+pub const MAX_ROWS: usize = 96;

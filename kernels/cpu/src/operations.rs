@@ -1,0 +1,161 @@
+//! The operations of the forward pass.
+
+use std::io;
+
+use anchorite_model::{
+    Batch, MAX_OUTPUTS, Operations,
+    format::PANEL,
+    layout::{AttentionWeights, DenseMlp, ExpertMlp, Layout, Matrix, Norm},
+};
+
+use crate::{
+    Isa, MAX_ROWS,
+    attention::Attention,
+    buffer::Buffer,
+    experts::Mixture,
+    linear::{Linear, Output},
+    paced::PacedPool,
+    panel, vector,
+};
+
+/// The KV cache, and the working memory of a step.
+pub struct Buffers<'w> {
+    pub attention: Attention,
+    pub logits: Buffer<f32>,
+    linear: Linear<'w>,
+    residual: Buffer<f32>,
+    /// The QKV projections, and later the MLP's inner layer.
+    inner: Buffer<f32>,
+    mixture: Mixture,
+}
+
+impl<'w> Buffers<'w> {
+    pub fn new(isa: Isa, weights: &'w [u8], layout: &Layout, blocks: usize) -> io::Result<Self> {
+        let model = &layout.description;
+        let widest = model.hidden.max(model.widest_intermediate()).max(model.qkv_width());
+        Ok(Self {
+            attention: Attention::new(isa, layout, blocks)?,
+            logits: Buffer::new(MAX_OUTPUTS * model.vocab)?,
+            linear: Linear::new(isa, weights, widest)?,
+            residual: Buffer::new(MAX_ROWS * model.hidden)?,
+            inner: Buffer::new(MAX_ROWS * widest)?,
+            mixture: Mixture::new(model)?,
+        })
+    }
+}
+
+/// Which rows of the batch the residual stream holds.
+#[derive(Clone, Copy)]
+enum Rows {
+    All,
+    Outputs,
+}
+
+/// One forward pass in progress.
+pub struct Step<'a, 'w> {
+    weights: &'w [u8],
+    layout: &'a Layout,
+    batch: &'a Batch,
+    threads: PacedPool<'a>,
+    buffers: &'a mut Buffers<'w>,
+    rows: Rows,
+}
+
+impl<'a, 'w> Step<'a, 'w> {
+    pub fn new(
+        weights: &'w [u8],
+        layout: &'a Layout,
+        batch: &'a Batch,
+        threads: PacedPool<'a>,
+        buffers: &'a mut Buffers<'w>,
+    ) -> Self {
+        Self { weights, layout, batch, threads, buffers, rows: Rows::All }
+    }
+
+    fn row_count(&self) -> usize {
+        match self.rows {
+            Rows::All => self.batch.rows().len(),
+            Rows::Outputs => self.batch.outputs().len(),
+        }
+    }
+
+    /// Makes the norm of the residual stream the input of the next product.
+    fn load_normed(&mut self, norm: Norm, matrix: &Matrix) {
+        let (rows, weight) = (self.row_count(), norm.weight.of(self.weights));
+        let Buffers { linear, residual, .. } = self.buffers;
+        linear.load(&mut self.threads, matrix, rows, |row, out| {
+            out.copy_from_slice(&residual[row * weight.len()..][..weight.len()]);
+            vector::rms_norm(out, weight, norm.epsilon);
+        });
+    }
+}
+
+impl Operations for Step<'_, '_> {
+    fn embed(&mut self, embedding: &Matrix) -> io::Result<()> {
+        let Buffers { attention, residual, .. } = self.buffers;
+        attention.plan(self.batch, self.layout.frequencies.of(self.weights));
+        for (row, out) in self.batch.rows().iter().zip(residual.chunks_exact_mut(embedding.columns))
+        {
+            let panel = &self.weights[embedding.panel(row.token as usize / PANEL)];
+            panel::unpack_row(embedding.format, panel, row.token as usize % PANEL, out);
+        }
+        Ok(())
+    }
+
+    fn project_qkv(&mut self, norm: Norm, qkv: &Matrix) -> io::Result<()> {
+        self.threads.checkpoint();
+        self.load_normed(norm, qkv);
+        self.buffers.linear.apply(&mut self.threads, qkv, Output::Store, &mut self.buffers.inner);
+        Ok(())
+    }
+
+    fn store_kv(&mut self, layer: &AttentionWeights) -> io::Result<()> {
+        let Buffers { attention, inner, .. } = self.buffers;
+        attention.store(&mut self.threads, self.batch, layer, self.weights, inner);
+        Ok(())
+    }
+
+    fn keep_output_rows(&mut self) -> bool {
+        let (outputs, hidden) = (self.batch.outputs(), self.layout.description.hidden);
+        for (to, from) in outputs.iter().map(|&row| row as usize * hidden).enumerate() {
+            self.buffers.residual.copy_within(from..from + hidden, to * hidden);
+        }
+        self.rows = Rows::Outputs;
+        !outputs.is_empty()
+    }
+
+    fn attend(&mut self, layer: &AttentionWeights) -> io::Result<()> {
+        let (count, rows, batch) = (self.row_count(), self.rows, self.batch);
+        let Buffers { attention, linear, residual, .. } = self.buffers;
+        attention.attend(&mut self.threads, batch, layer);
+        linear.load(&mut self.threads, &layer.out, count, |row, out| match rows {
+            Rows::All => attention.merge(batch, row, out),
+            Rows::Outputs => attention.merge(batch, batch.outputs()[row] as usize, out),
+        });
+        linear.apply(&mut self.threads, &layer.out, Output::Add, residual);
+        Ok(())
+    }
+
+    fn dense_mlp(&mut self, norm: Norm, mlp: &DenseMlp) -> io::Result<()> {
+        self.load_normed(norm, &mlp.gate_up);
+        let Buffers { linear, inner, residual, .. } = self.buffers;
+        linear.apply_mlp(&mut self.threads, mlp, inner, Output::Add, residual);
+        Ok(())
+    }
+
+    fn expert_mlp(&mut self, norm: Norm, mlp: &ExpertMlp) -> io::Result<()> {
+        let values = self.row_count() * self.layout.description.hidden;
+        let Buffers { mixture, linear, inner, residual, .. } = self.buffers;
+        mixture.load(&residual[..values], norm.weight.of(self.weights), norm.epsilon);
+        mixture.add_to(&mut residual[..values], mlp, linear, inner, &mut self.threads);
+        Ok(())
+    }
+
+    fn logits(&mut self, norm: Norm, output: &Matrix) -> io::Result<()> {
+        self.threads.checkpoint();
+        self.load_normed(norm, output);
+        let Buffers { linear, logits, .. } = self.buffers;
+        linear.apply(&mut self.threads, output, Output::Store, logits);
+        Ok(())
+    }
+}

@@ -1,0 +1,55 @@
+//! The forward pass. It is the same on every device.
+
+use std::io;
+
+use crate::layout::{AttentionWeights, DenseMlp, ExpertMlp, Layout, Matrix, MlpWeights, Norm};
+
+/// What a device must do for one step's batch of tokens. The residual stream, and all that passes
+/// from one operation to the next, stays in the device's own buffers.
+///
+/// Each operation is coarse, so that a device can fuse its parts. It may also be only queued: the
+/// CUDA backend records one pass as a graph, and replays that for every step.
+pub trait Operations {
+    /// Starts each row's residual stream as its token's embedding, and works out its RoPE angles.
+    fn embed(&mut self, embedding: &Matrix) -> io::Result<()>;
+
+    /// Multiplies the norm of each row into its queries, keys and values.
+    fn project_qkv(&mut self, norm: Norm, qkv: &Matrix) -> io::Result<()>;
+
+    /// Applies bias, QK norm and RoPE, keeps the queries, and writes keys and values to the cache.
+    fn store_kv(&mut self, attention: &AttentionWeights) -> io::Result<()>;
+
+    /// Says that only the rows which get logits matter from here on, so a device may drop the
+    /// others. Returns false if that leaves nothing to compute.
+    fn keep_output_rows(&mut self) -> bool;
+
+    /// Attends over the cache, and adds the output projection to the residual stream.
+    fn attend(&mut self, attention: &AttentionWeights) -> io::Result<()>;
+
+    /// Adds the MLP of each row's norm to the residual stream.
+    fn dense_mlp(&mut self, norm: Norm, mlp: &DenseMlp) -> io::Result<()>;
+
+    /// As [`Self::dense_mlp`], with the experts that the router picks for each row.
+    fn expert_mlp(&mut self, norm: Norm, mlp: &ExpertMlp) -> io::Result<()>;
+
+    /// Multiplies the norm of each output row into its logits.
+    fn logits(&mut self, norm: Norm, output: &Matrix) -> io::Result<()>;
+}
+
+/// Stores the KV of every row of the device's batch, and leaves the outputs' logits on the device.
+pub fn forward(model: &Layout, device: &mut impl Operations) -> io::Result<()> {
+    device.embed(&model.embedding)?;
+    for (index, layer) in model.layers.iter().enumerate() {
+        device.project_qkv(layer.attention_norm, &layer.attention.qkv)?;
+        device.store_kv(&layer.attention)?;
+        if index + 1 == model.layers.len() && !device.keep_output_rows() {
+            return Ok(());
+        }
+        device.attend(&layer.attention)?;
+        match &layer.mlp {
+            MlpWeights::Dense(mlp) => device.dense_mlp(layer.mlp_norm, mlp)?,
+            MlpWeights::Experts(mlp) => device.expert_mlp(layer.mlp_norm, mlp)?,
+        }
+    }
+    device.logits(model.final_norm, &model.output)
+}

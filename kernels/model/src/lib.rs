@@ -1,0 +1,20 @@
+//! What a model is, apart from any device: its [`Description`], the [`layout`] of its packed
+//! weights, and the one [`forward`] pass. `anchorite-cpu` and `anchorite-cuda` supply that pass's
+//! [`Operations`], and each offers an engine a [`Backend`].
+
+mod backend;
+mod description;
+pub mod format;
+mod forward;
+pub mod layout;
+mod rope;
+pub mod sampling;
+
+pub use backend::{Backend, Batch, Checkpoint, Limits, MAX_OUTPUTS, Row};
+pub use description::{
+    Attention, AttentionKind, BLOCK_TOKENS, Description, Experts, Head, Layer, MAX_HEAD_DIM, Mlp,
+    RmsNorm, check_layer_count,
+};
+pub use format::{Format, NumberFormat, Packing};
+pub use forward::{Operations, forward};
+pub use rope::{Rope, RopeScaling};
