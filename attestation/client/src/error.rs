@@ -1,3 +1,5 @@
+//! Why a connection or a request failed.
+
 use std::{io, time::Duration};
 
 use anchorite_protocol::TenantId;
@@ -38,6 +40,10 @@ pub enum Error {
     Malformed(&'static str),
     #[error("the appliance answered {status}: {message}")]
     Status { status: u16, message: String },
+    #[error("the appliance did not answer in time")]
+    Timeout,
+    #[error("the appliance's reply was cut short")]
+    Truncated,
 }
 
 fn reasons(appraisal: &Appraisal) -> String {
@@ -61,11 +67,19 @@ impl Error {
 
     /// Whether another attempt might fare better, and would repeat nothing.
     pub(crate) fn is_passing(&self) -> bool {
-        use Error::{Connect, Http, Malformed, Status};
-        matches!(self, Connect { .. } | Http(_) | Malformed(_) | Status { status: 500.., .. })
+        use Error::{Connect, Http, Malformed, Status, Timeout, Truncated};
+        matches!(
+            self,
+            Connect { .. }
+                | Http(_)
+                | Malformed(_)
+                | Timeout
+                | Truncated
+                | Status { status: 500.., .. }
+        )
     }
 
-    pub(crate) fn is_timeout(&self) -> bool {
+    pub(crate) fn is_connect_timeout(&self) -> bool {
         matches!(self, Self::Connect { cause, .. } if cause.kind() == io::ErrorKind::TimedOut)
     }
 

@@ -4,21 +4,24 @@ use http_body_util::BodyExt;
 use hyper::{Response, body::Incoming};
 use serde_json::Value;
 
-use crate::Error;
+use crate::{
+    Error,
+    sse::{DONE, Line, Lines},
+};
 
 const MAX_LINE_BYTES: usize = 8 << 20;
 
 /// Finds the `data:` lines of an event stream, however it arrives in pieces.
 #[derive(Default)]
 pub struct EventSplitter {
-    unread: Vec<u8>,
+    lines: Lines,
 }
 
 impl EventSplitter {
     /// Adds the next piece of the stream.
     pub fn push(&mut self, bytes: &[u8]) -> Result<(), Error> {
-        self.unread.extend_from_slice(bytes);
-        if self.unread.len() > MAX_LINE_BYTES {
+        self.lines.push(bytes);
+        if self.lines.unread_bytes() > MAX_LINE_BYTES {
             Err(Error::Malformed("an event stream"))
         } else {
             Ok(())
@@ -27,19 +30,16 @@ impl EventSplitter {
 
     /// The next event's data, and its size on the wire with the padding that came right after it.
     pub fn next_data(&mut self) -> Option<(Vec<u8>, usize)> {
-        let lines = self.unread.split_inclusive(|&byte| byte == b'\n');
-        let mut lines = lines.take_while(|line| line.ends_with(b"\n")).peekable();
-        let mut skipped = 0;
-        while let Some(other) = lines.next_if(|line| !line.starts_with(b"data:")) {
-            skipped += other.len();
+        let (data, mut bytes) = loop {
+            let line = self.lines.next()?;
+            if let Line::Data { data, .. } = Line::parse(line) {
+                break (data.trim_ascii().to_vec(), line.len());
+            }
+        };
+        while let Some(padding) = self.lines.next_if(|line| !matches!(line, Line::Data { .. })) {
+            bytes += padding.len();
         }
-        let event = lines.next().map(|line| {
-            let padding: usize =
-                lines.take_while(|line| !line.starts_with(b"data:")).map(<[u8]>::len).sum();
-            (line[b"data:".len()..].trim_ascii().to_vec(), line.len() + padding)
-        });
-        self.unread.drain(..skipped + event.as_ref().map_or(0, |(_, bytes)| *bytes));
-        event
+        Some((data, bytes))
     }
 }
 
@@ -64,10 +64,10 @@ impl Events {
             if let Some((data, _)) = self.splitter.next_data() {
                 break data;
             }
-            let frame = self.body.frame().await.ok_or(Error::Malformed("whole"))??;
-            self.splitter.push(&frame.into_data().unwrap_or_default())?;
+            let frame = self.body.frame().await.ok_or(Error::Truncated)??;
+            frame.data_ref().map(|piece| self.splitter.push(piece)).transpose()?;
         };
-        if data == b"[DONE]" {
+        if data == DONE {
             // Reading to the end frees the connection for the next call.
             while let Some(Ok(_)) = self.body.frame().await {}
             return Ok(None);

@@ -60,6 +60,7 @@ mod proxy;
 pub mod receipt;
 mod replicas;
 mod retry;
+mod sse;
 mod tls;
 mod tunnel;
 mod verdicts;

@@ -62,7 +62,7 @@ impl<'a> Replicas<'a> {
                 Err(error) => {
                     self.said_unknown |= matches!(error, Error::UnknownTenant(_));
                     // Every name would wait as long for an address that does not answer.
-                    if error.is_timeout() {
+                    if error.is_connect_timeout() {
                         self.way = None;
                     }
                     return Some(Err(error));

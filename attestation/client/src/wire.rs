@@ -11,7 +11,7 @@ use anchorite_protocol::{
 use anchorite_verify::MAX_ATTESTATION_BYTES;
 use bytes::Bytes;
 use http_body_util::{
-    BodyExt, Either, Full, Limited,
+    BodyExt, Either, Full, LengthLimitError, Limited,
     channel::{Channel, Sender},
 };
 use hyper::{
@@ -35,7 +35,6 @@ use crate::{Error, padding::pad_head, tls::Peer};
 const ANSWER_WAIT: Duration = Duration::from_secs(100);
 /// A cell asks for the body before the request queues, so only a dead one takes this long.
 const CONTINUE_WAIT: Duration = Duration::from_secs(30);
-const LATE: Error = Error::Malformed("here in time");
 
 type Body = Either<Full<Bytes>, Channel<Bytes>>;
 
@@ -86,9 +85,15 @@ impl Wire {
         let exchange = async {
             let response = Error::unless_success(self.at_once(head, body).await?).await?;
             let body = Limited::new(response.into_body(), MAX_ATTESTATION_BYTES).collect().await;
-            Ok(body.or(Err(Error::Malformed("whole")))?.to_bytes())
+            match body {
+                Ok(body) => Ok(body.to_bytes()),
+                Err(error) if error.is::<LengthLimitError>() => {
+                    Err(Error::Malformed("within the size limit"))
+                }
+                Err(_) => Err(Error::Truncated),
+            }
         };
-        timeout(ANSWER_WAIT, exchange).await.unwrap_or(Err(LATE))
+        timeout(ANSWER_WAIT, exchange).await.unwrap_or(Err(Error::Timeout))
     }
 
     /// Holds the body back until the cell asks for it. Nothing can run without it, so every error
@@ -99,7 +104,9 @@ impl Wire {
         body: Bytes,
     ) -> Result<Response<Incoming>, Error> {
         if body.is_empty() {
-            return timeout(CONTINUE_WAIT, self.at_once(head, body)).await.unwrap_or(Err(LATE));
+            return timeout(CONTINUE_WAIT, self.at_once(head, body))
+                .await
+                .unwrap_or(Err(Error::Timeout));
         }
         let head = head.header(header::EXPECT, "100-continue");
         let (mut sender, held) = Channel::new(1);
@@ -120,7 +127,7 @@ impl Wire {
                 return Ok(early?);
             }
             () = asked.notified() => drop(sender.try_send(Frame::data(body))),
-            () = sleep(CONTINUE_WAIT) => return Err(LATE),
+            () = sleep(CONTINUE_WAIT) => return Err(Error::Timeout),
         }
         drop(sender);
         response.await.map_err(Error::Interrupted)

@@ -131,13 +131,20 @@ impl Committer {
     }
 }
 
+impl Route {
+    /// The `id` of the reply to the request that a statement numbers `id`.
+    pub fn reply_id(self, id: Hex<16>) -> String {
+        match self {
+            Self::Chat => format!("chatcmpl-{id}"),
+            Self::Completions => format!("cmpl-{id}"),
+        }
+    }
+}
+
 impl Statement {
     /// The `id` that the reply carries.
     pub fn reply_id(&self) -> String {
-        match self.route {
-            Route::Chat => format!("chatcmpl-{}", self.id),
-            Route::Completions => format!("cmpl-{}", self.id),
-        }
+        self.route.reply_id(self.id)
     }
 
     fn message(&self) -> Vec<u8> {

@@ -1,15 +1,13 @@
-//! Errors for clients, in OpenAI's shape, and errors about a model's files.
-
-use serde_json::json;
+//! Errors for clients, which a dialect gives their shape, and errors about a model's files.
 
 /// A refused or failed request. Messages name fields and limits, and never quote tenant text.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
     status: u16,
-    code: &'static str,
-    message: String,
-    param: Option<String>,
+    pub(crate) code: &'static str,
+    pub(crate) message: String,
+    pub(crate) param: Option<String>,
 }
 
 impl ApiError {
@@ -19,19 +17,6 @@ impl ApiError {
 
     pub fn status(&self) -> u16 {
         self.status
-    }
-
-    pub fn to_json(&self) -> String {
-        let kind = match self.status {
-            401 => "authentication_error",
-            403 => "permission_error",
-            429 => "rate_limit_error",
-            500.. => "server_error",
-            _ => "invalid_request_error",
-        };
-        let Self { code, message, param, .. } = self;
-        json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
-            .to_string()
     }
 
     /// A 400 whose message is the field's name followed by `complaint`.

@@ -2,23 +2,33 @@
 
 use std::sync::Arc;
 
-use llguidance::api::{GrammarWithLexer, ParserLimits, TopLevelGrammar};
-use llguidance::earley::SlicedBiasComputer;
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{
+    Matcher, ParserFactory,
+    api::{GrammarWithLexer, ParserLimits, TopLevelGrammar},
+    earley::SlicedBiasComputer,
+    toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
+};
 use serde_json::{Value, json};
 
-use crate::reply::Thinking;
-use crate::request::{Chat, Tool, ToolChoice};
-use crate::schema::{self, SchemaBudget};
-use crate::tool_syntax::ToolSyntax;
-use crate::{ApiError, Model};
+use crate::{
+    ApiError, Model,
+    reply::Thinking,
+    request::{Chat, FieldNames, Tool, ToolChoice},
+    schema::{self, SchemaBudget},
+    tool_syntax::ToolSyntax,
+};
 
 /// All that may stand between two JSON tokens, so that a model cannot loop on whitespace.
 const JSON_SPACE: &str = r" |\n[ \t]{0,20}";
 
 /// The state that all grammars of a model share.
-pub fn factory(model: &Model) -> Option<ParserFactory> {
+fn shared_factory(model: &Model) -> Result<&ParserFactory, ApiError> {
+    model.grammars.get_or_init(|| factory(model)).as_ref().ok_or_else(|| {
+        ApiError::new(500, "model_error", "This model's tokenizer cannot follow a grammar.")
+    })
+}
+
+fn factory(model: &Model) -> Option<ParserFactory> {
     let spell = |token| match model.visible_bytes(token) {
         bytes if bytes.is_empty() || model.stop_tokens.contains(&token) => {
             [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{token}>").as_bytes()].concat()
@@ -55,15 +65,20 @@ pub struct Constraint {
 
 impl Constraint {
     /// `None` if the request leaves the answer free.
-    pub fn new(chat: &Chat, syntax: &ToolSyntax, model: &Model) -> Result<Option<Self>, ApiError> {
+    pub fn new(
+        chat: &Chat,
+        syntax: &ToolSyntax,
+        model: &Model,
+        fields: FieldNames,
+    ) -> Result<Option<Self>, ApiError> {
         if chat.format.is_none() && chat.tools.is_empty() {
             return Ok(None);
         }
         let mut budget = SchemaBudget::default();
-        let format = chat.format.clone().map(|format| budget.admit(format, "response_format"));
+        let format = chat.format.clone().map(|format| budget.admit(format, fields.format));
         let options = json!({"whitespace_pattern": JSON_SPACE});
         let format = format.transpose()?.map(|format| with_options(format, options));
-        let factory = model.grammars()?;
+        let factory = shared_factory(model)?;
         let compile = |grammar| Matcher::new(factory.create_parser(grammar).inspect_err(no_panic));
         let compiles =
             |schema: &Value| !compile(TopLevelGrammar::from_json_schema(schema.clone())).is_error();
@@ -71,10 +86,10 @@ impl Constraint {
         let mut callable = Vec::new();
         for (index, tool) in chat.tools.iter().enumerate() {
             if !matches!(chat.tool_choice, ToolChoice::Named(named) if named != index) {
-                callable.push((tool, arguments(tool, index, &mut budget, compiles)?));
+                callable.push((tool, arguments(tool, &mut budget, compiles)?));
             }
         }
-        let field = if callable.is_empty() { "response_format" } else { "tools" };
+        let field = if callable.is_empty() { fields.format } else { fields.tools };
         let mut matcher = compile(grammar(chat, syntax, &callable, format.as_ref()));
         if matcher.is_error() && callable.iter().any(|(tool, _)| !tool.strict) {
             // Each tool fits, but not all of them together.
@@ -85,7 +100,7 @@ impl Constraint {
         }
         if matcher.is_error() {
             let format_fails = callable.is_empty() || format.is_some_and(|one| !compiles(&one));
-            return Err(unenforceable(if format_fails { "response_format" } else { "tools" }));
+            return Err(unenforceable(if format_fails { fields.format } else { fields.tools }));
         }
         Ok(Some(Self { matcher, field }))
     }
@@ -94,7 +109,7 @@ impl Constraint {
     pub fn mask(&mut self, thinking: Thinking, model: &Model) -> Result<Vec<u32>, ApiError> {
         let mut mask = match thinking {
             Thinking::Now(_) => {
-                let trie = model.grammars()?.tok_env().tok_trie();
+                let trie = shared_factory(model)?.tok_env().tok_trie();
                 let mut all = trie.alloc_token_set();
                 all.set_all(true);
                 model.stop_tokens.iter().for_each(|&token| all.disallow_token(token));
@@ -141,18 +156,17 @@ fn unenforceable(field: &str) -> ApiError {
 /// enforced is left to the model.
 fn arguments(
     tool: &Tool,
-    index: usize,
     budget: &mut SchemaBudget,
     compiles: impl Fn(&Value) -> bool,
 ) -> Result<Value, ApiError> {
-    let field = format!("tools[{index}].function.parameters");
-    let checked = budget.admit(schema::arguments(tool.parameters), &field).and_then(|schema| {
+    let field = &tool.parameters_field;
+    let checked = budget.admit(schema::arguments(tool.parameters), field).and_then(|schema| {
         let schema = with_options(schema, argument_options(tool.strict));
         if compiles(&schema) {
             return Ok(schema);
         }
         budget.charge_failure();
-        Err(unenforceable(&field))
+        Err(unenforceable(field))
     });
     match checked {
         Ok(schema) => Ok(schema),

@@ -4,11 +4,9 @@ use std::sync::OnceLock;
 
 use anchorite_wire::model::ModelText;
 use llguidance::ParserFactory;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::prompt::Template;
-use crate::tokenizer::Tokenizer;
-use crate::{ApiError, ModelError, grammar};
+use crate::{ApiError, ModelError, template::Template, tokenizer::Tokenizer};
 
 pub struct Model {
     pub(crate) name: String,
@@ -21,7 +19,8 @@ pub struct Model {
     pub(crate) think_tokens: Option<ThinkTokens>,
     /// Tokens that mark tool calls. Replies need their text even if they are special.
     call_tokens: Vec<u32>,
-    grammars: OnceLock<Option<ParserFactory>>,
+    /// Built on first use: most cells never see a constrained request.
+    pub(crate) grammars: OnceLock<Option<ParserFactory>>,
 }
 
 pub(crate) const THINK_OPEN: &str = "<think>";
@@ -77,24 +76,6 @@ impl Model {
         }
         self.tokenizer.bytes(token)
     }
-
-    /// Built on first use: most cells never see a constrained request.
-    pub(crate) fn grammars(&self) -> Result<&ParserFactory, ApiError> {
-        self.grammars.get_or_init(|| grammar::factory(self)).as_ref().ok_or_else(|| {
-            ApiError::new(500, "model_error", "This model's tokenizer cannot follow a grammar.")
-        })
-    }
-}
-
-/// The body of `GET /v1/models`.
-pub fn models_json(name: &str) -> Value {
-    json!({"object": "list", "data": [entry(name)]})
-}
-
-/// The body of `GET /v1/models/{requested}`.
-pub fn model_json(name: &str, requested: &str) -> Result<Value, ApiError> {
-    check_name(name, requested)?;
-    Ok(entry(name))
 }
 
 pub(crate) fn check_name(name: &str, requested: &str) -> Result<(), ApiError> {
@@ -103,8 +84,4 @@ pub(crate) fn check_name(name: &str, requested: &str) -> Result<(), ApiError> {
     }
     let message = format!("No such model. This appliance serves `{name}`.");
     Err(ApiError::new(404, "model_not_found", message).at("model"))
-}
-
-fn entry(name: &str) -> Value {
-    json!({"id": name, "object": "model", "created": 0, "owned_by": "anchorite"})
 }

@@ -6,13 +6,14 @@
 
 use std::cell::Cell;
 
-use serde::de::{Error, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
-use serde_json::Value;
-use tokenizers::models::bpe::{BPE, Vocab};
+use serde::{
+    Deserialize, Deserializer,
+    de::{Error, SeqAccess, Visitor},
+};
 use tokenizers::{
     AddedToken, DecoderWrapper, NormalizedString, Normalizer, NormalizerWrapper,
     PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+    models::bpe::{BPE, Vocab},
 };
 
 use crate::ModelError;
@@ -52,7 +53,7 @@ impl Tokenizer {
         if let Some(token) = added.chain(highest).find(|&token| token >= vocab_size) {
             return Err(ModelError::Vocabulary { token, vocab_size });
         }
-        let byte_level = file.decoder.to_string().contains("\"ByteLevel\"");
+        let byte_level = file.decoder.is_some_and(|decoder| decoder.is_byte_level());
         Ok(Self { inner, control_starts, byte_level })
     }
 
@@ -153,9 +154,24 @@ struct File {
     normalizer: Option<NormalizerWrapper>,
     pre_tokenizer: Option<PreTokenizerWrapper>,
     post_processor: Option<PostProcessorWrapper>,
-    #[serde(default)]
-    decoder: Value,
+    decoder: Option<Decoder>,
     model: BpeFile,
+}
+
+/// As much of a decoder as says how tokens spell bytes.
+#[derive(Deserialize)]
+struct Decoder {
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    /// The steps of a `Sequence`.
+    #[serde(default)]
+    decoders: Vec<Decoder>,
+}
+
+impl Decoder {
+    fn is_byte_level(&self) -> bool {
+        self.kind.as_deref() == Some("ByteLevel") || self.decoders.iter().any(Self::is_byte_level)
+    }
 }
 
 #[derive(Deserialize)]

@@ -45,20 +45,17 @@ const MISTRAL: ToolSyntax = ToolSyntax {
 };
 
 impl ToolSyntax {
-    /// The syntax that a chat template teaches its model, if it is one that we read.
-    pub fn of_template(source: &str) -> Option<&'static Self> {
-        let has = |text| source.contains(text);
-        if !has("tools") || has("<function=") || has("[ARGS]") {
-            None
-        } else if has("<tool_call>") {
-            Some(&TAGGED)
-        } else if has("[TOOL_CALLS]") {
-            Some(&MISTRAL)
-        } else if has("ipython") {
-            Some(&LLAMA)
-        } else {
-            None
-        }
+    /// The syntax in which `prompt` holds a call of the tool `name`, if it is one that we read.
+    pub fn of_call(prompt: &str, name: &str) -> Option<&'static Self> {
+        let without_blanks = |text: &str| text.replace(char::is_whitespace, "");
+        let prompt = without_blanks(prompt);
+        [&TAGGED, &MISTRAL, &LLAMA].into_iter().find(|syntax| {
+            let mut calls = syntax
+                .openers
+                .iter()
+                .map(|(opener, lead)| [opener, lead, name, syntax.between].concat());
+            calls.any(|call| prompt.contains(&without_blanks(&call)))
+        })
     }
 
     /// The openers to look for. Beside a JSON answer, one that is itself JSON would be ambiguous.

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, rc::Rc, time::Duration};
 
-use anchorite_api::{Action, Exchange, Route};
+use anchorite_api::{Action, Exchange, Route, ServerEvent};
 use anchorite_protocol::usage::Totals;
 use anchorite_wipe::heap_growth;
 use anchorite_wire::engine::Event;
@@ -30,7 +30,7 @@ const PIECE_BYTES: usize = 16 << 10;
 const BACKLOG_BYTES: usize = 640;
 
 /// Dropping this, as happens when the client leaves, stops the work.
-struct Generation {
+struct InFlight {
     cell: Rc<Cell>,
     exchange: Exchange,
     jobs: Jobs,
@@ -38,7 +38,7 @@ struct Generation {
     place: Place,
     /// The memory that the exchange and its jobs have taken.
     bytes: usize,
-    /// Nothing, until the engine has taken the request.
+    /// The usage that the tenant has been charged so far. It stays zero until the engine's first event.
     counted: Totals,
 }
 
@@ -57,38 +57,39 @@ pub async fn answer(
     cell.gate.charge(jobs.iter().map(|job| job.prompt.len()).sum());
     let scope =
         with_sealer(cell, |sealer| sealer.scope(user, exchange.cache_salt().unwrap_or_default()));
-    let (jobs, counted) = (cell.engine.submit(number, scope, jobs), Totals::default());
-    let mut generation =
-        Generation { cell: cell.clone(), exchange, jobs, witness, place, bytes, counted };
-    let mut chunks = generation.carry_out(masks);
+    let jobs = cell.engine.submit(number, scope, jobs);
+    let counted = Totals::default();
+    let mut in_flight =
+        InFlight { cell: cell.clone(), exchange, jobs, witness, place, bytes, counted };
+    let mut events = in_flight.carry_out(masks);
     // Waiting for the first event lets an early failure have its own status.
-    chunks.extend(cell.unless_draining(generation.step(0)).await??.chunks);
-    generation.place.turn.enter(Stage::Running);
+    events.extend(cell.unless_draining(in_flight.step(0)).await??.events);
+    in_flight.place.turn.enter(Stage::Running);
 
-    if !generation.exchange.streams() {
-        return whole(generation, running).await;
+    if !in_flight.exchange.streams() {
+        return whole(in_flight, running).await;
     }
     let (writer, response) = http::open("text/event-stream", None);
-    let frames = chunks.iter().flat_map(|chunk| cell.shape().frames(Some(chunk))).collect();
+    let frames = events.iter().flat_map(|event| cell.shape().frames(Some(event))).collect();
     task::spawn_local(async move {
-        stream(generation, frames, clock, writer).await;
+        stream(in_flight, frames, clock, writer).await;
         drop(running);
     });
     Ok(response)
 }
 
-async fn whole(mut generation: Generation, running: Running) -> Result<Response, Failure> {
-    while !generation.exchange.is_done() {
-        generation.step(0).await?;
+async fn whole(mut in_flight: InFlight, running: Running) -> Result<Response, Failure> {
+    while !in_flight.exchange.is_done() {
+        in_flight.step(0).await?;
     }
-    let Generation { cell, exchange, mut witness, place, bytes, counted, .. } = generation;
+    let InFlight { cell, exchange, mut witness, place, bytes, counted, .. } = in_flight;
     // With log probabilities the JSON is many times the size of what it is made from.
-    let (mut place, (size, exchange)) = place.aside(|| (exchange.reply_bytes(), exchange)).await?;
+    let (mut place, (size, exchange)) = place.aside(|| (exchange.body_bytes(), exchange)).await?;
     place.turn.hold(bytes + 2 * size.next_power_of_two())?;
     let write = move || {
-        let mut chunks = exchange.finish();
-        witness.iter_mut().for_each(|witness| witness.see(&chunks));
-        (chunks.pop().unwrap_or_default(), witness)
+        let json = exchange.into_body();
+        witness.iter_mut().for_each(|witness| witness.add(&json));
+        (json, witness)
     };
     let (Place { mut turn, admitted }, (json, witness)) = place.aside(write).await?;
     let mut body = cell.shape().body(json, witness.map(|witness| witness.sign(&cell, counted)));
@@ -108,12 +109,13 @@ async fn whole(mut generation: Generation, running: Running) -> Result<Response,
 }
 
 struct Step {
-    chunks: Vec<String>,
+    events: Vec<ServerEvent>,
     was_token: bool,
 }
 
-impl Generation {
-    /// Safe to cancel. `unsent` frames are waiting for the client.
+impl InFlight {
+    /// Handles the engine's next event. `unsent` counts the frames that wait for the client, whose
+    /// memory is charged too. Safe to cancel.
     async fn step(&mut self, unsent: usize) -> Result<Step, Failure> {
         let lost = || {
             Failure::unavailable(
@@ -121,43 +123,44 @@ impl Generation {
                 "the tenant's engine ended during this request; send it again",
             )
         };
-        let (choice, event) = self.jobs.next().await.ok_or_else(lost)?;
-        let was_token = matches!(event, Event::Token(_));
+        let (choice, progress) = self.jobs.next().await.ok_or_else(lost)?;
+        let was_token = matches!(progress, Event::Token(_));
         self.cell.gate.charge(was_token.into());
-        // What crosses into and out of the exchange is a copy, so that the measure stays exact.
-        let (made, grown) = heap_growth(|| self.exchange.on_event(choice, event.clone()));
+        // `self.bytes` follows the heap's growth inside the exchange. The event and the actions are
+        // copied in and out, so that memory which is allocated or freed elsewhere is not counted.
+        let (made, grown) = heap_growth(|| self.exchange.on_event(choice, progress.clone()));
         let actions = made.clone()?;
         self.bytes = self.bytes.saturating_add_signed(grown + heap_growth(|| drop(made)).1);
         self.cell.tally.grow(self.counted, self.exchange.usage());
         self.counted = self.exchange.usage();
         self.place.turn.hold(self.bytes + BACKLOG_BYTES * (unsent + self.jobs.backlog()))?;
-        Ok(Step { chunks: self.carry_out(actions), was_token })
+        Ok(Step { events: self.carry_out(actions), was_token })
     }
 
-    /// Returns the chunks for the client.
-    fn carry_out(&mut self, actions: Vec<Action>) -> Vec<String> {
-        let mut chunks = Vec::new();
+    /// Returns the events for the client.
+    fn carry_out(&mut self, actions: Vec<Action>) -> Vec<ServerEvent> {
+        let mut events = Vec::new();
         for action in actions {
             match action {
-                Action::Chunk(chunk) => chunks.push(chunk),
+                Action::Send(event) => events.push(event),
                 Action::Mask { choice, allowed } => self.jobs.mask(choice, allowed),
                 Action::Cancel { choice } => self.jobs.cancel(choice),
             }
         }
         if let Some(witness) = &mut self.witness {
-            witness.see(&chunks);
+            events.iter().for_each(|event| witness.add(event.data.as_bytes()));
         }
-        chunks
+        events
     }
 }
 
 async fn stream(
-    mut generation: Generation,
+    mut in_flight: InFlight,
     mut frames: VecDeque<Bytes>,
     clock: Option<Duration>,
     client: Writer,
 ) -> Option<()> {
-    let shape = generation.cell.shape();
+    let shape = in_flight.cell.shape();
     let mut ticks = time::interval(clock.unwrap_or(Duration::from_secs(1)));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     let last_event = loop {
@@ -166,34 +169,35 @@ async fn stream(
         {
             client.write(frame).await?;
         }
-        if generation.exchange.is_done() {
-            let chunks = generation.exchange.finish();
-            frames.extend(chunks.iter().flat_map(|chunk| shape.frames(Some(chunk))));
-            if let Some(mut witness) = generation.witness {
-                witness.see(&chunks);
-                let receipt = witness.sign(&generation.cell, generation.counted);
+        if in_flight.exchange.is_done() {
+            let last = in_flight.exchange.last_events().into_iter().map(Action::Send).collect();
+            frames.extend(
+                in_flight.carry_out(last).iter().flat_map(|event| shape.frames(Some(event))),
+            );
+            if let Some(witness) = in_flight.witness {
+                let receipt = witness.sign(&in_flight.cell, in_flight.counted);
                 frames.extend(shape.receipt_frames(&receipt));
             }
-            break "[DONE]".into();
+            break in_flight.exchange.terminator();
         }
         tokio::select! {
             biased;
             () = client.abandoned() => return None,
             _ = ticks.tick(), if clock.is_some() => client.write(frames.pop_front().unwrap_or_else(shaping::filler)).await?,
-            step = generation.step(frames.len()) => match step {
+            step = in_flight.step(frames.len()) => match step {
                 // A token whose text is held back must look like any other.
-                Ok(step) if step.was_token && step.chunks.is_empty() => frames.extend(shape.frames(None)),
-                Ok(step) => frames.extend(step.chunks.iter().flat_map(|chunk| shape.frames(Some(chunk)))),
+                Ok(step) if step.was_token && step.events.is_empty() => frames.extend(shape.frames(None)),
+                Ok(step) => frames.extend(step.events.iter().flat_map(|event| shape.frames(Some(event)))),
                 Err(failure) => {
-                    generation.cell.tally.refuse(&failure);
-                    break failure.error.to_json();
+                    in_flight.cell.tally.refuse(&failure);
+                    break Some(in_flight.exchange.error_event(&failure.error));
                 }
             },
         }
     };
     // After an error the engine must not work on while a slow client reads.
-    drop(generation.jobs);
-    frames.extend(shape.frames(Some(&last_event)));
+    drop((in_flight.jobs, in_flight.exchange));
+    frames.extend(last_event.iter().flat_map(|event| shape.frames(Some(event))));
     for frame in frames {
         if clock.is_some() {
             ticks.tick().await;

@@ -19,7 +19,7 @@ use hyper::{
 use serde::de::DeserializeOwned;
 use tokio::{sync::mpsc, time};
 
-use crate::{memory::Charge, shaping::Shape};
+use crate::memory::Charge;
 
 pub type Request = hyper::Request<Incoming>;
 pub type Response = hyper::Response<Body>;
@@ -82,7 +82,7 @@ pub fn json(body: impl Into<Bytes>) -> Response {
     response
 }
 
-/// A refusal, in OpenAI's shape.
+/// An error, and what its response's headers say about trying again.
 pub struct Failure {
     pub error: ApiError,
     pub draining: bool,
@@ -120,8 +120,8 @@ impl Failure {
         Self { draining: true, ..Self::unavailable("draining", message) }
     }
 
-    pub fn into_response(self, shape: Shape) -> Response {
-        let mut response = json(shape.body(self.error.to_json(), None));
+    pub fn response(&self, body: Bytes) -> Response {
+        let mut response = json(body);
         *response.status_mut() =
             StatusCode::from_u16(self.error.status()).unwrap_or(StatusCode::BAD_REQUEST);
         let seconds = self.retry_after.map(whole_seconds);

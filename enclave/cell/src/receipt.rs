@@ -3,7 +3,7 @@
 use anchorite_api::{Context, Route};
 use anchorite_protocol::{
     Hex,
-    receipt::{self, Commitment, Committer, RECEIPT_HEADER, Salts, Statement},
+    receipt::{Commitment, Committer, RECEIPT_HEADER, Salts, Statement},
     usage::Totals,
 };
 use hyper::HeaderMap;
@@ -32,18 +32,16 @@ impl Witness {
         Self { route, context, salts, request, reply }
     }
 
-    pub fn see(&mut self, chunks: &[String]) {
-        chunks.iter().for_each(|chunk| self.reply.add_line(chunk.as_bytes()));
+    /// Adds a whole reply, or the data of one event.
+    pub fn add(&mut self, json: &[u8]) {
+        self.reply.add_line(json);
     }
 
     /// The receipt, as JSON.
     pub fn sign(self, cell: &Cell, usage: Totals) -> String {
         let statement = Statement {
             id: Hex(self.context.id),
-            route: match self.route {
-                Route::Chat => receipt::Route::Chat,
-                Route::Completions => receipt::Route::Completions,
-            },
+            route: self.route.in_receipts(),
             time: self.context.created,
             tenant: cell.tenant,
             boot_ca: cell.boot_ca,
@@ -52,6 +50,7 @@ impl Witness {
             reply: self.reply.finish(),
             usage,
         };
-        serde_json::to_string(&cell.receipt_key.sign(statement, self.salts)).unwrap_or_default()
+        let receipt = cell.receipt_key.sign(statement, self.salts);
+        serde_json::to_string(&receipt).expect("a receipt is plain data")
     }
 }

@@ -1,8 +1,9 @@
-//! Every route of a cell, and what opens it. No body is read before that check, but for the nonce.
+//! Authenticates each request, and passes it on. Only the attestation route reads a body from a
+//! client that has not authenticated.
 
 use std::rc::Rc;
 
-use anchorite_api::Route;
+use anchorite_api::Endpoint;
 use anchorite_protocol::{ATTEST_PATH, Hex, KEY_PATH, Purpose};
 use hyper::Method;
 
@@ -15,11 +16,14 @@ use crate::{
 };
 
 pub async fn answer(connection: Rc<Connection>, exporter: Hex<32>, request: Request) -> Response {
-    let shape = connection.cell.shape();
+    let (shape, uri) = (connection.cell.shape(), request.uri().clone());
     let mut response = dispatch(&connection, exporter, request)
         .await
         .inspect_err(|failure| connection.cell.tally.refuse(failure))
-        .unwrap_or_else(|failure| failure.into_response(shape));
+        .unwrap_or_else(|failure| {
+            failure
+                .response(shape.body(anchorite_api::error_body(uri.path(), &failure.error), None))
+        });
     connection.close_if_unwipeable(&mut response);
     shape.head(&mut response);
     response
@@ -58,28 +62,16 @@ async fn dispatch(
     let grant = auth::token(cell, request.headers())?;
     let running = connection.begin_request()?;
     connection.has_served();
-    let name = &cell.start.model_name;
-    let json = |reply: serde_json::Value| http::json(cell.shape().body(reply.to_string(), None));
-    let route = match path.trim_end_matches('/') {
-        "/v1/chat/completions" => Route::Chat,
-        "/v1/completions" => Route::Completions,
-        "/v1/models" => {
-            allow(&method, Method::GET)?;
-            return Ok(json(anchorite_api::models_json(name)));
+    match Endpoint::at(&path, &cell.start.model_name)? {
+        Endpoint::Generate(route) => {
+            allow(&method, Method::POST)?;
+            generate::answer(cell, route, request, &grant.user, running).await
         }
-        other => {
-            let unknown = || {
-                Failure::new(404, "unknown_url", "there is no such route; see /v1/chat/completions")
-            };
-            let requested = other.strip_prefix("/v1/models/").ok_or_else(unknown)?;
+        Endpoint::Fixed(json) => {
             allow(&method, Method::GET)?;
-            // SDKs escape the slash in a Hugging Face id.
-            let requested = percent_encoding::percent_decode_str(requested).decode_utf8_lossy();
-            return Ok(json(anchorite_api::model_json(name, &requested)?));
+            Ok(http::json(cell.shape().body(json?, None)))
         }
-    };
-    allow(&method, Method::POST)?;
-    generate::answer(cell, route, request, &grant.user, running).await
+    }
 }
 
 fn allow(method: &Method, only: Method) -> Result<(), Failure> {

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use anchorite_api::ServerEvent;
 use anchorite_protocol::{
     CLOCK_HEADER, TrafficShaping,
     receipt::{RECEIPT_COMMENT, RECEIPT_MEMBER},
@@ -29,8 +30,15 @@ pub struct Shape(pub TrafficShaping);
 
 impl Shape {
     /// The frames for one event, or for a token that gave none.
-    pub fn frames(self, data: Option<&str>) -> Vec<Bytes> {
-        self.framed(data.map(|data| format!("data: {data}\n\n")).unwrap_or_default(), FRAME_BYTES)
+    pub fn frames(self, event: Option<&ServerEvent>) -> Vec<Bytes> {
+        let text = match event {
+            Some(ServerEvent { name: Some(name), data }) => {
+                format!("event: {name}\ndata: {data}\n\n")
+            }
+            Some(ServerEvent { name: None, data }) => format!("data: {data}\n\n"),
+            None => String::new(),
+        };
+        self.framed(text, FRAME_BYTES)
     }
 
     pub fn receipt_frames(self, receipt: &str) -> Vec<Bytes> {
@@ -48,14 +56,17 @@ impl Shape {
     }
 
     /// A reply that is not streamed grows to a power of two, and a receipt adds a fixed size.
-    pub fn body(self, mut json: String, receipt: Option<String>) -> Bytes {
-        let member =
-            receipt.map(|receipt| format!("{RECEIPT_MEMBER}{receipt}")).unwrap_or_default();
-        let size = json.len().max(SMALLEST_BODY).next_power_of_two()
+    ///
+    /// The receipt goes in as the object's last member, so that the bytes before it are exactly
+    /// those that it covers.
+    pub fn body(self, object: impl Into<Vec<u8>>, receipt: Option<String>) -> Bytes {
+        let member = receipt.map_or(String::new(), |receipt| format!("{RECEIPT_MEMBER}{receipt}"));
+        let mut body = object.into();
+        let size = body.len().max(SMALLEST_BODY).next_power_of_two()
             + member.len().next_multiple_of(RECEIPT_BYTES);
-        json.reserve_exact(size - json.len());
-        json.insert_str(json.len() - "}".len(), &member);
-        let mut body = json.into_bytes();
+        body.reserve_exact(size - body.len());
+        let closing_brace = body.pop();
+        body.extend(member.bytes().chain(closing_brace));
         if self.0 != TrafficShaping::None {
             body.resize(size, b' ');
         }
@@ -106,15 +117,18 @@ mod tests {
     fn frames_have_one_size_and_keep_their_event_and_without_shaping_they_do_not() {
         for length in 0..1200 {
             let data = "é".repeat(length / 2) + &"x".repeat(length % 2);
-            let frames = Shape(TrafficShaping::FixedSize).frames(Some(&data));
+            let event = ServerEvent { name: None, data: data.clone() };
+            let frames = Shape(TrafficShaping::FixedSize).frames(Some(&event));
             assert!(frames.iter().all(|frame| frame.len() == FRAME_BYTES));
             let text = String::from_utf8(frames.concat()).unwrap();
             assert_eq!(
                 text.strip_suffix("\n\n").unwrap().trim_end_matches(' '),
                 format!("data: {data}\n\n:")
             );
-            assert_eq!(Shape(TrafficShaping::None).frames(Some(&data)).concat().len(), length + 8);
+            assert_eq!(Shape(TrafficShaping::None).frames(Some(&event)).concat().len(), length + 8);
         }
         assert_eq!(filler().len(), FRAME_BYTES);
+        let named = ServerEvent { name: Some("a"), data: "b".into() };
+        assert_eq!(Shape(TrafficShaping::None).frames(Some(&named)), ["event: a\ndata: b\n\n"]);
     }
 }

@@ -2,12 +2,14 @@
 
 use std::{fs, os::unix::fs::symlink, time::Duration};
 
-use rustix::process::Signal;
 use anchorite_client::Options;
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::{SECRET, chat, other_models_policy, outcome, proxy_log, sample, scrape};
-use crate::support::{CHAT, Plan, Rig, choices, endless, processes, prompt, proxy::RunningProxy, stream, until, with};
+use crate::support::{
+    CHAT, Plan, Rig, choices, endless, processes, prompt, proxy::RunningProxy, stream, until, with,
+};
 
 /// Does `change`, and waits for one more line with this code.
 async fn logs(rig: &Rig, code: &str, change: impl FnOnce()) {

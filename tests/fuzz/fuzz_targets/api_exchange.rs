@@ -54,5 +54,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let _ = exchange.on_event(0, event);
     }
     let _ = exchange.on_event(0, Event::Finished(Finish::Length));
-    assert!(exchange.finish().iter().all(|json| json.starts_with('{')));
+    assert!(exchange.last_events().iter().all(|event| event.data.starts_with('{')));
+    assert!(exchange.into_body().starts_with(b"{"));
 });

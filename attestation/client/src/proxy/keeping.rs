@@ -23,6 +23,7 @@ use super::{
 use crate::{
     VerifiedBoot,
     receipt::{self, Flaw, MAX_REPLY_BYTES, Record, Texts, Transcript},
+    sse::{DONE, Line, Lines},
 };
 
 pub type Keeper = dyn Fn(&Record, &[u8], &Transcript) -> Result<(), Failure> + Send + Sync;
@@ -74,17 +75,18 @@ impl Pending {
         mut body: Incoming,
         application: &mpsc::Sender<Piece>,
     ) -> Option<()> {
-        let (mut unread, mut transcript) = (Vec::new(), Transcript::default());
+        let (mut unread, mut transcript) = (Lines::default(), Transcript::default());
         loop {
             match body.frame().await? {
-                Ok(frame) => unread.extend(frame.into_data().unwrap_or_default()),
+                Ok(frame) => frame.data_ref().into_iter().for_each(|piece| unread.push(piece)),
                 Err(error) => return application.send(Err(error)).await.ok(),
             }
-            let whole = unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
             let (mut lines, mut failure) = (Vec::new(), None);
-            for line in unread[..whole].split_inclusive(|&byte| byte == b'\n') {
-                let read = match line {
-                    b"data: [DONE]\n" => self.keep(std::mem::take(&mut transcript)).await,
+            while let Some(line) = unread.next() {
+                let read = match Line::parse(line) {
+                    Line::Data { data: DONE, .. } => {
+                        self.keep(std::mem::take(&mut transcript)).await
+                    }
                     _ => transcript.add_line(line).map_err(Into::into),
                 };
                 failure = read.err();
@@ -93,8 +95,7 @@ impl Pending {
                 }
                 lines.extend(line);
             }
-            unread.drain(..whole);
-            let overlong = (unread.len() > MAX_REPLY_BYTES).then(|| Flaw::NotText.into());
+            let overlong = (unread.unread_bytes() > MAX_REPLY_BYTES).then(|| Flaw::NotText.into());
             if let Some(failure) = failure.or(overlong) {
                 let message = withheld(&failure);
                 self.reporter.reply_broke(CODE, &message);

@@ -1,8 +1,9 @@
 //! Takes a reply apart into the text that was signed, and its receipt.
 
-use anchorite_protocol::receipt::{Commitment, RECEIPT_COMMENT, RECEIPT_MEMBER, Receipt, Salts};
+use anchorite_protocol::receipt::{Commitment, RECEIPT_MEMBER, Receipt, Salts};
 
 use super::{Flaw, versioned};
+use crate::sse::{self, DONE, Line};
 
 /// The most text that a reply may have, its padding aside.
 pub const MAX_REPLY_BYTES: usize = 256 << 20;
@@ -40,31 +41,27 @@ impl Transcript {
     /// other reader of the same file finds the signed text, and no more.
     pub fn add_line(&mut self, line: &[u8]) -> Result<(), Flaw> {
         use Framing::{Bare, BetweenEvents, Done, InEvent, Unknown};
-        let line = str::from_utf8(line).or(Err(Flaw::NotText))?;
-        let line = line.strip_suffix('\n').unwrap_or(line);
-        let line = line.strip_suffix('\r').unwrap_or(line);
-        let content = line.trim_end_matches(' ');
+        let text = |bytes| str::from_utf8(bytes).or(Err(Flaw::NotText));
+        let content = text(sse::content(line))?;
         if self.text.len() + content.len() > MAX_REPLY_BYTES {
             return Err(Flaw::NotText);
         }
-        let (data, receipt) =
-            (content.strip_prefix("data: "), content.strip_prefix(RECEIPT_COMMENT));
-        self.framing = match (self.framing, data, receipt) {
-            _ if line.contains('\r') => return Err(Flaw::Framing),
-            (InEvent, ..) if line.is_empty() => BetweenEvents,
-            (framing, ..) if line.is_empty() => framing,
-            (Done, ..) if content == ":" => Done,
-            (Unknown | BetweenEvents, ..) if content == ":" => BetweenEvents,
-            (Unknown | BetweenEvents, Some("[DONE]"), _) => Done,
-            (Unknown | BetweenEvents, Some(chunk), _) => {
-                self.text.extend([chunk, "\n"]);
+        self.framing = match (self.framing, Line::parse(line)) {
+            _ if content.contains('\r') => return Err(Flaw::Framing),
+            (InEvent, Line::Blank) => BetweenEvents,
+            (framing, Line::Blank) => framing,
+            (Done, Line::Padding) => Done,
+            (Unknown | BetweenEvents, Line::Padding) => BetweenEvents,
+            (Unknown | BetweenEvents, Line::Data { data: DONE, spaced: true }) => Done,
+            (Unknown | BetweenEvents, Line::Data { data, spaced: true }) => {
+                self.text.extend([text(data)?, "\n"]);
                 InEvent
             }
-            (BetweenEvents, _, Some(receipt)) if self.receipt.is_none() => {
-                self.receipt = Some(receipt.into());
+            (BetweenEvents, Line::Receipt(receipt)) if self.receipt.is_none() => {
+                self.receipt = Some(text(receipt)?.into());
                 BetweenEvents
             }
-            (Unknown | Bare, None, None) => {
+            (Unknown | Bare, Line::Other | Line::Padding | Line::Data { spaced: false, .. }) => {
                 self.add_json(content);
                 Bare
             }
@@ -105,6 +102,8 @@ impl Transcript {
 
 #[cfg(test)]
 mod tests {
+    use anchorite_protocol::receipt::RECEIPT_COMMENT;
+
     use super::*;
 
     fn parts(body: &str) -> (String, Option<String>) {

@@ -4,15 +4,18 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::{Template, plain_tools};
-use crate::model::{THINK_CLOSE, THINK_OPEN};
-use crate::request::{Chat, Message, Role};
-use crate::tokenizer::Tokenizer;
+use super::plain_tools;
+use crate::{
+    model::{THINK_CLOSE, THINK_OPEN},
+    request::{Chat, Message, Role},
+    template::Template,
+    tokenizer::Tokenizer,
+};
 
 pub fn variables(chat: &Chat, template: &Template, tokenizer: &Tokenizer) -> Map<String, Value> {
     let mut writer = Writer { template, tokenizer, short_ids: HashMap::new() };
     let mut messages: Vec<_> = chat.messages.iter().map(|one| writer.message(one)).collect();
-    let mut tools: Vec<_> = chat.tools.iter().map(|tool| writer.guard(tool.definition)).collect();
+    let mut tools: Vec<_> = chat.tools.iter().map(|tool| writer.guard(&tool.definition)).collect();
     if !template.has_tools {
         messages = plain_tools::spell_out(messages, &std::mem::take(&mut tools));
     }

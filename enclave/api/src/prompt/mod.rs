@@ -2,13 +2,11 @@
 
 mod conversation;
 mod plain_tools;
-mod python;
-mod template;
 
-pub use self::template::Template;
 use crate::model::{THINK_CLOSE, THINK_OPEN};
 use crate::reply::Thinking;
 use crate::request::{Chat, RawPrompt};
+use crate::template::Template;
 use crate::tokenizer::Tokenizer;
 use crate::{ApiError, Model};
 
@@ -23,9 +21,10 @@ impl Prompt {
         model: &Model,
         template: &Template,
         now: u64,
+        field: &str,
     ) -> Result<Self, ApiError> {
         let variables = conversation::variables(chat, template, &model.tokenizer);
-        let text = template.render(variables, now)?;
+        let text = template.render(variables, now, field)?;
         let thinking = match model.think_tokens {
             Some(tokens) if text.trim_end().ends_with(THINK_OPEN) => Thinking::Now(tokens),
             Some(tokens) if !text.trim_end().ends_with(THINK_CLOSE) => Thinking::May(tokens),
@@ -44,15 +43,15 @@ impl Prompt {
             return Err(ApiError::unsupported(&switch.field, complaint));
         }
         // The template writes beginning-of-sequence itself.
-        let tokens = encode(&text, false, model, "messages")?;
-        Ok(Self { tokens: fit(tokens, model, "messages")?, thinking })
+        let tokens = encode(&text, false, model, field)?;
+        Ok(Self { tokens: fit(tokens, model, field)?, thinking })
     }
 
-    pub fn of_raw(prompt: &RawPrompt, model: &Model) -> Result<Self, ApiError> {
+    pub fn of_raw(prompt: &RawPrompt, model: &Model, field: &str) -> Result<Self, ApiError> {
         let tokens = match prompt {
             RawPrompt::Tokens(tokens) => tokens.clone(),
             RawPrompt::Text(text) => {
-                let mut tokens = encode(&Tokenizer::verbatim(text), true, model, "prompt")?;
+                let mut tokens = encode(&Tokenizer::verbatim(text), true, model, field)?;
                 // The caller may have written the token that the tokenizer adds.
                 if let [first, second, ..] = tokens[..]
                     && first == second
@@ -63,7 +62,7 @@ impl Prompt {
                 tokens
             }
         };
-        Ok(Self { tokens: fit(tokens, model, "prompt")?, thinking: Thinking::No })
+        Ok(Self { tokens: fit(tokens, model, field)?, thinking: Thinking::No })
     }
 }
 

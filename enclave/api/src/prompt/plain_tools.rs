@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
-use super::python::dumps;
+use crate::template::python::dumps;
 
 const INSTRUCTIONS: &str = r#"You can call functions. For example, if there were a function "translate" and the user wrote "Say good morning in Italian", you would reply:
 <tool_call>

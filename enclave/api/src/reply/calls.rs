@@ -1,5 +1,5 @@
 //! Separates tool calls from text as an answer arrives. The grammar has already fixed their
-//! syntax, so this only finds the seams.
+//! syntax, so this only finds where each part starts.
 
 use super::CallDelta;
 use super::text::Search;

@@ -2,10 +2,11 @@
 
 use anchorite_wire::engine::Scored;
 
-use super::text::{Search, Utf8};
-use super::{CallReader, Delta, Score};
-use crate::Model;
-use crate::model::ThinkTokens;
+use super::{
+    CallReader, Delta, FinishReason, Score,
+    text::{Search, Utf8},
+};
+use crate::{Model, model::ThinkTokens};
 
 #[derive(Clone, Copy)]
 pub enum Thinking {
@@ -165,7 +166,7 @@ impl Choice {
     }
 
     /// Releases all that is held back, at the end of the tokens.
-    pub fn finish(&mut self, reason: &'static str, thinking: Thinking, stops: &[String]) {
+    pub fn finish(&mut self, reason: FinishReason, thinking: Thinking, stops: &[String]) {
         let cut_character = self.utf8.flush();
         let mut rest = self.calls.as_mut().map(CallReader::flush).unwrap_or_default();
         match thinking {
@@ -177,8 +178,8 @@ impl Choice {
         self.delta.content.push_str(&self.stops.flush());
         self.release_scores();
         self.delta.finish_reason = Some(match reason {
-            "stop" if self.has_calls() => "tool_calls",
-            _ if stopped => "stop",
+            FinishReason::StopToken if self.has_calls() => FinishReason::ToolCalls,
+            _ if stopped => FinishReason::StopString,
             reason => reason,
         });
     }

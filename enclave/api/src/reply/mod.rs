@@ -1,16 +1,44 @@
-//! From the engine's tokens to what the client receives.
+//! A reply in no dialect's words, and how the engine's tokens become one.
 
 mod calls;
 mod choice;
-mod logprobs;
-mod shape;
 mod text;
 
 pub use self::calls::CallReader;
 pub use self::choice::{Choice, Thinking};
-pub use self::shape::{Envelope, Usage};
 
 use anchorite_wire::engine::Scored;
+
+/// A step of a streamed reply.
+pub enum Event {
+    /// The engine has taken up this choice.
+    Started {
+        choice: usize,
+    },
+    Delta {
+        choice: usize,
+        delta: Delta,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum FinishReason {
+    /// The model ended its turn, or gave one of the request's stop tokens.
+    StopToken,
+    StopString,
+    Length,
+    /// The model ended its turn after calling tools.
+    ToolCalls,
+}
+
+/// Tokens, over all choices.
+#[derive(Default)]
+pub struct Usage {
+    pub prompt: usize,
+    pub cached: usize,
+    pub completion: usize,
+    pub reasoning: usize,
+}
 
 /// What a choice has produced and the client has not yet been sent: a chunk, or a whole reply.
 #[derive(Default)]
@@ -19,7 +47,7 @@ pub struct Delta {
     pub reasoning: String,
     pub calls: Vec<CallDelta>,
     pub scores: Vec<Score>,
-    pub finish_reason: Option<&'static str>,
+    pub finish_reason: Option<FinishReason>,
 }
 
 pub struct CallDelta {

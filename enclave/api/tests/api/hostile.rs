@@ -1,6 +1,6 @@
 //! Malformed requests and a misbehaving engine give errors, never a panic.
 
-use anchorite_api::{Action, Exchange};
+use anchorite_api::{Action, Exchange, ServerEvent};
 use anchorite_wire::engine::{Event, Finish, Scored};
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -115,12 +115,12 @@ fn random_events_give_errors_or_well_formed_json() {
             for action in
                 exchange.on_event(rng.usize(..3), random_event(&mut rng)).unwrap_or_default()
             {
-                if let Action::Chunk(chunk) = action {
+                if let Action::Send(ServerEvent { data: chunk, .. }) = action {
                     bodies.push(chunk);
                 }
             }
         }
-        for body in bodies.into_iter().chain(exchange.finish()) {
+        for body in bodies.into_iter().chain(finish(exchange)) {
             assert!(!body.contains('\n'));
             assert!(serde_json::from_str::<Value>(&body).unwrap()["choices"].is_array());
         }
@@ -146,7 +146,7 @@ fn an_engine_is_held_to_the_job() {
     let mut exchange = started();
     assert_eq!(status(&mut exchange, 0, token(1)), None);
     assert_eq!(status(&mut exchange, 0, token(1)), Some(500));
-    let usage = serde_json::from_str::<Value>(&exchange.finish()[0]).unwrap()["usage"].take();
+    let usage = serde_json::from_str::<Value>(&finish(exchange)[0]).unwrap()["usage"].take();
     assert_eq!(usage["prompt_tokens_details"]["cached_tokens"], usage["prompt_tokens"]);
 }
 

@@ -82,7 +82,7 @@ impl Server {
     /// The error is the `error` object that a client reads, with `status` added.
     pub fn begin_raw(&self, body: &[u8]) -> Result<Exchange, Value> {
         Exchange::begin(&self.model, self.route, body, CONTEXT).map_err(|error| {
-            let body: Value = serde_json::from_str(&error.to_json()).unwrap();
+            let body: Value = serde_json::from_str(&anchorite_api::error_body("", &error)).unwrap();
             with(&body["error"], json!({"status": error.status()}))
         })
     }
@@ -127,7 +127,7 @@ impl Server {
                 send(&mut seen, Event::PromptToken(scored(token, job)));
             }
             let mut tokens = Vec::new();
-            let finish = loop {
+            let ending = loop {
                 if seen.cancelled.contains(&choice) {
                     // The engine may run on for a moment.
                     send(&mut seen, Event::Token(scored(self.id("x"), job)));
@@ -143,11 +143,11 @@ impl Server {
                 tokens.push(token);
                 send(&mut seen, Event::Token(scored(token, job)));
             };
-            send(&mut seen, Event::Finished(finish));
+            send(&mut seen, Event::Finished(ending));
         }
         assert!(exchange.is_done());
         assert!(streamed || seen.chunks.is_empty());
-        let bodies = seen.chunks.into_iter().chain(exchange.finish());
+        let bodies = seen.chunks.into_iter().chain(finish(exchange));
         Reply(bodies.map(|body| serde_json::from_str(&body).unwrap()).collect())
     }
 
@@ -192,6 +192,14 @@ impl Server {
     }
 }
 
+/// A stream's last chunks, or else the reply's one body.
+pub fn finish(mut exchange: Exchange) -> Vec<String> {
+    if exchange.streams() {
+        return exchange.last_events().into_iter().map(|event| event.data).collect();
+    }
+    vec![String::from_utf8(exchange.into_body()).unwrap()]
+}
+
 #[derive(Default)]
 struct Seen {
     chunks: Vec<String>,
@@ -203,7 +211,7 @@ impl Seen {
     fn take(&mut self, actions: Vec<Action>) {
         for action in actions {
             match action {
-                Action::Chunk(chunk) => self.chunks.push(chunk),
+                Action::Send(event) => self.chunks.push(event.data),
                 Action::Mask { choice, allowed } => {
                     assert_eq!(allowed.len() as u32, VOCAB_SIZE.div_ceil(32));
                     assert!(self.masks[choice].replace(allowed).is_none());

@@ -1,138 +1,80 @@
 //! The fields of a chat request: messages, tools and the format of the answer.
 
+use std::borrow::Cow;
+
 use serde_json::{Value, json};
 
-use crate::ApiError;
-use crate::json::{Budget, Field};
-use crate::limits::*;
+use crate::{
+    ApiError,
+    json::{Budget, Field},
+    limits::*,
+    request::{Call, Chat, Message, Role, ThinkSwitch, Tool, ToolChoice},
+};
 
-pub struct Chat<'a> {
-    pub messages: Vec<Message<'a>>,
-    /// Empty if the model may call none.
-    pub tools: Vec<Tool<'a>>,
-    pub tool_choice: ToolChoice,
-    pub parallel_calls: bool,
-    /// The schema that the answer must meet.
-    pub format: Option<Value>,
-    pub think_switch: Option<ThinkSwitch>,
-}
-
-/// A wish for thinking or against it, and the field that made it.
-pub struct ThinkSwitch {
-    pub on: bool,
-    pub field: String,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Role {
-    System,
-    Developer,
-    User,
-    Assistant,
-    Tool,
-}
-
-pub struct Message<'a> {
-    pub role: Role,
-    pub content: String,
-    pub name: Option<&'a str>,
-    pub reasoning: Option<&'a str>,
-    pub calls: Vec<Call<'a>>,
-    /// The call that a tool's message answers.
-    pub call_id: Option<&'a str>,
-}
-
-pub struct Call<'a> {
-    pub id: &'a str,
-    pub name: &'a str,
-    pub arguments: Value,
-}
-
-pub struct Tool<'a> {
-    /// As sent, since templates print it key by key.
-    pub definition: &'a Value,
-    pub name: &'a str,
-    pub parameters: Option<&'a Value>,
-    pub strict: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum ToolChoice {
-    None,
-    Auto,
-    Required,
-    /// An index into the tools.
-    Named(usize),
-}
-
-impl<'a> Chat<'a> {
-    pub fn read(body: &Field<'a>, budget: &mut Budget) -> Result<Self, ApiError> {
-        let field = body.get("messages");
-        let messages = field.items(MAX_MESSAGES)?.map(|message| Message::read(&message, budget));
-        let messages: Vec<_> = messages.collect::<Result<_, _>>()?;
-        if messages.is_empty() {
-            return Err(field.invalid("must hold at least one message"));
-        }
-        let mut tools = tools(&body.get("tools"))?;
-        let tool_choice = tool_choice(&body.get("tool_choice"), &tools)?;
-        if tool_choice == ToolChoice::None {
-            tools.clear();
-        }
-        let format = format(&body.get("response_format"))?;
-        let ignore_eos = body.get("ignore_eos");
-        if ignore_eos.boolean()? == Some(true) && (format.is_some() || !tools.is_empty()) {
-            return Err(ignore_eos.unsupported("cannot go with `tools` or `response_format`"));
-        }
-        Ok(Self {
-            messages,
-            tools,
-            tool_choice,
-            parallel_calls: body.get("parallel_tool_calls").boolean()? != Some(false),
-            format,
-            think_switch: think_switch(body)?,
-        })
+pub fn read<'a>(body: &Field<'a>, budget: &mut Budget) -> Result<Chat<'a>, ApiError> {
+    let field = body.get("messages");
+    let messages = field.items(MAX_MESSAGES)?.map(|message| read_message(&message, budget));
+    let messages: Vec<_> = messages.collect::<Result<_, _>>()?;
+    if messages.is_empty() {
+        return Err(field.invalid("must hold at least one message"));
     }
+    let mut tools = tools(&body.get("tools"))?;
+    let tool_choice = tool_choice(&body.get("tool_choice"), &tools)?;
+    if tool_choice == ToolChoice::None {
+        tools.clear();
+    }
+    let format = format(&body.get("response_format"))?;
+    let ignore_eos = body.get("ignore_eos");
+    if ignore_eos.boolean()? == Some(true) && (format.is_some() || !tools.is_empty()) {
+        return Err(ignore_eos.unsupported("cannot go with `tools` or `response_format`"));
+    }
+    Ok(Chat {
+        messages,
+        tools,
+        tool_choice,
+        parallel_calls: body.get("parallel_tool_calls").boolean()? != Some(false),
+        format,
+        think_switch: think_switch(body)?,
+    })
 }
 
-impl<'a> Message<'a> {
-    fn read(message: &Field<'a>, budget: &mut Budget) -> Result<Self, ApiError> {
-        message.object()?;
-        let field = message.get("role");
-        let role = match field.required_string()? {
-            "system" => Role::System,
-            "developer" => Role::Developer,
-            "user" => Role::User,
-            "assistant" => Role::Assistant,
-            "tool" => Role::Tool,
-            _ => return Err(field.invalid("must be system, developer, user, assistant or tool")),
-        };
-        for field in [message.get("function_call"), message.get("audio")] {
-            if field.is_present() {
-                return Err(field.unsupported("is not supported"));
-            }
+fn read_message<'a>(message: &Field<'a>, budget: &mut Budget) -> Result<Message<'a>, ApiError> {
+    message.object()?;
+    let field = message.get("role");
+    let role = match field.required_string()? {
+        "system" => Role::System,
+        "developer" => Role::Developer,
+        "user" => Role::User,
+        "assistant" => Role::Assistant,
+        "tool" => Role::Tool,
+        _ => return Err(field.invalid("must be system, developer, user, assistant or tool")),
+    };
+    for field in [message.get("function_call"), message.get("audio")] {
+        if field.is_present() {
+            return Err(field.unsupported("is not supported"));
         }
-        let field = message.get("tool_calls");
-        let calls = field.items(MAX_MESSAGES)?.map(|call| Call::read(&call, budget));
-        let calls: Vec<_> = calls.collect::<Result<_, _>>()?;
-        if role != Role::Assistant && !calls.is_empty() {
-            return Err(field.invalid("belongs in an assistant's message"));
-        }
-        let field = message.get("content");
-        let content = match role {
-            Role::Assistant => content(&field.or(message.get("refusal")))?,
-            _ if field.is_present() => content(&field)?,
-            _ => return Err(field.missing()),
-        };
-        let call_id = (role == Role::Tool).then(|| message.get("tool_call_id").required_string());
-        Ok(Self {
-            role,
-            content,
-            name: message.get("name").string()?,
-            reasoning: message.get("reasoning_content").or(message.get("reasoning")).string()?,
-            calls,
-            call_id: call_id.transpose()?,
-        })
     }
+    let field = message.get("tool_calls");
+    let calls = field.items(MAX_MESSAGES)?.map(|call| read_call(&call, budget));
+    let calls: Vec<_> = calls.collect::<Result<_, _>>()?;
+    if role != Role::Assistant && !calls.is_empty() {
+        return Err(field.invalid("belongs in an assistant's message"));
+    }
+    let field = message.get("content");
+    let content = match role {
+        Role::Assistant => content(&field.or(message.get("refusal")))?,
+        _ if field.is_present() => content(&field)?,
+        _ => return Err(field.missing()),
+    };
+    let call_id = (role == Role::Tool).then(|| message.get("tool_call_id").required_string());
+    Ok(Message {
+        role,
+        content,
+        name: message.get("name").string()?,
+        reasoning: message.get("reasoning_content").or(message.get("reasoning")).string()?,
+        calls,
+        call_id: call_id.transpose()?,
+    })
 }
 
 fn content(field: &Field) -> Result<String, ApiError> {
@@ -163,23 +105,21 @@ fn text_of_part<'a>(part: &Field<'a>) -> Result<&'a str, ApiError> {
     }
 }
 
-impl<'a> Call<'a> {
-    fn read(call: &Field<'a>, budget: &mut Budget) -> Result<Self, ApiError> {
-        let function = function_of(call)?;
-        let field = function.get("arguments");
-        let arguments = match field.value {
-            Some(object @ Value::Object(_)) => object.clone(),
-            _ => match field.string()?.unwrap_or_default() {
-                "" => json!({}),
-                text => {
-                    budget.spend(text.as_bytes(), &field.path)?;
-                    // A call that `max_tokens` cut short comes back as it was sent.
-                    serde_json::from_str(text).unwrap_or_else(|_| text.into())
-                }
-            },
-        };
-        Ok(Self { id: call.get("id").required_string()?, name: name_of(&function)?, arguments })
-    }
+fn read_call<'a>(call: &Field<'a>, budget: &mut Budget) -> Result<Call<'a>, ApiError> {
+    let function = function_of(call)?;
+    let field = function.get("arguments");
+    let arguments = match field.value {
+        Some(object @ Value::Object(_)) => object.clone(),
+        _ => match field.string()?.unwrap_or_default() {
+            "" => json!({}),
+            text => {
+                budget.spend(text.as_bytes(), &field.path)?;
+                // A call that `max_tokens` cut short comes back as it was sent.
+                serde_json::from_str(text).unwrap_or_else(|_| text.into())
+            }
+        },
+    };
+    Ok(Call { id: call.get("id").required_string()?, name: name_of(&function)?, arguments })
 }
 
 /// The `function` of a tool, a call or a choice.
@@ -216,9 +156,10 @@ fn tools<'a>(field: &Field<'a>) -> Result<Vec<Tool<'a>>, ApiError> {
         let parameters = function.get("parameters");
         parameters.object()?;
         tools.push(Tool {
-            definition: tool.value.ok_or_else(|| tool.missing())?,
+            definition: Cow::Borrowed(tool.value.ok_or_else(|| tool.missing())?),
             name,
             parameters: parameters.value,
+            parameters_field: parameters.path,
             strict: function.get("strict").boolean()? == Some(true),
         });
     }

@@ -1,64 +1,47 @@
-//! Reads a request body into checked values.
-
-mod chat;
-mod unsupported;
+//! The fields that chat and text completions share, and the prompts of the latter.
 
 use anchorite_wire::engine::Sampling;
 use serde_json::Value;
 
-pub use self::chat::{Chat, Message, Role, Tool, ToolChoice};
-use crate::json::Field;
-use crate::limits::*;
-use crate::{ApiError, Model, Route, model};
+use super::{Kind, unsupported};
+use crate::{
+    ApiError, Model,
+    json::Field,
+    limits::*,
+    model,
+    request::{Options, RawPrompt},
+};
 
-/// The fields that chat and completions share.
-pub struct Options {
-    pub choices_per_prompt: usize,
-    pub max_tokens: u32,
-    pub sampling: Sampling,
-    pub stops: Vec<String>,
-    pub stop_tokens: Vec<u32>,
-    pub logprobs: Option<u8>,
-    pub echo: bool,
-    pub stream: bool,
-    pub include_usage: bool,
-    pub cache_salt: Option<String>,
-}
-
-impl Options {
-    pub fn read(body: &Field, route: Route, model: &Model, seed: u64) -> Result<Self, ApiError> {
-        if let Some(requested) = body.get("model").string()? {
-            model::check_name(&model.name, requested)?;
-        }
-        unsupported::refuse(body, route)?;
-
-        let choices_per_prompt = body.get("n").integer(1..=MAX_CHOICES)?.unwrap_or(1);
-        let best_of = body.get("best_of");
-        if best_of.integer(1..=MAX_CHOICES)?.is_some_and(|best| best != choices_per_prompt) {
-            return Err(best_of.unsupported("is not supported, unless it equals `n`"));
-        }
-        let (least, default) = match route {
-            Route::Chat => (1, u64::MAX),
-            Route::Completions => (0, 16),
-        };
-        let max_tokens = body.get("max_completion_tokens").or(body.get("max_tokens"));
-        let max_tokens = max_tokens.integer(least..=u64::MAX)?.unwrap_or(default);
-        let stream_options = body.get("stream_options");
-        stream_options.object()?;
-        let salt = body.get("cache_salt").short_string(MAX_SALT_BYTES)?;
-        Ok(Self {
-            choices_per_prompt,
-            max_tokens: max_tokens.try_into().unwrap_or(u32::MAX),
-            sampling: sampling(body, model, seed)?,
-            stops: stops(&body.get("stop"))?,
-            stop_tokens: stop_tokens(body, model)?,
-            logprobs: logprobs(body, route)?,
-            echo: body.get("echo").boolean()? == Some(true),
-            stream: body.get("stream").boolean()? == Some(true),
-            include_usage: stream_options.get("include_usage").boolean()? == Some(true),
-            cache_salt: salt.filter(|salt| !salt.is_empty()).map(str::to_owned),
-        })
+pub fn read(body: &Field, kind: Kind, model: &Model, seed: u64) -> Result<Options, ApiError> {
+    if let Some(requested) = body.get("model").string()? {
+        model::check_name(&model.name, requested)?;
     }
+    unsupported::refuse(body, kind)?;
+
+    let choices_per_prompt = body.get("n").integer(1..=MAX_CHOICES)?.unwrap_or(1);
+    let best_of = body.get("best_of");
+    if best_of.integer(1..=MAX_CHOICES)?.is_some_and(|best| best != choices_per_prompt) {
+        return Err(best_of.unsupported("is not supported, unless it equals `n`"));
+    }
+    let (least, default) = match kind {
+        Kind::Chat => (1, u64::MAX),
+        Kind::Text => (0, 16),
+    };
+    let max_tokens = body.get("max_completion_tokens").or(body.get("max_tokens"));
+    let max_tokens = max_tokens.integer(least..=u64::MAX)?.unwrap_or(default);
+    body.get("stream_options").object()?;
+    let salt = body.get("cache_salt").short_string(MAX_SALT_BYTES)?;
+    Ok(Options {
+        choices_per_prompt,
+        max_tokens: max_tokens.try_into().unwrap_or(u32::MAX),
+        sampling: sampling(body, model, seed)?,
+        stops: stops(&body.get("stop"))?,
+        stop_tokens: stop_tokens(body, model)?,
+        logprobs: logprobs(body, kind)?,
+        echo: body.get("echo").boolean()? == Some(true),
+        stream: body.get("stream").boolean()? == Some(true),
+        cache_salt: salt.filter(|salt| !salt.is_empty()).map(str::to_owned),
+    })
 }
 
 fn sampling(body: &Field, model: &Model, seed: u64) -> Result<Sampling, ApiError> {
@@ -118,8 +101,8 @@ fn token_ids(field: &Field, limit: usize, model: &Model) -> Result<Vec<u32>, Api
     field.items(limit)?.filter_map(id).collect()
 }
 
-fn logprobs(body: &Field, route: Route) -> Result<Option<u8>, ApiError> {
-    if route == Route::Completions {
+fn logprobs(body: &Field, kind: Kind) -> Result<Option<u8>, ApiError> {
+    if kind == Kind::Text {
         return body.get("logprobs").integer(0..=MAX_TOP_LOGPROBS);
     }
     let top = body.get("top_logprobs");
@@ -128,12 +111,6 @@ fn logprobs(body: &Field, route: Route) -> Result<Option<u8>, ApiError> {
         (_, None | Some(0)) => Ok(None),
         _ => Err(top.invalid("needs `logprobs` to be true")),
     }
-}
-
-/// One prompt of `/v1/completions`.
-pub enum RawPrompt<'a> {
-    Text(&'a str),
-    Tokens(Vec<u32>),
 }
 
 pub fn raw_prompts<'a>(body: &Field<'a>, model: &Model) -> Result<Vec<RawPrompt<'a>>, ApiError> {

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::json::Field;
-use crate::{ApiError, Route};
+use super::Kind;
+use crate::{ApiError, json::Field};
 
 /// Each field with the JSON values that ask for nothing, which clients often send unasked.
 type Table = &'static [(&'static str, &'static [&'static str])];
@@ -58,10 +58,10 @@ const IN_COMPLETIONS: Table = &[
     ("top_logprobs", &[]),
 ];
 
-pub fn refuse(body: &Field, route: Route) -> Result<(), ApiError> {
-    let here = match route {
-        Route::Chat => IN_CHAT,
-        Route::Completions => IN_COMPLETIONS,
+pub fn refuse(body: &Field, kind: Kind) -> Result<(), ApiError> {
+    let here = match kind {
+        Kind::Chat => IN_CHAT,
+        Kind::Text => IN_COMPLETIONS,
     };
     for (table, complaint) in [(EVERYWHERE, "is not supported"), (here, "is not supported here")] {
         for (name, harmless) in table {

@@ -5,11 +5,11 @@
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use serde_json::{Map, Value, json};
 
-use super::Score;
-use crate::{Model, Route};
+use super::Kind;
+use crate::{Model, reply::Score};
 
 pub struct Logprobs<'a> {
-    pub route: Route,
+    pub kind: Kind,
     pub scores: &'a [Score],
     pub model: &'a Model,
 }
@@ -39,7 +39,7 @@ impl Serialize for Logprobs<'_> {
 
         let scores = self.scores.iter();
         let mut map = serializer.serialize_map(None)?;
-        if self.route == Route::Chat {
+        if self.kind == Kind::Chat {
             map.serialize_entry("content", &Lazy(scores.map(chat)))?;
             map.serialize_entry("refusal", &Value::Null)?;
         } else {

@@ -1,14 +1,17 @@
 //! A model's chat template, rendered as Transformers renders it.
 
+pub mod python;
+
 use std::io::{self, Write};
 
 use minijinja::{Environment, Error, ErrorKind};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::python;
-use crate::limits::MAX_PROMPT_BYTES;
-use crate::tool_syntax::{TAGGED, ToolSyntax};
-use crate::{ApiError, ModelError};
+use crate::{
+    ApiError, ModelError,
+    limits::MAX_PROMPT_BYTES,
+    tool_syntax::{TAGGED, ToolSyntax},
+};
 
 /// Instructions for one rendering. Real templates spend about 100 on a message.
 const FUEL: u64 = 5_000_000;
@@ -36,7 +39,6 @@ impl Template {
             return Ok(None);
         };
         let for_tools = named(TOOL_USE).filter(|_| file.is_none());
-        let tool_syntax = ToolSyntax::of_template(for_tools.unwrap_or(source));
 
         let mut environment = Environment::new();
         environment.set_trim_blocks(true);
@@ -54,38 +56,68 @@ impl Template {
                 environment.add_template_owned(name, source).map_err(ModelError::Template)?;
             }
         }
-        Ok(Some(Self {
+        let mut template = Self {
             environment,
             has_developer_role: source.contains("'developer'") || source.contains("\"developer\""),
             switches_thinking: source.contains("enable_thinking"),
             cuts_thinking: source.contains("split('</think>')"),
-            has_tools: tool_syntax.is_some(),
-            tool_syntax: tool_syntax.unwrap_or(&TAGGED),
-        }))
+            has_tools: false,
+            tool_syntax: &TAGGED,
+        };
+        if let Some(syntax) = template.own_tool_syntax() {
+            template.has_tools = true;
+            template.tool_syntax = syntax;
+        }
+        Ok(Some(template))
+    }
+
+    /// Has the template write a sample call, to see whether it presents tools, and in which syntax.
+    fn own_tool_syntax(&self) -> Option<&'static ToolSyntax> {
+        let (name, description, id) = ("sample_tool", "Sample description", "c00000000");
+        let parameters = json!({"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]});
+        let tool = json!({"name": name, "description": description, "parameters": parameters});
+        let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": {"a": "b"}}});
+        let messages = json!([
+            {"role": "user", "content": "Call it."},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "Done.", "tool_call_id": id},
+        ]);
+        let variables = Map::from_iter([
+            ("messages".into(), messages),
+            ("tools".into(), json!([{"type": "function", "function": tool}])),
+            ("add_generation_prompt".into(), true.into()),
+        ]);
+        let prompt = self.render(variables, 0, "").ok().filter(|it| it.contains(description))?;
+        ToolSyntax::of_call(&prompt, name)
     }
 
     pub fn special_token<'a>(config: &'a Value, name: &str) -> Option<&'a str> {
         config[name].as_str().or(config[name]["content"].as_str())
     }
 
-    pub fn render(&self, mut variables: Map<String, Value>, now: u64) -> Result<String, ApiError> {
+    pub fn render(
+        &self,
+        mut variables: Map<String, Value>,
+        now: u64,
+        field: &str,
+    ) -> Result<String, ApiError> {
         let with_tools = variables.get("tools").is_some_and(Value::is_array);
         let template = self.environment.get_template(if with_tools { TOOL_USE } else { DEFAULT });
         let template = template.or_else(|_| self.environment.get_template(DEFAULT));
-        let template = template.map_err(|error| refusal(&error, ""))?;
+        let template = template.map_err(|error| refusal(&error, "", field))?;
         variables.insert(python::NOW.into(), now.into());
         let mut output = Bounded(Vec::new());
         match template.render_captured_to(variables, &mut output) {
             Ok(_) => Ok(String::from_utf8_lossy(&output.0).into_owned()),
-            Err(error) => Err(refusal(&error, template.source())),
+            Err(error) => Err(refusal(&error, template.source(), field)),
         }
     }
 }
 
-fn refusal(error: &Error, source: &str) -> ApiError {
+fn refusal(error: &Error, source: &str, field: &str) -> ApiError {
     let complaint = match (error.kind(), error.detail()) {
         (ErrorKind::WriteFailure, _) => {
-            return ApiError::over_limit("messages", MAX_PROMPT_BYTES, "bytes once rendered");
+            return ApiError::over_limit(field, MAX_PROMPT_BYTES, "bytes once rendered");
         }
         (ErrorKind::OutOfFuel, _) => "take this model's chat template too long".into(),
         // Words that stand in the template are the model's, not the tenant's.
@@ -94,7 +126,7 @@ fn refusal(error: &Error, source: &str) -> ApiError {
         }
         _ => "do not fit this model's chat template".into(),
     };
-    ApiError::invalid("messages", &complaint)
+    ApiError::invalid(field, &complaint)
 }
 
 /// A template can repeat its input, as Mistral's does the tools.

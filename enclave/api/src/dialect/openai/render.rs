@@ -5,58 +5,34 @@ use std::{io, sync::Arc};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::logprobs::Logprobs;
-use super::{CallDelta, Delta};
-use crate::{Model, Route};
+use super::{Kind, logprobs::Logprobs};
+use crate::{
+    ApiError, Model,
+    dialect::{Renderer, ServerEvent},
+    reply::{CallDelta, Delta, Event, FinishReason, Usage},
+};
 
 /// What every chunk of one reply has in common.
 pub struct Envelope {
     pub model: Arc<Model>,
-    pub route: Route,
+    pub kind: Kind,
     pub id: [u8; 16],
+    pub reply_id: String,
     pub created: u64,
     pub stream: bool,
     pub include_usage: bool,
     pub logprobs: bool,
 }
 
-#[derive(Default)]
-pub struct Usage {
-    pub prompt: usize,
-    pub cached: usize,
-    pub completion: usize,
-    pub reasoning: usize,
-}
-
 #[derive(Serialize)]
 struct Body<'a> {
-    id: String,
+    id: &'a str,
     object: &'static str,
     created: u64,
     model: &'a str,
     choices: Vec<ChoiceBody<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
-}
-
-impl Body<'_> {
-    fn to_json(&self) -> String {
-        // Writing to a string fails only on a map whose keys are not strings.
-        serde_json::to_string(self).unwrap_or_default()
-    }
-}
-
-struct Counter(usize);
-
-impl io::Write for Counter {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0 += bytes.len();
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 #[derive(Serialize)]
@@ -68,31 +44,66 @@ struct ChoiceBody<'a> {
     finish_reason: Option<&'static str>,
 }
 
-impl Envelope {
-    /// The first chunk of a chat's choice.
-    pub fn opening(&self, index: usize) -> String {
-        let payload = json!({"delta": {"role": "assistant", "content": ""}});
-        let choice = ChoiceBody { index, payload, logprobs: None, finish_reason: None };
-        self.body(vec![choice], None).to_json()
+impl Renderer for Envelope {
+    fn event(&mut self, event: &Event) -> Vec<ServerEvent> {
+        let choices = match event {
+            Event::Started { .. } if self.kind == Kind::Text => return Vec::new(),
+            &Event::Started { choice: index } => {
+                let payload = json!({"delta": {"role": "assistant", "content": ""}});
+                vec![ChoiceBody { index, payload, logprobs: None, finish_reason: None }]
+            }
+            Event::Delta { choice, delta } => self.choices([(*choice, delta)]),
+        };
+        vec![self.chunk(choices, None)]
     }
 
-    pub fn write<'a>(
-        &'a self,
-        deltas: impl IntoIterator<Item = (usize, &'a Delta)>,
-        usage: Option<&Usage>,
-    ) -> String {
-        self.body(self.choices(deltas), usage).to_json()
+    fn last_events(&mut self, usage: &Usage) -> Vec<ServerEvent> {
+        Vec::from_iter(self.include_usage.then(|| self.chunk(Vec::new(), Some(usage))))
     }
 
-    /// How many bytes `write` would give.
-    pub fn length<'a>(
-        &'a self,
-        deltas: impl IntoIterator<Item = (usize, &'a Delta)>,
+    fn terminator(&self) -> Option<ServerEvent> {
+        Some(ServerEvent { name: None, data: "[DONE]".into() })
+    }
+
+    fn error_event(&mut self, error: &ApiError) -> ServerEvent {
+        ServerEvent { name: None, data: error_body(error) }
+    }
+
+    fn write_whole(
+        &self,
+        choices: &[&Delta],
         usage: &Usage,
-    ) -> usize {
-        let mut counter = Counter(0);
-        let _ = serde_json::to_writer(&mut counter, &self.body(self.choices(deltas), Some(usage)));
-        counter.0
+        out: &mut dyn io::Write,
+    ) -> io::Result<()> {
+        let choices = self.choices(choices.iter().copied().enumerate());
+        Ok(serde_json::to_writer(out, &self.body(choices, Some(usage)))?)
+    }
+}
+
+pub fn error_body(error: &ApiError) -> String {
+    let kind = match error.status() {
+        401 => "authentication_error",
+        403 => "permission_error",
+        429 => "rate_limit_error",
+        500.. => "server_error",
+        _ => "invalid_request_error",
+    };
+    let ApiError { code, message, param, .. } = error;
+    json!({"error": {"message": message, "type": kind, "param": param, "code": code}}).to_string()
+}
+
+fn finish_reason(reason: FinishReason) -> &'static str {
+    match reason {
+        FinishReason::StopToken | FinishReason::StopString => "stop",
+        FinishReason::Length => "length",
+        FinishReason::ToolCalls => "tool_calls",
+    }
+}
+
+impl Envelope {
+    fn chunk(&self, choices: Vec<ChoiceBody>, usage: Option<&Usage>) -> ServerEvent {
+        let data = serde_json::to_string(&self.body(choices, usage));
+        ServerEvent { name: None, data: data.expect("every key of a chunk is a string") }
     }
 
     fn choices<'a>(
@@ -101,27 +112,26 @@ impl Envelope {
     ) -> Vec<ChoiceBody<'a>> {
         let choices = deltas.into_iter().map(|(index, delta)| {
             let scored = self.logprobs && !(self.stream && delta.scores.is_empty());
-            let logprobs =
-                Logprobs { route: self.route, scores: &delta.scores, model: &self.model };
+            let logprobs = Logprobs { kind: self.kind, scores: &delta.scores, model: &self.model };
             ChoiceBody {
                 index,
-                payload: match self.route {
-                    Route::Completions => json!({"text": delta.content}),
-                    Route::Chat if self.stream => json!({"delta": self.message(index, delta)}),
-                    Route::Chat => json!({"message": self.message(index, delta)}),
+                payload: match self.kind {
+                    Kind::Text => json!({"text": delta.content}),
+                    Kind::Chat if self.stream => json!({"delta": self.message(index, delta)}),
+                    Kind::Chat => json!({"message": self.message(index, delta)}),
                 },
                 logprobs: scored.then_some(logprobs),
-                finish_reason: delta.finish_reason,
+                finish_reason: delta.finish_reason.map(finish_reason),
             }
         });
         choices.collect()
     }
 
     fn body<'a>(&'a self, choices: Vec<ChoiceBody<'a>>, usage: Option<&Usage>) -> Body<'a> {
-        let (prefix, object) = match self.route {
-            Route::Chat if self.stream => ("chatcmpl", "chat.completion.chunk"),
-            Route::Chat => ("chatcmpl", "chat.completion"),
-            Route::Completions => ("cmpl", "text_completion"),
+        let object = match self.kind {
+            Kind::Chat if self.stream => "chat.completion.chunk",
+            Kind::Chat => "chat.completion",
+            Kind::Text => "text_completion",
         };
         let usage = usage.map(|usage| {
             json!({
@@ -133,7 +143,7 @@ impl Envelope {
             })
         });
         Body {
-            id: format!("{prefix}-{:032x}", u128::from_be_bytes(self.id)),
+            id: &self.reply_id,
             object,
             created: self.created,
             model: &self.model.name,
