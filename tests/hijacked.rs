@@ -18,8 +18,9 @@ use anchorite_host::{Appliance, Booted, config::Config};
 use anchorite_protocol::{Binding, Claims, Hex};
 use anchorite_verify::{Attestation, PolicySeed, policy_template};
 use anchorite_wire::{
-    blocks::{FromVault, Reach, ToVault},
-    control::{CellCertificate, CellKey, CellStart, FromCell, Role, Routed, ToCell},
+    blocks::{FromVault, StorageReach, ToVault},
+    control::{CellCertificate, CellKey, CellStart, FromCell, Routed, ToCell},
+    role::Role,
     socket::{self, Packet},
 };
 use libtest_mimic::{Arguments, Trial};
@@ -86,7 +87,7 @@ fn attack(attack: Attack, control: &OwnedFd, vault: &OwnedFd) -> io::Result<Vec<
         }
         Ok(first.payload.to_vec())
     };
-    let get = |name| ToVault::Get { request: 0, names: vec![name], reach: Reach::Host };
+    let get = |name| ToVault::Get { request: 0, names: vec![name], reach: StorageReach::Host };
     match attack {
         Attack::Nothing => return Ok(b"alive".into()),
         Attack::Attest => {
@@ -103,7 +104,7 @@ fn attack(attack: Attack, control: &OwnedFd, vault: &OwnedFd) -> io::Result<Vec<
         Attack::WriteAndRead(name) => {
             socket::send(
                 vault,
-                Packet::with_payload(ToVault::Put { name, reach: Reach::Host }, "forged"),
+                Packet::with_payload(ToVault::Put { name, reach: StorageReach::Host }, "forged"),
             )?;
             return from_vault(get(name));
         }

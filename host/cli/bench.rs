@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 
-use crate::demo::stage::{Cast, DEFAULT_MODEL, Hardware, Stage};
+use crate::demo::appliance::{DEFAULT_MODEL, DemoAppliance, DemoPlan, Hardware};
 
 #[derive(clap::Args)]
 pub struct Bench {
@@ -71,7 +71,7 @@ impl Bench {
         }
         let Self { hardware, tenants, isolation, .. } = self;
         let usual = if hardware.device == Device::Cuda { Precision::Bf16 } else { Precision::Q8 };
-        let cast = Cast {
+        let plan = DemoPlan {
             model: self.model.clone(),
             precision: self.precision.unwrap_or(usual),
             hardware,
@@ -81,11 +81,9 @@ impl Bench {
             usual_ports: false,
             read_in_step: !self.out_of_step,
         };
-        cast.perform(false, async |stage: &Stage| {
-            let targets = stage
-                .tenants
-                .iter()
-                .map(|tenant| format!("{},{}", tenant.base_url, tenant.api_key));
+        plan.perform(false, async |demo: &DemoAppliance| {
+            let targets =
+                demo.tenants.iter().map(|tenant| format!("{},{}", tenant.base_url, tenant.api_key));
             self.measure(&parse_targets(&targets.collect::<Vec<_>>())).await
         })
         .await

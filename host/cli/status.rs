@@ -1,6 +1,6 @@
 use anchorite_host::{
     admin::{self, Reply, Request},
-    board::{Pool, Status, Tier},
+    status::{Pool, Status, Tier},
 };
 use anchorite_tenant::{say, table};
 use anchorite_wire::status::EngineState;

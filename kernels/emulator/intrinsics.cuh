@@ -14,9 +14,10 @@
 #define __shared__ static
 #define __syncthreads() warps::barrier(__LINE__)
 #define KERNEL(name, ...)                                         \
-    static void name(const Engine&, const Stage&);                \
+    static void name(const EngineParams&, const OpParams&);                \
     static const bool name##_is_known = add_kernel(#name, name);  \
-    static void name([[maybe_unused]] const Engine& engine, [[maybe_unused]] const Stage& stage)
+    static void name([[maybe_unused]] const EngineParams& engine, \
+                     [[maybe_unused]] const OpParams& op)
 
 using u16 = unsigned short;
 using u32 = unsigned int;
@@ -29,9 +30,9 @@ struct alignas(8) uint2 { u32 x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(16) uint4 { u32 x, y, z, w; };
 
-struct Engine;
-struct Stage;
-bool add_kernel(const char* name, void (*body)(const Engine&, const Stage&));
+struct EngineParams;
+struct OpParams;
+bool add_kernel(const char* name, void (*body)(const EngineParams&, const OpParams&));
 
 inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
 inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }

@@ -11,18 +11,18 @@ std::map<std::string, Kernel>& kernels() {
     return all;
 }
 
-bool add_kernel(const char* name, void (*body)(const Engine&, const Stage&)) {
+bool add_kernel(const char* name, void (*body)(const EngineParams&, const OpParams&)) {
     kernels()[name].bind = [body](void** arguments) -> Work {
-        const Engine engine = *static_cast<Engine*>(arguments[0]);
-        const Stage stage = *static_cast<Stage*>(arguments[1]);
-        return [=] { body(engine, stage); };
+        const EngineParams engine = *static_cast<EngineParams*>(arguments[0]);
+        const OpParams op = *static_cast<OpParams*>(arguments[1]);
+        return [=] { body(engine, op); };
     };
-    kernels()[name].argument_bytes = sizeof(Engine) + sizeof(Stage);
+    kernels()[name].argument_bytes = sizeof(EngineParams) + sizeof(OpParams);
     return true;
 }
 
 Work fault_injector(void** arguments) {
-    return [engine = *static_cast<Engine*>(arguments[0])] {
+    return [engine = *static_cast<EngineParams*>(arguments[0])] {
         if (!emulator_allows(reinterpret_cast<uint64_t>(engine.input), sizeof(Plan), READ))
             fault = ILLEGAL_ADDRESS;
         for (u32 row = 0; !fault && row < plan_of(engine).rows.count; row++) {

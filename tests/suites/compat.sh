@@ -20,7 +20,22 @@ checker=$TOOLS/semver-checks
 [[ -d $checker/bin ]] ||
     cargo install --quiet --locked --debug --root "$checker" cargo-semver-checks@0.51.0
 check() { "$checker/bin/cargo-semver-checks" semver-checks --release-type minor "$@"; }
-check --baseline-root "$old" --package=anchorite-{client,protocol,verify,text}
+
+# The checker takes an item that another crate defines for a missing one. So it gets a copy of this
+# tree in which anchorite-evidence is a private module of the verifier.
+merged=$TOOLS/merged-source
+rm -rf "$merged/attestation" && mkdir -p "$merged"
+git ls-files -z --cached --others --exclude-standard | xargs -0 cp --parents --target-directory "$merged"
+(
+    cd "$merged/attestation"
+    cp -r evidence/src verify/src/formats
+    mv verify/src/formats/{lib,mod}.rs
+    find verify/src/formats -name '*.rs' -exec sed -i 's/\bcrate::/anchorite_evidence::/' {} +
+    find verify/src -name '*.rs' -exec sed -i 's/anchorite_evidence::/crate::formats::/' {} +
+    echo 'mod formats;' >>verify/src/lib.rs
+    sed -i 's/^anchorite-evidence.*/humantime.workspace = true\nserde_bytes.workspace = true/' verify/Cargo.toml
+)
+check --manifest-path "$merged/Cargo.toml" --baseline-root "$old" --package=anchorite-{client,protocol,verify,text}
 
 # The control: taken the other way round, what has been added since is a removal.
 check --manifest-path "$old/Cargo.toml" --baseline-root . --package anchorite-protocol \

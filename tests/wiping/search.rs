@@ -9,7 +9,7 @@ use std::{
 };
 
 use anchorite_api::{Context, Exchange, Model, Route};
-use anchorite_engine::{Settings, Unpaced};
+use anchorite_engine::testing::{Settings, Unpaced};
 use anchorite_protocol::{Device, Precision};
 use anchorite_wire::{
     engine::{FromEngine, Job, Owner, ToEngine},
@@ -47,7 +47,7 @@ pub fn needles(rig: &Rig, request: &Value) -> Needles {
         retention: Duration::from_secs(600),
     };
     let block = std::thread::scope(|scope| {
-        scope.spawn(|| anchorite_engine::serve(weights, settings, far, Unpaced(1)));
+        scope.spawn(|| anchorite_engine::testing::serve(weights, settings, far, Unpaced(1)));
         frame::write(
             &mut cell,
             &ToEngine::Generate(Box::new(Job {

@@ -17,8 +17,8 @@ use crate::{
     Attested, Call, DEFAULT_USER, Endpoint, Error, Lease, Unverified, VerifiedBoot, lock,
     metrics::{self, Metrics},
     pool::Pool,
-    replicas::Way,
     retry::Attempts,
+    server_name::ServerNameIndex,
     verdicts::Verdicts,
 };
 
@@ -60,11 +60,11 @@ struct Ready {
     keys: Arc<TenantKeys>,
     /// Those that admitted it.
     verdicts: Arc<Verdicts>,
-    way: Way,
+    name_index: ServerNameIndex,
     lent: Instant,
 }
 
-/// One tenant's way to an appliance, or to the replicas behind one address.
+/// One tenant's client of an appliance, or of the replicas behind one address.
 pub struct Client {
     endpoint: Endpoint,
     options: Options,
@@ -165,7 +165,7 @@ impl Client {
 
     /// Verifies the appliance now, so that a refusal shows before the first call.
     pub async fn verify(&self) -> Result<Arc<VerifiedBoot>, Error> {
-        let ready = self.persist(|way| self.open(way)).await?;
+        let ready = self.persist(|name_index| self.open(name_index)).await?;
         let boot = ready.connection.boot().clone();
         self.keep(ready);
         Ok(boot)
@@ -178,20 +178,23 @@ impl Client {
     pub async fn send(self: &Arc<Self>, call: &Call) -> Result<Response<Incoming>, Error> {
         if let Some(ready) = self.take_idle() {
             match self.send_on(ready, call).await {
-                Err(error) if error.is_passing() => {}
+                Err(error) if error.is_transient() => {}
                 outcome => return outcome,
             }
         }
-        self.persist(|way| async move { self.send_on(self.open(way).await?, call).await }).await
+        self.persist(
+            |name_index| async move { self.send_on(self.open(name_index).await?, call).await },
+        )
+        .await
     }
 
-    async fn persist<T, F>(&self, attempt: impl Fn(Way) -> F) -> Result<T, Error>
+    async fn persist<T, F>(&self, attempt: impl Fn(ServerNameIndex) -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
     {
         let mut attempts = Attempts::begin();
         loop {
-            let pause = match attempt(attempts.way).await {
+            let pause = match attempt(attempts.name_index).await {
                 Ok(outcome) => {
                     if let Some(error) = &attempts.distrust {
                         self.metrics.count(metrics::DETOURS, "");
@@ -217,13 +220,13 @@ impl Client {
         }
         let call = Call { clock: call.clock.or(*clock), ..call.clone() };
         let sending = ready.connection.send(&ready.keys, user, &call);
-        let mut response = self.renewing(ready.way, sending).await?;
+        let mut response = self.renewing(ready.name_index, sending).await?;
         if response.headers().contains_key(DRAINING_HEADER) {
             response = Error::unless_success(response).await?;
         }
         let client = self.clone();
         tokio::spawn(async move {
-            if client.renewing(ready.way, ready.connection.reusable()).await {
+            if client.renewing(ready.name_index, ready.connection.reusable()).await {
                 client.keep(ready);
             }
         });
@@ -231,11 +234,11 @@ impl Client {
     }
 
     /// Keeps the lease alive, over other connections, for as long as the work takes.
-    async fn renewing<T>(&self, way: Way, work: impl Future<Output = T>) -> T {
+    async fn renewing<T>(&self, name_index: ServerNameIndex, work: impl Future<Output = T>) -> T {
         let renew = async {
             loop {
                 time::sleep(self.options.lease.ttl / 3).await;
-                let _ = self.open(way).await;
+                let _ = self.open(name_index).await;
             }
         };
         tokio::select! {
@@ -269,17 +272,18 @@ impl Client {
     }
 
     /// The cell behind a new connection may itself be new, so each is lent the key.
-    async fn open(&self, way: Way) -> Result<Ready, Error> {
+    async fn open(&self, name_index: ServerNameIndex) -> Result<Ready, Error> {
         loop {
             let (keys, verdicts) = (self.keys(), lock(&self.verdicts).clone());
-            let unverified = Unverified::connect_by(&self.endpoint, keys.tenant_id(), way).await?;
+            let unverified =
+                Unverified::connect_by(&self.endpoint, keys.tenant_id(), name_index).await?;
             let mut connection =
                 verdicts.admit(unverified, &keys, |outcome| self.attested(outcome)).await?;
             // The policy may have been replaced meanwhile.
             if self.is_current(&verdicts) {
                 self.lend(&mut connection, &keys).await?;
                 self.metrics.count(metrics::CONNECTIONS, "");
-                return Ok(Ready { connection, keys, verdicts, way, lent: Instant::now() });
+                return Ok(Ready { connection, keys, verdicts, name_index, lent: Instant::now() });
             }
         }
     }

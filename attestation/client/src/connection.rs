@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use crate::{
     Endpoint, Error,
     padding::padded_body,
-    replicas::Way,
+    server_name::ServerNameIndex,
     tls::{self, Peer},
     wire::{Wire, unix_now},
 };
@@ -44,16 +44,17 @@ pub struct Unverified(Wire);
 impl Unverified {
     /// Connects by the tenant's usual server name.
     pub async fn connect(endpoint: &Endpoint, tenant: TenantId) -> Result<Self, Error> {
-        Self::connect_by(endpoint, tenant, Way::HOME).await
+        Self::connect_by(endpoint, tenant, ServerNameIndex::FIRST).await
     }
 
     pub(crate) async fn connect_by(
         endpoint: &Endpoint,
         tenant: TenantId,
-        way: Way,
+        name_index: ServerNameIndex,
     ) -> Result<Self, Error> {
-        let open =
-            async { tls::handshake(endpoint.dial().await?, tenant, way.server_name(tenant)).await };
+        let open = async {
+            tls::handshake(endpoint.dial().await?, tenant, name_index.server_name(tenant)).await
+        };
         let opened = timeout(CONNECT_WAIT, open).await;
         let (tls, peer) =
             opened.unwrap_or(Err(io::ErrorKind::TimedOut.into())).map_err(|cause| {

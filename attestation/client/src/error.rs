@@ -66,7 +66,7 @@ impl Error {
     }
 
     /// Whether another attempt might fare better, and would repeat nothing.
-    pub(crate) fn is_passing(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         use Error::{Connect, Http, Malformed, Status, Timeout, Truncated};
         matches!(
             self,

@@ -60,6 +60,7 @@ mod proxy;
 pub mod receipt;
 mod replicas;
 mod retry;
+mod server_name;
 mod sse;
 mod tls;
 mod tunnel;

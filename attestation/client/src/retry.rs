@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anchorite_protocol::random;
 
-use crate::{Error, replicas::Way};
+use crate::{Error, server_name::ServerNameIndex};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(1600);
@@ -12,7 +12,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(1600);
 const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Attempts {
-    pub way: Way,
+    pub name_index: ServerNameIndex,
     /// The first replica that failed the policy.
     pub distrust: Option<Error>,
     pause: Duration,
@@ -21,7 +21,12 @@ pub struct Attempts {
 
 impl Attempts {
     pub fn begin() -> Self {
-        Self { way: Way::HOME, distrust: None, pause: FIRST_PAUSE, began: Instant::now() }
+        Self {
+            name_index: ServerNameIndex::FIRST,
+            distrust: None,
+            pause: FIRST_PAUSE,
+            began: Instant::now(),
+        }
     }
 
     /// How long to wait before the next attempt, or the error to give up with.
@@ -31,13 +36,13 @@ impl Attempts {
             Error::Refused(_) | Error::Certificate | Error::UnknownTenant(_) => {
                 Some(Duration::ZERO)
             }
-            _ if error.is_passing() => self.next_pause(),
+            _ if error.is_transient() => self.next_pause(),
             _ => return Err(error),
         };
         self.distrust = self.distrust.take().or(error.as_distrust());
-        match pause.zip(self.way.next()).filter(|_| self.began.elapsed() < PATIENCE) {
-            Some((pause, way)) => {
-                self.way = way;
+        match pause.zip(self.name_index.next()).filter(|_| self.began.elapsed() < PATIENCE) {
+            Some((pause, name_index)) => {
+                self.name_index = name_index;
                 Ok(pause)
             }
             None => Err(self.distrust.take().unwrap_or(error)),

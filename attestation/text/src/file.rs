@@ -1,38 +1,17 @@
 //! TOML files. Line endings, a byte-order mark and stray spaces change nothing. An error is one line
 //! that gives the line number and, for a misspelt word, the nearest valid one.
 
-use std::fmt::Display;
-
 use serde::de::{self, DeserializeOwned};
 use toml::de::{DeTable, DeValue};
 
-use crate::{node::Node, versions_up_to, without_bom};
+use crate::{
+    TextError,
+    node::{Node, line_at},
+    versions_up_to, without_bom,
+};
 
 /// No file that a person types is larger.
 pub const MAX_FILE_BYTES: usize = 1 << 20;
-
-/// Why a file could not be read. It never quotes a whole line, which might hold a secret.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub struct TextError {
-    pub line: Option<usize>,
-    pub message: String,
-}
-
-impl TextError {
-    /// An error about the file as a whole.
-    pub fn new(message: impl Into<String>) -> Self {
-        Self { line: None, message: message.into() }
-    }
-}
-
-impl std::fmt::Display for TextError {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.line {
-            Some(line) => write!(f, "line {line}: {}", self.message),
-            None => f.write_str(&self.message),
-        }
-    }
-}
 
 /// Parses a TOML file.
 pub fn from_toml<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, TextError> {
@@ -51,10 +30,6 @@ pub fn from_toml<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, TextError> {
     T::deserialize(Node { file: bytes, offset: None, value: DeValue::Table(table.into_inner()) })
 }
 
-pub(crate) fn line_at(file: &[u8], offset: usize) -> usize {
-    1 + file.iter().take(offset).filter(|&&byte| byte == b'\n').count()
-}
-
 /// Accepts each version from 1 to `newest`, so that a release that writes a new version goes on
 /// reading its old files. `kind` is a plural, such as "key files".
 pub fn check_version(kind: &str, found: u32, newest: u32) -> Result<(), TextError> {
@@ -63,35 +38,6 @@ pub fn check_version(kind: &str, found: u32, newest: u32) -> Result<(), TextErro
     }
     let known = versions_up_to(newest);
     Err(TextError::new(format!("this release reads {kind} of {known}, not {found}")))
-}
-
-impl de::Error for TextError {
-    fn custom<T: Display>(message: T) -> Self {
-        Self::new(message.to_string().replace(['\n', '\r'], " "))
-    }
-
-    fn missing_field(key: &'static str) -> Self {
-        Self::new(format!("missing key `{key}`"))
-    }
-
-    fn unknown_field(typed: &str, valid: &'static [&'static str]) -> Self {
-        unknown("key", typed, valid)
-    }
-
-    fn unknown_variant(typed: &str, valid: &'static [&'static str]) -> Self {
-        unknown("value", typed, valid)
-    }
-}
-
-fn unknown(kind: &str, typed: &str, valid: &[&str]) -> TextError {
-    let typed: String = typed.chars().take(40).collect();
-    let likeness = |word: &str| strsim::jaro_winkler(&typed.to_lowercase(), &word.to_lowercase());
-    de::Error::custom(match valid.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-        Some(nearest) => {
-            format!("unknown {kind} `{typed}`; the nearest is `{nearest}` ({})", valid.join(", "))
-        }
-        None => format!("unknown {kind} `{typed}`"),
-    })
 }
 
 #[cfg(test)]

@@ -3,6 +3,8 @@
 //! The guest reads no such file, and so is built without the `files` feature.
 
 #[cfg(feature = "files")]
+mod error;
+#[cfg(feature = "files")]
 mod file;
 mod hex;
 #[cfg(feature = "files")]
@@ -11,7 +13,9 @@ mod node;
 mod values;
 
 #[cfg(feature = "files")]
-pub use file::{MAX_FILE_BYTES, TextError, check_version, from_toml};
+pub use error::TextError;
+#[cfg(feature = "files")]
+pub use file::{MAX_FILE_BYTES, check_version, from_toml};
 pub use hex::{Hex, from_str};
 #[cfg(feature = "files")]
 pub use values::{Size, Span, parse_address};

@@ -9,7 +9,7 @@ use serde::{
 };
 use toml::{Spanned, de::DeValue};
 
-use crate::{TextError, file::line_at};
+use crate::TextError;
 
 /// One key or value.
 pub struct Node<'a> {
@@ -127,4 +127,8 @@ impl<'a, I: Iterator<Item = (Node<'a>, Node<'a>)>> MapAccess<'a> for Entries<'a,
     fn next_value_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<S::Value, TextError> {
         self.value.take().expect("serde asks for a key before its value").read(seed)
     }
+}
+
+pub fn line_at(file: &[u8], offset: usize) -> usize {
+    1 + file.iter().take(offset).filter(|&&byte| byte == b'\n').count()
 }

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use anchorite_wire::model::ModelText;
+use anchorite_wire::model::ModelMetadata;
 use llguidance::ParserFactory;
 use serde_json::Value;
 
@@ -34,19 +34,19 @@ pub(crate) struct ThinkTokens {
 }
 
 impl Model {
-    pub fn load(name: &str, text: &ModelText) -> Result<Self, ModelError> {
-        let tokenizer = Tokenizer::load(&text.tokenizer_json, text.vocab_size)?;
-        let config = match text.tokenizer_config_json.as_slice() {
+    pub fn load(name: &str, metadata: &ModelMetadata) -> Result<Self, ModelError> {
+        let tokenizer = Tokenizer::load(&metadata.tokenizer_json, metadata.vocab_size)?;
+        let config = match metadata.tokenizer_config_json.as_slice() {
             [] => Value::Null,
             json => serde_json::from_slice(json).map_err(ModelError::TokenizerConfig)?,
         };
-        let template = Template::load(text.chat_template.as_deref(), &config)?;
+        let template = Template::load(metadata.chat_template.as_deref(), &config)?;
 
         // Some models name the token that ends a turn only in the tokenizer's config.
         let eos = Template::special_token(&config, "eos_token").and_then(|eos| tokenizer.id(eos));
-        let mut stop_tokens = text.stop_tokens.clone();
-        stop_tokens.extend(eos.filter(|eos| !text.stop_tokens.contains(eos)));
-        stop_tokens.retain(|&token| token < text.vocab_size);
+        let mut stop_tokens = metadata.stop_tokens.clone();
+        stop_tokens.extend(eos.filter(|eos| !metadata.stop_tokens.contains(eos)));
+        stop_tokens.retain(|&token| token < metadata.vocab_size);
         if stop_tokens.is_empty() {
             return Err(ModelError::NoStopToken);
         }
@@ -62,8 +62,8 @@ impl Model {
             tokenizer,
             template,
             stop_tokens,
-            context_tokens: text.context_tokens,
-            vocab_size: text.vocab_size,
+            context_tokens: metadata.context_tokens,
+            vocab_size: metadata.vocab_size,
             think_tokens,
             grammars: OnceLock::new(),
         })

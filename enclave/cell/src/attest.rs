@@ -19,24 +19,25 @@ use tokio::{
 };
 
 use crate::{
-    Cell,
-    http::{self, Failure, Request, Response},
+    CellState,
+    failure::Failure,
+    http::{self, Request, Response},
 };
 
 const SECOND: Duration = Duration::from_secs(1);
 
-struct Lane {
+struct Limiter {
     budget: RefCell<Bucket>,
     turn: Mutex<()>,
     waiting: RefCell<Option<oneshot::Sender<(AttestOutcome, Bytes)>>>,
 }
 
-/// One lane for strangers and one for the tenant, so that neither spends the other's budget.
-pub struct Attestations([Lane; 2]);
+/// One rate limit and queue for strangers, and one for the tenant, so that neither spends the other's budget.
+pub struct Attestations([Limiter; 2]);
 
 impl Attestations {
     pub fn new(quota: &Quota) -> Self {
-        Self([UNSIGNED_ATTESTATIONS, quota.attestations_per_second.into()].map(|rate| Lane {
+        Self([UNSIGNED_ATTESTATIONS, quota.attestations_per_second.into()].map(|rate| Limiter {
             budget: RefCell::new(Bucket::new(rate, SECOND, Instant::now())),
             turn: Mutex::new(()),
             waiting: RefCell::default(),
@@ -45,22 +46,22 @@ impl Attestations {
 
     pub fn set_quota(&self, quota: &Quota) {
         let rate = quota.attestations_per_second.into();
-        self.lane(true).budget.borrow_mut().resize(rate, SECOND, Instant::now());
+        self.limiter(true).budget.borrow_mut().resize(rate, SECOND, Instant::now());
     }
 
-    fn lane(&self, signed: bool) -> &Lane {
+    fn limiter(&self, signed: bool) -> &Limiter {
         &self.0[usize::from(signed)]
     }
 
     pub fn deliver(&self, signed: bool, outcome: AttestOutcome, attestation: Bytes) {
-        if let Some(waiting) = self.lane(signed).waiting.take() {
+        if let Some(waiting) = self.limiter(signed).waiting.take() {
             let _ = waiting.send((outcome, attestation));
         }
     }
 }
 
 pub async fn answer(
-    cell: &Rc<Cell>,
+    cell: &Rc<CellState>,
     request: Request,
     exporter: Hex<32>,
     signed: bool,
@@ -68,7 +69,7 @@ pub async fn answer(
     let offer: AttestOffer =
         http::read_json(request, r#"{"nonce": "64 hexadecimal digits"}"#).await?;
     let over_quota = || Failure::over_quota("attestations a second", Duration::ZERO);
-    if !cell.attestations.lane(signed).budget.borrow_mut().take(Instant::now()) {
+    if !cell.attestations.limiter(signed).budget.borrow_mut().take(Instant::now()) {
         return Err(over_quota());
     }
     let (reply, answer) = oneshot::channel();
@@ -86,18 +87,18 @@ pub async fn answer(
 
 /// A task of its own, so that the turn is held until the supervisor answers even if the client leaves.
 async fn ask(
-    cell: Rc<Cell>,
+    cell: Rc<CellState>,
     request: FromCell,
     signed: bool,
     client: oneshot::Sender<(AttestOutcome, Bytes)>,
 ) -> Option<()> {
-    let lane = cell.attestations.lane(signed);
-    let _turn = lane.turn.lock().await;
+    let limiter = cell.attestations.limiter(signed);
+    let _turn = limiter.turn.lock().await;
     if client.is_closed() {
         return None;
     }
     let (reply, answer) = oneshot::channel();
-    lane.waiting.replace(Some(reply));
+    limiter.waiting.replace(Some(reply));
     cell.supervisor.send(request).await.ok()?;
     client.send(answer.await.ok()?).ok()
 }

@@ -1,7 +1,7 @@
 //! Checks what the tenant has signed. The operator's config holds nothing that passes here.
 
 use std::{
-    cell::Cell as Value,
+    cell::Cell,
     time::{Instant, SystemTime, UNIX_EPOCH},
 };
 
@@ -9,16 +9,16 @@ use anchorite_protocol::{Grant, Hex, PROOF_HEADER, Proof, Purpose, bearer};
 use anchorite_wire::control::FromCell;
 use hyper::{HeaderMap, header::AUTHORIZATION};
 
-use crate::{Cell, http::Failure};
+use crate::{CellState, failure::Failure};
 
 /// The host sets the guest's clock, so this one never falls below a time that the tenant signed.
 pub struct Clock {
-    floor: Value<(u64, Instant)>,
+    floor: Cell<(u64, Instant)>,
 }
 
 impl Clock {
     pub fn new(floor: u64) -> Self {
-        Self { floor: Value::new((floor, Instant::now())) }
+        Self { floor: Cell::new((floor, Instant::now())) }
     }
 
     /// Unix seconds.
@@ -29,30 +29,30 @@ impl Clock {
     }
 }
 
-fn witness(cell: &Cell, signed: u64) {
+fn raise_clock_floor(cell: &CellState, signed: u64) {
     if signed > cell.clock.floor.get().0 {
         cell.clock.floor.set((signed, Instant::now()));
-        let _ = cell.supervisor.post(FromCell::Clock(signed));
+        let _ = cell.supervisor.try_send(FromCell::Clock(signed));
     }
 }
 
 /// Whether the tenant's identity signed this connection, for this purpose.
-pub fn proof(cell: &Cell, headers: &HeaderMap, purpose: Purpose, exporter: &Hex<32>) -> bool {
+pub fn proof(cell: &CellState, headers: &HeaderMap, purpose: Purpose, exporter: &Hex<32>) -> bool {
     let proof =
         headers.get(PROOF_HEADER).and_then(|value| value.to_str().ok()?.parse::<Proof>().ok());
     let signed =
         proof.and_then(|proof| proof.verify(&cell.start.tenant.public_key, purpose, exporter));
-    signed.inspect(|time| witness(cell, *time)).is_some()
+    signed.inspect(|time| raise_clock_floor(cell, *time)).is_some()
 }
 
-pub fn token(cell: &Cell, headers: &HeaderMap) -> Result<Grant, Failure> {
+pub fn token(cell: &CellState, headers: &HeaderMap) -> Result<Grant, Failure> {
     let refusal = |message: String| Failure::new(401, "invalid_api_key", message);
     let Some(token) = headers.get(AUTHORIZATION).and_then(bearer) else {
         return Err(refusal("no API key was given; send `Authorization: Bearer TOKEN`".into()));
     };
     let tenant = &cell.start.tenant;
     let checked = Grant::open(token, &tenant.public_key).and_then(|grant| {
-        witness(cell, grant.issued);
+        raise_clock_floor(cell, grant.issued);
         grant.check(cell.clock.now(), tenant.terms.isolation, &cell.boot_ca).map(|()| grant)
     });
     checked.map_err(|error| refusal(error.to_string()))

@@ -2,7 +2,7 @@
 //! Whatever goes wrong here is a miss.
 
 use std::{
-    cell::{Cell as Value, RefCell},
+    cell::{Cell, RefCell},
     io,
     os::fd::OwnedFd,
     rc::Rc,
@@ -19,7 +19,7 @@ use anchorite_wire::{
 use bytes::Bytes;
 use tokio::{sync::Mutex, time};
 
-use crate::{Cell, lease::with_sealer};
+use crate::{CellState, lease::with_sealer};
 
 /// Sealing shares a task with the token stream, so it never waits long for the vault.
 const PUT_WAIT: Duration = Duration::from_millis(200);
@@ -33,8 +33,8 @@ pub struct Blocks {
     outbox: Outbox<ToVault>,
     /// Held from a request to its `Done`.
     inbox: Mutex<Inbox<FromVault>>,
-    last_request: Value<u64>,
-    congested: Value<bool>,
+    last_request: Cell<u64>,
+    congested: Cell<bool>,
     counts: RefCell<BlockCounts>,
 }
 
@@ -91,14 +91,14 @@ impl Blocks {
     }
 }
 
-pub async fn store(cell: &Cell, block: &BlockKey, plain: &[u8]) -> Option<()> {
+pub async fn store(cell: &CellState, block: &BlockKey, plain: &[u8]) -> Option<()> {
     let (name, sealed) = with_sealer(cell, |sealer| {
         sealer.owns(block).then(|| Some((sealer.name(block), sealer.seal(block, plain)?)))?
     })?;
     let blocks = &cell.blocks;
     let packet = Packet::with_payload(ToVault::Put { name, reach: cell.lease.reach() }, sealed);
     let sent = match blocks.congested.get() {
-        true => blocks.outbox.post(packet).is_ok(),
+        true => blocks.outbox.try_send(packet).is_ok(),
         false => matches!(time::timeout(PUT_WAIT, blocks.outbox.send(packet)).await, Ok(Ok(()))),
     };
     blocks.congested.set(!sent);
@@ -107,7 +107,12 @@ pub async fn store(cell: &Cell, block: &BlockKey, plain: &[u8]) -> Option<()> {
 }
 
 /// Gives the engine the blocks that it wants, up to the first that does not open.
-pub async fn restore(cell: Rc<Cell>, engine: Outbox<ToEngine>, job: JobId, wanted: Vec<BlockKey>) {
+pub async fn restore(
+    cell: Rc<CellState>,
+    engine: Outbox<ToEngine>,
+    job: JobId,
+    wanted: Vec<BlockKey>,
+) {
     let blocks = &cell.blocks;
     let Ok(mut inbox) = time::timeout(TURN_WAIT, blocks.inbox.lock()).await else {
         blocks.counts.borrow_mut().missed += wanted.len() as u64;

@@ -1,120 +1,24 @@
 //! Asks for an engine when there is work, and gives it back when there is none.
 //! An engine is never reused, so ending it wipes all that it has not yet wiped by itself.
 
-use std::{cell::Cell as Value, collections::HashMap, io, os::fd::OwnedFd, rc::Rc};
+use std::{collections::HashMap, io, rc::Rc, time::Duration};
 
 use anchorite_wire::{
     control::{FromCell, Urgency},
-    engine::{Event, Finish, FromEngine, Job, JobId, JobSpec, Owner, ToEngine},
+    engine::{Event, Finish, FromEngine, Job, JobId, ToEngine},
     link::{Link, Outbox},
     socket::Packet,
 };
 use tokio::{
-    sync::{
-        mpsc::{self, UnboundedReceiver, UnboundedSender},
-        watch,
-    },
+    sync::mpsc::UnboundedReceiver,
     task,
     time::{self, Instant},
 };
 
-use crate::{Cell, blocks};
-
-/// `None` says that the engine was lost.
-type Listener = UnboundedSender<(JobId, Option<Event>)>;
-
-pub enum Command {
-    Submit(Box<Job>, Listener),
-    Mask(JobId, Vec<u32>),
-    Cancel(JobId),
-    Granted(Option<OwnedFd>),
-    Wanted(Option<Urgency>),
-    Retire,
-    AbandonJobs,
-}
-
-pub struct Engine {
-    commands: UnboundedSender<Command>,
-    next_job: Value<JobId>,
-    leased: watch::Sender<bool>,
-}
-
-impl Engine {
-    pub fn new() -> (Self, UnboundedReceiver<Command>) {
-        let (commands, receiver) = mpsc::unbounded_channel();
-        (Self { commands, next_job: Value::new(0), leased: watch::Sender::new(false) }, receiver)
-    }
-
-    pub fn submit(&self, user: u64, scope: [u8; 32], specs: Vec<JobSpec>) -> Jobs {
-        let (listener, events) = mpsc::unbounded_channel();
-        let (first, count) = (self.next_job.get(), specs.len() as u64);
-        self.next_job.set(first + count);
-        let owner = Owner { user, request: first };
-        for (id, spec) in (first..).zip(specs) {
-            let job = Box::new(Job { id, scope, owner, spec });
-            let _ = self.commands.send(Command::Submit(job, listener.clone()));
-        }
-        Jobs { commands: self.commands.clone(), first, count, events }
-    }
-
-    pub fn granted(&self, link: Option<OwnedFd>) {
-        let _ = self.commands.send(Command::Granted(link));
-    }
-
-    /// Says how badly other tenants want this engine.
-    pub fn wanted(&self, urgency: Option<Urgency>) {
-        let _ = self.commands.send(Command::Wanted(urgency));
-    }
-
-    /// The present engine finishes its jobs, and gets no more.
-    pub fn retire(&self) {
-        let _ = self.commands.send(Command::Retire);
-    }
-
-    /// Fails every request, which leaves the engine free to hand over its blocks.
-    pub fn abandon_jobs(&self) {
-        let _ = self.commands.send(Command::AbandonJobs);
-    }
-
-    pub async fn gone(&self) {
-        let _ = self.leased.subscribe().wait_for(|leased| !leased).await;
-    }
-}
-
-/// The jobs of one request, one for each choice. Dropping this stops them.
-pub struct Jobs {
-    commands: UnboundedSender<Command>,
-    first: JobId,
-    count: u64,
-    events: UnboundedReceiver<(JobId, Option<Event>)>,
-}
-
-impl Jobs {
-    /// The next event and its choice, or `None` if the engine was lost. Safe to cancel.
-    pub async fn next(&mut self) -> Option<(usize, Event)> {
-        let (job, event) = self.events.recv().await?;
-        Some(((job - self.first) as usize, event?))
-    }
-
-    /// How many events have come and not been taken.
-    pub fn backlog(&self) -> usize {
-        self.events.len()
-    }
-
-    pub fn mask(&self, choice: usize, allowed: Vec<u32>) {
-        let _ = self.commands.send(Command::Mask(self.first + choice as u64, allowed));
-    }
-
-    pub fn cancel(&self, choice: usize) {
-        let _ = self.commands.send(Command::Cancel(self.first + choice as u64));
-    }
-}
-
-impl Drop for Jobs {
-    fn drop(&mut self) {
-        (0..self.count as usize).for_each(|choice| self.cancel(choice));
-    }
-}
+use crate::{
+    CellState, blocks,
+    jobs::{Command, Listener},
+};
 
 /// Jobs that wait for an engine, each with its first mask if that has come.
 #[derive(Default)]
@@ -140,7 +44,7 @@ impl Waiting {
     }
 }
 
-pub async fn drive(cell: Rc<Cell>, mut commands: UnboundedReceiver<Command>) -> Option<()> {
+pub async fn drive(cell: Rc<CellState>, mut commands: UnboundedReceiver<Command>) -> Option<()> {
     let mut waiting = Waiting::default();
     loop {
         while waiting.0.is_empty() {
@@ -154,16 +58,11 @@ pub async fn drive(cell: Rc<Cell>, mut commands: UnboundedReceiver<Command>) -> 
             }
         };
         cell.engine.leased.send_replace(true);
-        let mut listeners = HashMap::new();
-        match socket.and_then(|socket| Link::new(socket).ok()) {
-            Some(link) => {
-                drop(Box::pin(work(&cell, link, &mut commands, &mut waiting, &mut listeners)).await)
-            }
-            None => {
-                listeners.extend(waiting.0.drain(..).map(|(job, listener, _)| (job.id, listener)))
-            }
-        }
-        for (job, listener) in listeners {
+        let lost = match socket.and_then(|socket| Link::new(socket).ok()) {
+            Some(link) => Box::pin(Session::run(&cell, link, &mut commands, &mut waiting)).await,
+            None => waiting.0.drain(..).map(|(job, listener, _)| (job.id, listener)).collect(),
+        };
+        for (job, listener) in lost {
             let _ = listener.send((job, None));
         }
         cell.supervisor.send(FromCell::ReleaseEngine).await.ok()?;
@@ -172,97 +71,171 @@ pub async fn drive(cell: Rc<Cell>, mut commands: UnboundedReceiver<Command>) -> 
     }
 }
 
-/// Returns when the engine is lost or no longer needed.
-async fn work(
-    cell: &Rc<Cell>,
-    link: Link,
-    commands: &mut UnboundedReceiver<Command>,
-    waiting: &mut Waiting,
-    listeners: &mut HashMap<JobId, Listener>,
-) -> io::Result<()> {
-    // The queue is never the limit: the tenant's quota bounds the jobs, and each has few messages.
-    let (mut inbox, engine) = link.split::<FromEngine, ToEngine>(1 << 20);
-    let (mut wanted, mut retiring, mut submitted, mut all_sealed) = (None, false, 0, true);
-    let mut last_work = Instant::now();
-    loop {
-        let urgency = if retiring { Some(Urgency::Now) } else { wanted };
-        if urgency != Some(Urgency::Now) && !waiting.0.is_empty() {
-            if listeners.is_empty() {
-                last_work = Instant::now();
-            }
-            (submitted, all_sealed) = (submitted + waiting.0.len() as u64, false);
-            start(&engine, waiting, listeners);
-        }
-        let patience = match (listeners.is_empty(), all_sealed) {
-            (false, _) => cell.start.timers.hang,
-            (true, true) if urgency.is_some() => return Ok(()),
-            (true, true) => cell.linger(),
-            // Blocks that are not sealed by then are lost, because the wipe delay is a promise.
-            (true, false) => cell.linger() * 5 / 4,
-        };
-        tokio::select! {
-            Some(command) = commands.recv() => match command {
-                Command::Mask(job, allowed) if listeners.contains_key(&job) => engine.post(ToEngine::Mask { job, allowed })?,
-                // The job ends here and now, so that a slow engine cannot put off the wipe.
-                Command::Cancel(job) if listeners.contains_key(&job) => {
-                    let cancelled = Some(Event::Finished(Finish::Cancelled));
-                    let _ = listeners.remove(&job).map(|listener| listener.send((job, cancelled)));
-                    last_work = Instant::now();
-                    engine.post(ToEngine::Cancel(job))?;
-                }
-                Command::AbandonJobs => {
-                    waiting.0.clear();
-                    for (job, listener) in listeners.drain() {
-                        let _ = (listener.send((job, None)), engine.post(ToEngine::Cancel(job)));
-                        last_work = Instant::now();
-                    }
-                }
-                Command::Wanted(urgency) => wanted = urgency,
-                Command::Retire => retiring = true,
-                command => waiting.apply(command),
-            },
-            packet = inbox.receive() => {
-                let Packet { message, payload, .. } = packet?;
-                match message {
-                    FromEngine::Progress { job, event } => {
-                        let finished = matches!(event, Event::Finished(_));
-                        let Some(listener) = listeners.get(&job) else { continue };
-                        let _ = listener.send((job, Some(event)));
-                        if finished {
-                            listeners.remove(&job);
-                        }
-                        last_work = Instant::now();
-                    }
-                    FromEngine::Want { job, blocks } => {
-                        task::spawn_local(blocks::restore(cell.clone(), engine.clone(), job, blocks));
-                    }
-                    FromEngine::Export(block) => drop(blocks::store(cell, &block, &payload).await),
-                    FromEngine::Idle { jobs } => all_sealed = jobs == submitted,
-                }
-            }
-            () = time::sleep_until(last_work + patience) => {
-                if listeners.is_empty() {
-                    return Ok(());
-                }
-                if !cell.blocks.is_waiting() {
-                    cell.supervisor.send(FromCell::EngineSilent).await?;
-                }
-                last_work = Instant::now();
-            }
-        }
-    }
+/// What the cell is waiting for from its engine.
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    /// Jobs are running.
+    Working,
+    /// No job is left, but the engine has not yet handed over all its blocks to be sealed.
+    Exporting,
+    /// Nothing: the engine is kept only in case another request comes soon.
+    Lingering,
 }
 
-/// If the engine has gone, the next read from it says so.
-fn start(
-    engine: &Outbox<ToEngine>,
-    waiting: &mut Waiting,
-    listeners: &mut HashMap<JobId, Listener>,
-) {
-    for (job, listener, mask) in waiting.0.drain(..) {
-        let id = job.id;
-        listeners.insert(id, listener);
-        let _ = engine.post(ToEngine::Generate(job));
-        let _ = mask.map(|allowed| engine.post(ToEngine::Mask { job: id, allowed }));
+/// The cell's use of one engine.
+struct Session<'a> {
+    cell: &'a Rc<CellState>,
+    engine: Outbox<ToEngine>,
+    running: HashMap<JobId, Listener>,
+    /// How many jobs the engine has been sent, and how many it had when it last had exported all.
+    submitted: u64,
+    exported: u64,
+    /// How badly other tenants want the engine.
+    wanted: Option<Urgency>,
+    /// The cell itself wants to be rid of it, because the key has changed or the cell is ending.
+    retiring: bool,
+    last_work: Instant,
+}
+
+impl<'a> Session<'a> {
+    /// Returns when the engine is lost or no longer needed, with the jobs that were still running.
+    async fn run(
+        cell: &'a Rc<CellState>,
+        link: Link,
+        commands: &mut UnboundedReceiver<Command>,
+        waiting: &mut Waiting,
+    ) -> HashMap<JobId, Listener> {
+        // The queue is never the limit: the tenant's quota bounds the jobs, and each has few messages.
+        let (mut inbox, engine) = link.split::<FromEngine, ToEngine>(1 << 20);
+        let mut session = Self {
+            cell,
+            engine,
+            running: HashMap::new(),
+            submitted: 0,
+            exported: 0,
+            wanted: None,
+            retiring: false,
+            last_work: Instant::now(),
+        };
+        loop {
+            if session.urgency() != Some(Urgency::Now) {
+                session.start(waiting);
+            }
+            let state = session.state();
+            if state == State::Lingering && session.urgency().is_some() {
+                break;
+            }
+            let outcome = tokio::select! {
+                Some(command) = commands.recv() => session.on_command(command, waiting),
+                packet = inbox.receive() => session.on_packet(packet).await,
+                () = time::sleep_until(session.last_work + session.patience(state)) => match state {
+                    State::Working => session.report_silence().await,
+                    State::Exporting | State::Lingering => break,
+                },
+            };
+            if outcome.is_err() {
+                break;
+            }
+        }
+        session.running
+    }
+
+    fn state(&self) -> State {
+        if !self.running.is_empty() {
+            State::Working
+        } else if self.exported != self.submitted {
+            State::Exporting
+        } else {
+            State::Lingering
+        }
+    }
+
+    fn urgency(&self) -> Option<Urgency> {
+        if self.retiring { Some(Urgency::Now) } else { self.wanted }
+    }
+
+    /// How long a state may last after the last work.
+    fn patience(&self, state: State) -> Duration {
+        match state {
+            State::Working => self.cell.start.timers.hang,
+            // Blocks that are not sealed by then are lost, because the wipe delay is a promise.
+            State::Exporting => self.cell.linger() * 5 / 4,
+            State::Lingering => self.cell.linger(),
+        }
+    }
+
+    /// If the engine has gone, the next read from it says so.
+    fn start(&mut self, waiting: &mut Waiting) {
+        for (job, listener, mask) in waiting.0.drain(..) {
+            if self.running.is_empty() {
+                self.last_work = Instant::now();
+            }
+            let id = job.id;
+            self.submitted += 1;
+            self.running.insert(id, listener);
+            let _ = self.engine.try_send(ToEngine::Generate(job));
+            let _ = mask.map(|allowed| self.engine.try_send(ToEngine::Mask { job: id, allowed }));
+        }
+    }
+
+    fn on_command(&mut self, command: Command, waiting: &mut Waiting) -> io::Result<()> {
+        match command {
+            Command::Mask(job, allowed) if self.running.contains_key(&job) => {
+                self.engine.try_send(ToEngine::Mask { job, allowed })?;
+            }
+            // The job ends here and now, so that a slow engine cannot put off the wipe.
+            Command::Cancel(job) if self.running.contains_key(&job) => {
+                self.deliver(job, Event::Finished(Finish::Cancelled));
+                self.engine.try_send(ToEngine::Cancel(job))?;
+            }
+            Command::AbandonJobs => {
+                waiting.0.clear();
+                for (job, listener) in self.running.drain() {
+                    let _ = listener.send((job, None));
+                    let _ = self.engine.try_send(ToEngine::Cancel(job));
+                    self.last_work = Instant::now();
+                }
+            }
+            Command::Wanted(urgency) => self.wanted = urgency,
+            Command::Retire => self.retiring = true,
+            command => waiting.apply(command),
+        }
+        Ok(())
+    }
+
+    async fn on_packet(&mut self, packet: io::Result<Packet<FromEngine>>) -> io::Result<()> {
+        let Packet { message, payload, .. } = packet?;
+        match message {
+            FromEngine::Progress { job, event } => self.deliver(job, event),
+            FromEngine::Want { job, blocks } => {
+                let restore = blocks::restore(self.cell.clone(), self.engine.clone(), job, blocks);
+                task::spawn_local(restore);
+            }
+            FromEngine::Export(block) => drop(blocks::store(self.cell, &block, &payload).await),
+            // A count that differs means that a new job crossed this message.
+            FromEngine::Idle { jobs } if jobs == self.submitted => self.exported = jobs,
+            FromEngine::Idle { .. } => {}
+        }
+        Ok(())
+    }
+
+    /// An event about a job that has ended is dropped.
+    fn deliver(&mut self, job: JobId, event: Event) {
+        let finished = matches!(event, Event::Finished(_));
+        let Some(listener) = self.running.get(&job) else { return };
+        let _ = listener.send((job, Some(event)));
+        if finished {
+            self.running.remove(&job);
+        }
+        self.last_work = Instant::now();
+    }
+
+    /// An engine that is waiting for sealed blocks is not to blame for its silence.
+    async fn report_silence(&mut self) -> io::Result<()> {
+        if !self.cell.blocks.is_waiting() {
+            self.cell.supervisor.send(FromCell::EngineSilent).await?;
+        }
+        self.last_work = Instant::now();
+        Ok(())
     }
 }

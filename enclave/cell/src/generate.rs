@@ -13,14 +13,15 @@ use tokio::{
 };
 
 use crate::{
-    Cell,
+    CellState,
     connection::Running,
-    engine::Jobs,
-    http::{self, Failure, Request, Response, Writer},
+    failure::Failure,
+    http::{self, Request, Response, Writer},
+    jobs::Jobs,
     lease::with_sealer,
-    prepare::{Place, Prepared, prepare},
+    prepare::{Permits, Prepared, prepare},
     queue::Stage,
-    receipt::Witness,
+    receipt::ReceiptBuilder,
     shaping,
 };
 
@@ -31,11 +32,11 @@ const BACKLOG_BYTES: usize = 640;
 
 /// Dropping this, as happens when the client leaves, stops the work.
 struct InFlight {
-    cell: Rc<Cell>,
+    cell: Rc<CellState>,
     exchange: Exchange,
     jobs: Jobs,
-    witness: Option<Witness>,
-    place: Place,
+    receipt_builder: Option<ReceiptBuilder>,
+    permits: Permits,
     /// The memory that the exchange and its jobs have taken.
     bytes: usize,
     /// The usage that the tenant has been charged so far. It stays zero until the engine's first event.
@@ -43,34 +44,34 @@ struct InFlight {
 }
 
 pub async fn answer(
-    cell: &Rc<Cell>,
+    cell: &Rc<CellState>,
     route: Route,
     request: Request,
     user: &str,
     running: Running,
 ) -> Result<Response, Failure> {
-    let admitted = cell.gate.admit()?;
+    let admitted = cell.quotas.admit()?;
     let clock = shaping::requested_clock(request.headers())?;
-    let number = cell.gate.number_of(user);
-    let Prepared { exchange, jobs, masks, witness, place, bytes } =
+    let number = cell.quotas.number_of(user);
+    let Prepared { exchange, jobs, masks, receipt_builder, permits, bytes } =
         prepare(cell, route, request, number, admitted).await?;
-    cell.gate.charge(jobs.iter().map(|job| job.prompt.len()).sum());
+    cell.quotas.charge(jobs.iter().map(|job| job.prompt.len()).sum());
     let scope =
         with_sealer(cell, |sealer| sealer.scope(user, exchange.cache_salt().unwrap_or_default()));
     let jobs = cell.engine.submit(number, scope, jobs);
     let counted = Totals::default();
     let mut in_flight =
-        InFlight { cell: cell.clone(), exchange, jobs, witness, place, bytes, counted };
+        InFlight { cell: cell.clone(), exchange, jobs, receipt_builder, permits, bytes, counted };
     let mut events = in_flight.carry_out(masks);
     // Waiting for the first event lets an early failure have its own status.
     events.extend(cell.unless_draining(in_flight.step(0)).await??.events);
-    in_flight.place.turn.enter(Stage::Running);
+    in_flight.permits.permit.enter(Stage::Running);
 
     if !in_flight.exchange.streams() {
         return whole(in_flight, running).await;
     }
     let (writer, response) = http::open("text/event-stream", None);
-    let frames = events.iter().flat_map(|event| cell.shape().frames(Some(event))).collect();
+    let frames = events.iter().flat_map(|event| cell.padding().frames(Some(event))).collect();
     task::spawn_local(async move {
         stream(in_flight, frames, clock, writer).await;
         drop(running);
@@ -82,19 +83,23 @@ async fn whole(mut in_flight: InFlight, running: Running) -> Result<Response, Fa
     while !in_flight.exchange.is_done() {
         in_flight.step(0).await?;
     }
-    let InFlight { cell, exchange, mut witness, place, bytes, counted, .. } = in_flight;
+    let InFlight { cell, exchange, mut receipt_builder, permits, bytes, counted, .. } = in_flight;
     // With log probabilities the JSON is many times the size of what it is made from.
-    let (mut place, (size, exchange)) = place.aside(|| (exchange.body_bytes(), exchange)).await?;
-    place.turn.hold(bytes + 2 * size.next_power_of_two())?;
+    let (mut permits, (size, exchange)) =
+        permits.run_blocking(|| (exchange.body_bytes(), exchange)).await?;
+    permits.permit.hold(bytes + 2 * size.next_power_of_two())?;
     let write = move || {
         let json = exchange.into_body();
-        witness.iter_mut().for_each(|witness| witness.add(&json));
-        (json, witness)
+        receipt_builder.iter_mut().for_each(|receipt_builder| receipt_builder.add(&json));
+        (json, receipt_builder)
     };
-    let (Place { mut turn, admitted }, (json, witness)) = place.aside(write).await?;
-    let mut body = cell.shape().body(json, witness.map(|witness| witness.sign(&cell, counted)));
-    turn.hold(body.len())?;
-    turn.enter(Stage::Sending);
+    let (Permits { mut permit, admitted }, (json, receipt_builder)) =
+        permits.run_blocking(write).await?;
+    let mut body = cell
+        .padding()
+        .body(json, receipt_builder.map(|receipt_builder| receipt_builder.sign(&cell, counted)));
+    permit.hold(body.len())?;
+    permit.enter(Stage::Sending);
     drop(admitted);
 
     let (writer, response) = http::open("application/json", Some(body.len()));
@@ -103,7 +108,7 @@ async fn whole(mut in_flight: InFlight, running: Running) -> Result<Response, Fa
             && writer.write(body.split_to(PIECE_BYTES.min(body.len()))).await.is_some()
         {}
         writer.finish().await;
-        drop((running, turn));
+        drop((running, permit));
     });
     Ok(response)
 }
@@ -125,7 +130,7 @@ impl InFlight {
         };
         let (choice, progress) = self.jobs.next().await.ok_or_else(lost)?;
         let was_token = matches!(progress, Event::Token(_));
-        self.cell.gate.charge(was_token.into());
+        self.cell.quotas.charge(was_token.into());
         // `self.bytes` follows the heap's growth inside the exchange. The event and the actions are
         // copied in and out, so that memory which is allocated or freed elsewhere is not counted.
         let (made, grown) = heap_growth(|| self.exchange.on_event(choice, progress.clone()));
@@ -133,7 +138,7 @@ impl InFlight {
         self.bytes = self.bytes.saturating_add_signed(grown + heap_growth(|| drop(made)).1);
         self.cell.tally.grow(self.counted, self.exchange.usage());
         self.counted = self.exchange.usage();
-        self.place.turn.hold(self.bytes + BACKLOG_BYTES * (unsent + self.jobs.backlog()))?;
+        self.permits.permit.hold(self.bytes + BACKLOG_BYTES * (unsent + self.jobs.backlog()))?;
         Ok(Step { events: self.carry_out(actions), was_token })
     }
 
@@ -147,8 +152,8 @@ impl InFlight {
                 Action::Cancel { choice } => self.jobs.cancel(choice),
             }
         }
-        if let Some(witness) = &mut self.witness {
-            events.iter().for_each(|event| witness.add(event.data.as_bytes()));
+        if let Some(receipt_builder) = &mut self.receipt_builder {
+            events.iter().for_each(|event| receipt_builder.add(event.data.as_bytes()));
         }
         events
     }
@@ -160,7 +165,7 @@ async fn stream(
     clock: Option<Duration>,
     client: Writer,
 ) -> Option<()> {
-    let shape = in_flight.cell.shape();
+    let padding = in_flight.cell.padding();
     let mut ticks = time::interval(clock.unwrap_or(Duration::from_secs(1)));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     let last_event = loop {
@@ -172,11 +177,11 @@ async fn stream(
         if in_flight.exchange.is_done() {
             let last = in_flight.exchange.last_events().into_iter().map(Action::Send).collect();
             frames.extend(
-                in_flight.carry_out(last).iter().flat_map(|event| shape.frames(Some(event))),
+                in_flight.carry_out(last).iter().flat_map(|event| padding.frames(Some(event))),
             );
-            if let Some(witness) = in_flight.witness {
-                let receipt = witness.sign(&in_flight.cell, in_flight.counted);
-                frames.extend(shape.receipt_frames(&receipt));
+            if let Some(receipt_builder) = in_flight.receipt_builder {
+                let receipt = receipt_builder.sign(&in_flight.cell, in_flight.counted);
+                frames.extend(padding.receipt_frames(&receipt));
             }
             break in_flight.exchange.terminator();
         }
@@ -186,8 +191,8 @@ async fn stream(
             _ = ticks.tick(), if clock.is_some() => client.write(frames.pop_front().unwrap_or_else(shaping::filler)).await?,
             step = in_flight.step(frames.len()) => match step {
                 // A token whose text is held back must look like any other.
-                Ok(step) if step.was_token && step.events.is_empty() => frames.extend(shape.frames(None)),
-                Ok(step) => frames.extend(step.events.iter().flat_map(|event| shape.frames(Some(event)))),
+                Ok(step) if step.was_token && step.events.is_empty() => frames.extend(padding.frames(None)),
+                Ok(step) => frames.extend(step.events.iter().flat_map(|event| padding.frames(Some(event)))),
                 Err(failure) => {
                     in_flight.cell.tally.refuse(&failure);
                     break Some(in_flight.exchange.error_event(&failure.error));
@@ -197,7 +202,7 @@ async fn stream(
     };
     // After an error the engine must not work on while a slow client reads.
     drop((in_flight.jobs, in_flight.exchange));
-    frames.extend(last_event.iter().flat_map(|event| shape.frames(Some(event))));
+    frames.extend(last_event.iter().flat_map(|event| padding.frames(Some(event))));
     for frame in frames {
         if clock.is_some() {
             ticks.tick().await;

@@ -7,7 +7,6 @@ use std::{
     time::Duration,
 };
 
-use anchorite_api::ApiError;
 use anchorite_protocol::DRAINING_HEADER;
 use bytes::Bytes;
 use http_body_util::BodyExt;
@@ -19,7 +18,10 @@ use hyper::{
 use serde::de::DeserializeOwned;
 use tokio::{sync::mpsc, time};
 
-use crate::memory::Charge;
+use crate::{
+    failure::{Failure, whole_seconds},
+    memory::Charge,
+};
 
 pub type Request = hyper::Request<Incoming>;
 pub type Response = hyper::Response<Body>;
@@ -82,63 +84,20 @@ pub fn json(body: impl Into<Bytes>) -> Response {
     response
 }
 
-/// An error, and what its response's headers say about trying again.
-pub struct Failure {
-    pub error: ApiError,
-    pub draining: bool,
-    retry_after: Option<Duration>,
+pub fn refusal(failure: &Failure, body: Bytes) -> Response {
+    let mut response = json(body);
+    *response.status_mut() =
+        StatusCode::from_u16(failure.error.status()).unwrap_or(StatusCode::BAD_REQUEST);
+    let seconds = failure.retry_after.map(whole_seconds);
+    response.headers_mut().extend(seconds.map(|seconds| (header::RETRY_AFTER, seconds.into())));
+    if failure.draining {
+        response.headers_mut().insert(DRAINING_HEADER, HeaderValue::from_static("true"));
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
 }
 
-impl From<ApiError> for Failure {
-    fn from(error: ApiError) -> Self {
-        Self { error, draining: false, retry_after: None }
-    }
-}
-
-impl Failure {
-    pub fn new(status: u16, code: &'static str, message: impl Into<String>) -> Self {
-        ApiError::new(status, code, message).into()
-    }
-
-    pub fn over_quota(quota: &str, wait: Duration) -> Self {
-        let seconds = whole_seconds(wait);
-        let message = format!("the tenant is over its quota of {quota}; try again in {seconds} s");
-        Self { retry_after: Some(wait), ..Self::new(429, "rate_limit_exceeded", message) }
-    }
-
-    pub fn unavailable(code: &'static str, message: &str) -> Self {
-        Self { retry_after: Some(Duration::ZERO), ..Self::new(503, code, message) }
-    }
-
-    pub fn internal() -> Self {
-        Self::new(500, "internal_error", "the request could not be prepared")
-    }
-
-    /// Only for a request that has not started.
-    pub fn draining() -> Self {
-        let message = "this cell is ending, and has not started the request; send it again";
-        Self { draining: true, ..Self::unavailable("draining", message) }
-    }
-
-    pub fn response(&self, body: Bytes) -> Response {
-        let mut response = json(body);
-        *response.status_mut() =
-            StatusCode::from_u16(self.error.status()).unwrap_or(StatusCode::BAD_REQUEST);
-        let seconds = self.retry_after.map(whole_seconds);
-        response.headers_mut().extend(seconds.map(|seconds| (header::RETRY_AFTER, seconds.into())));
-        if self.draining {
-            response.headers_mut().insert(DRAINING_HEADER, HeaderValue::from_static("true"));
-            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-        }
-        response
-    }
-}
-
-fn whole_seconds(wait: Duration) -> u64 {
-    wait.as_secs() + 1
-}
-
-/// A body that may be large is charged as it comes.
+/// With `memory`, the body is charged to that budget as it arrives.
 pub async fn read_body(
     request: Request,
     limit: usize,

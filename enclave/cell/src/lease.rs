@@ -4,7 +4,7 @@ use std::{cell::RefCell, io, rc::Rc, time::Duration};
 
 use anchorite_protocol::{KeyLease, KeyStatus, MAX_LEASE_SECONDS, random};
 use anchorite_sys::LockedKey;
-use anchorite_wire::blocks::Reach;
+use anchorite_wire::blocks::StorageReach;
 use hyper::Method;
 use tokio::{
     sync::Notify,
@@ -12,8 +12,9 @@ use tokio::{
 };
 
 use crate::{
-    Cell,
-    http::{self, Failure, Request, Response},
+    CellState,
+    failure::Failure,
+    http::{self, Request, Response},
     seal::{Origin, Sealer},
 };
 
@@ -21,31 +22,31 @@ struct Held {
     key: LockedKey,
     /// `None` for the cell's own key.
     expires: Option<Instant>,
-    reach: Reach,
+    reach: StorageReach,
 }
 
-pub struct Lease {
+pub struct KvKeyLease {
     held: RefCell<Held>,
     changed: Notify,
 }
 
-impl Lease {
+impl KvKeyLease {
     pub fn new() -> io::Result<Self> {
-        let held = Held { key: LockedKey::new()?, expires: None, reach: Reach::Cell };
+        let held = Held { key: LockedKey::new()?, expires: None, reach: StorageReach::Cell };
         let lease = Self { held: RefCell::new(held), changed: Notify::new() };
         lease.forget();
         Ok(lease)
     }
 
     pub fn forget(&self) {
-        self.hold(&random(), None, Reach::Cell);
+        self.hold(&random(), None, StorageReach::Cell);
     }
 
-    pub fn reach(&self) -> Reach {
+    pub fn reach(&self) -> StorageReach {
         self.held.borrow().reach
     }
 
-    fn hold(&self, key: &[u8; 32], expires: Option<Instant>, reach: Reach) {
+    fn hold(&self, key: &[u8; 32], expires: Option<Instant>, reach: StorageReach) {
         let held = &mut *self.held.borrow_mut();
         held.key.replace(key);
         (held.expires, held.reach) = (expires, reach);
@@ -54,17 +55,17 @@ impl Lease {
 }
 
 /// The only way to the key. It is borrowed, so nothing made from it outlives the lease.
-pub fn with_sealer<T>(cell: &Cell, work: impl FnOnce(&Sealer) -> T) -> T {
+pub fn with_sealer<T>(cell: &CellState, work: impl FnOnce(&Sealer) -> T) -> T {
     let origin = Origin {
         tenant: cell.tenant,
         model_digest: cell.start.model_digest,
-        kv_layout: cell.text.kv_layout(),
+        kv_layout: cell.tokenizer.kv_layout(),
     };
     work(&Sealer::new(cell.lease.held.borrow().key.expose(), &origin))
 }
 
 /// Leases run on the monotonic clock, which the host cannot set back. On SEV-SNP it can slow it.
-pub async fn expire(cell: Rc<Cell>) {
+pub async fn expire(cell: Rc<CellState>) {
     loop {
         let expires = cell.lease.held.borrow().expires;
         tokio::select! {
@@ -75,7 +76,7 @@ pub async fn expire(cell: Rc<Cell>) {
     }
 }
 
-pub async fn answer(cell: &Cell, request: Request) -> Result<Response, Failure> {
+pub async fn answer(cell: &CellState, request: Request) -> Result<Response, Failure> {
     match *request.method() {
         Method::GET => {}
         Method::PUT => {
@@ -87,7 +88,7 @@ pub async fn answer(cell: &Cell, request: Request) -> Result<Response, Failure> 
                 return Err(Failure::new(400, "invalid_body", message));
             }
             let expires = Instant::now() + Duration::from_secs(lease.ttl_seconds.into());
-            let reach = if lease.host_storage { Reach::Host } else { Reach::Guest };
+            let reach = if lease.host_storage { StorageReach::Host } else { StorageReach::Guest };
             cell.lease.hold(&lease.key.0, Some(expires), reach);
         }
         Method::DELETE => {
@@ -110,9 +111,9 @@ pub async fn answer(cell: &Cell, request: Request) -> Result<Response, Failure> 
     let status = KeyStatus {
         leased: held.expires.is_some(),
         expires_in_seconds: held.expires.map(|expires| (expires - Instant::now()).as_secs()),
-        host_storage: held.reach == Reach::Host,
+        host_storage: held.reach == StorageReach::Host,
         blocks: cell.blocks.counts(),
     };
     let status = serde_json::json!(status).to_string();
-    Ok(http::json(cell.shape().body(status, None)))
+    Ok(http::json(cell.padding().body(status, None)))
 }

@@ -3,11 +3,14 @@
 
 mod attest;
 mod auth;
+mod blocking;
 mod blocks;
 mod connection;
 mod engine;
+mod failure;
 mod generate;
 mod http;
+mod jobs;
 mod lease;
 mod memory;
 mod prepare;
@@ -16,10 +19,11 @@ mod quota;
 mod receipt;
 mod routes;
 pub mod seal;
+mod serve;
 mod shaping;
 mod tally;
-mod text;
 mod tls;
+mod tokenizer;
 mod wiping_io;
 
 use std::{
@@ -32,24 +36,21 @@ use std::{
 use anchorite_protocol::{Hex, TenantId, receipt::ReceiptKey};
 use anchorite_sandbox::Control;
 use anchorite_wire::{
-    control::{CellStart, FromCell, ToCell},
+    control::{CellStart, FromCell, SEAL_WAIT, ToCell},
     link::{self, Inbox, Link, Outbox},
     socket::{self, Packet},
 };
 use tokio::{sync::Notify, task, time};
 
 use crate::{
-    attest::Attestations, auth::Clock, blocks::Blocks, connection::Connections, engine::Engine,
-    http::Failure, lease::Lease, quota::Gate, shaping::Shape, tally::Tally, text::Text,
-    tls::Identity,
+    attest::Attestations, auth::Clock, blocks::Blocks, connection::Connections, failure::Failure,
+    jobs::EngineHandle, lease::KvKeyLease, quota::Quotas, shaping::Padding,
+    tally::UnreportedCounts, tls::Identity, tokenizer::LazyTokenizer,
 };
 
-/// How long an ending cell has to seal its last blocks. The supervisor waits a second longer.
-const SEAL_WAIT: Duration = Duration::from_secs(3);
-
 /// What all the cell's tasks share.
-struct Cell {
-    /// Its quota is only the first; the gate has the present one.
+struct CellState {
+    /// The quota in here is the one that the cell started with. `quotas` has the present one.
     start: CellStart,
     tenant: TenantId,
     /// Names this boot in tokens.
@@ -59,24 +60,25 @@ struct Cell {
     clock: Clock,
     connections: Connections,
     attestations: Attestations,
-    gate: Gate,
-    tally: Tally,
-    text: Text,
-    lease: Lease,
+    quotas: Quotas,
+    tally: UnreportedCounts,
+    tokenizer: LazyTokenizer,
+    lease: KvKeyLease,
     blocks: Blocks,
-    engine: Engine,
+    engine: EngineHandle,
     /// Notified when plaintext or a key may be left on this thread's stack.
     stack_used: Notify,
 }
 
-impl Cell {
-    /// How long plaintext is kept for a next request. The rest of the wipe delay is for wiping.
+impl CellState {
+    /// How long an idle engine or connection is kept for a next request.
+    /// The rest of the wipe delay is for wiping.
     fn linger(&self) -> Duration {
         self.start.tenant.terms.wipe_delay() * 3 / 5
     }
 
-    fn shape(&self) -> Shape {
-        Shape(self.start.tenant.terms.traffic_shaping)
+    fn padding(&self) -> Padding {
+        Padding(self.start.tenant.terms.traffic_shaping)
     }
 
     /// A request that no engine has taken might not finish in the time that a drain leaves, and
@@ -93,12 +95,12 @@ impl Cell {
 pub fn run(control: Control) -> io::Result<()> {
     let control = control.into_socket();
     let Packet { message: start, descriptors, .. } = socket::receive::<CellStart>(&control)?;
-    let [text, vault] = socket::exactly(descriptors)?;
+    let [metadata, vault] = socket::exactly(descriptors)?;
     let Identity { tls, receipt_key, boot_ca } = tls::identity(&control)?;
     link::run(async {
         let (orders, supervisor) = Link::new(control)?.split(64);
-        let (engine, commands) = Engine::new();
-        let cell = Rc::new(Cell {
+        let (engine, commands) = EngineHandle::new();
+        let cell = Rc::new(CellState {
             tenant: start.tenant.public_key.tenant_id(),
             boot_ca,
             receipt_key,
@@ -106,10 +108,10 @@ pub fn run(control: Control) -> io::Result<()> {
             clock: Clock::new(start.clock_floor),
             connections: Connections::new(tls),
             attestations: Attestations::new(&start.tenant.quota),
-            gate: Gate::new(start.tenant.quota, start.tenant.terms.traffic_shaping),
-            tally: Tally::default(),
-            text: Text::new(text, &start.model_name)?,
-            lease: Lease::new()?,
+            quotas: Quotas::new(start.tenant.quota, start.tenant.terms.traffic_shaping),
+            tally: UnreportedCounts::default(),
+            tokenizer: LazyTokenizer::new(metadata, &start.model_name)?,
+            lease: KvKeyLease::new()?,
             blocks: Blocks::new(vault)?,
             engine,
             stack_used: Notify::new(),
@@ -118,21 +120,21 @@ pub fn run(control: Control) -> io::Result<()> {
         task::spawn_local(engine::drive(cell.clone(), commands));
         task::spawn_local(lease::expire(cell.clone()));
         task::spawn_local(scrub(cell.clone()));
-        let outcome = obey(&cell, orders).await;
+        let outcome = control_loop(&cell, orders).await;
         cell.lease.forget();
         outcome
     })
 }
 
 /// A task of its own, so that it starts at the depth where the other tasks left their locals.
-async fn scrub(cell: Rc<Cell>) {
+async fn scrub(cell: Rc<CellState>) {
     loop {
         cell.stack_used.notified().await;
         anchorite_wipe::scrub_stack();
     }
 }
 
-async fn obey(cell: &Rc<Cell>, mut orders: Inbox<ToCell>) -> io::Result<()> {
+async fn control_loop(cell: &Rc<CellState>, mut orders: Inbox<ToCell>) -> io::Result<()> {
     let idle_time = cell.start.timers.cell_idle;
     let (mut idle_checks, mut connections) = (time::interval(idle_time / 4), 0);
     let mut draining = task::JoinSet::new();
@@ -142,7 +144,7 @@ async fn obey(cell: &Rc<Cell>, mut orders: Inbox<ToCell>) -> io::Result<()> {
             Some(_) = draining.join_next() => break,
             _ = idle_checks.tick() => {
                 // A cell that ended in debt would come back with a full allowance.
-                if cell.connections.idle_for(idle_time) && cell.gate.is_rested(Instant::now()) {
+                if cell.connections.idle_for(idle_time) && cell.quotas.is_refilled(Instant::now()) {
                     cell.supervisor.send(FromCell::Idle { connections }).await?;
                 }
                 continue;
@@ -152,7 +154,7 @@ async fn obey(cell: &Rc<Cell>, mut orders: Inbox<ToCell>) -> io::Result<()> {
         match message {
             ToCell::Connection => {
                 connections += 1;
-                descriptor.into_iter().for_each(|socket| connection::accept(cell, socket));
+                descriptor.into_iter().for_each(|socket| serve::accept(cell, socket));
             }
             ToCell::Attested { signed, outcome } => {
                 cell.attestations.deliver(signed, outcome, payload)
@@ -161,7 +163,7 @@ async fn obey(cell: &Rc<Cell>, mut orders: Inbox<ToCell>) -> io::Result<()> {
             ToCell::Yield(urgency) => cell.engine.wanted(urgency),
             ToCell::Ping => tally::report(cell).await?,
             ToCell::Quota(quota) => {
-                cell.gate.set_quota(quota);
+                cell.quotas.set_quota(quota);
                 cell.attestations.set_quota(&quota);
             }
             ToCell::Drain => drop(draining.spawn_local(drain(cell.clone()))),
@@ -172,7 +174,7 @@ async fn obey(cell: &Rc<Cell>, mut orders: Inbox<ToCell>) -> io::Result<()> {
     Ok(())
 }
 
-async fn drain(cell: Rc<Cell>) {
+async fn drain(cell: Rc<CellState>) {
     cell.connections.drain(cell.start.timers.drain).await;
     cell.engine.abandon_jobs();
     cell.engine.retire();

@@ -2,14 +2,14 @@
 //! all its users' requests with it. What is not shared out here is for the tokenizer, connections,
 //! and work that is measured only once it is done.
 
-use std::{cell::Cell as Value, rc::Rc, time::Duration};
+use std::{cell::Cell, rc::Rc, time::Duration};
 
-use crate::http::Failure;
+use crate::failure::Failure;
 
 pub const MIB: usize = 1 << 20;
 
 pub struct Budget {
-    used: Value<usize>,
+    used: Cell<usize>,
     limit: usize,
     /// On top of the limit, for small charges, so that large ones cannot shut them out.
     reserve: usize,
@@ -18,12 +18,12 @@ pub struct Budget {
 impl Budget {
     /// For bodies, until their requests are prepared.
     pub fn for_bodies() -> Rc<Self> {
-        Rc::new(Self { used: Value::new(0), limit: 320 * MIB, reserve: 32 * MIB })
+        Rc::new(Self { used: Cell::new(0), limit: 320 * MIB, reserve: 32 * MIB })
     }
 
     /// For grammars, prompts and replies.
     pub fn for_requests() -> Rc<Self> {
-        Rc::new(Self { used: Value::new(0), limit: 896 * MIB, reserve: 128 * MIB })
+        Rc::new(Self { used: Cell::new(0), limit: 896 * MIB, reserve: 128 * MIB })
     }
 
     pub fn used(&self) -> usize {

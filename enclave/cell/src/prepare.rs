@@ -9,37 +9,42 @@ use anchorite_wire::engine::JobSpec;
 use tokio::task;
 
 use crate::{
-    Cell,
-    http::{self, Failure, Request},
+    CellState,
+    blocking::run_blocking_and_scrub,
+    failure::Failure,
+    http::{self, Request},
     memory::MIB,
-    queue::{Stage, Turn},
+    queue::{RunPermit, Stage},
     quota::Admitted,
-    receipt::{self, Witness},
-    text::aside,
+    receipt::{self, ReceiptBuilder},
 };
 
 pub struct Prepared {
     pub exchange: Exchange,
     pub jobs: Vec<JobSpec>,
     pub masks: Vec<Action>,
-    pub witness: Option<Witness>,
-    pub place: Place,
+    pub receipt_builder: Option<ReceiptBuilder>,
+    pub permits: Permits,
     /// The memory that it has taken.
     pub bytes: usize,
 }
 
-pub struct Place {
-    pub turn: Turn,
+/// What a request holds of its tenant's quotas. Dropping this gives it back.
+pub struct Permits {
+    pub permit: RunPermit,
     pub admitted: Admitted,
 }
 
-impl Place {
-    /// Runs slow work on another thread. That goes on if the client leaves, so it keeps the place.
-    pub async fn aside<T: Send + 'static>(
+impl Permits {
+    /// Runs slow work on another thread. The permits move into a task of their own, since the work
+    /// keeps running if the client leaves.
+    pub async fn run_blocking<T: Send + 'static>(
         self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<(Self, T), Failure> {
-        let task = task::spawn_local(async { aside(work).await.map(|done| (self, done)) });
+        let task = task::spawn_local(async {
+            run_blocking_and_scrub(work).await.map(|done| (self, done))
+        });
         task.await.unwrap_or_else(|_| Err(Failure::internal()))
     }
 }
@@ -50,17 +55,18 @@ fn working_bytes(body_bytes: usize) -> usize {
 }
 
 pub async fn prepare(
-    cell: &Rc<Cell>,
+    cell: &Rc<CellState>,
     route: Route,
     request: Request,
     user: u64,
     admitted: Admitted,
 ) -> Result<Prepared, Failure> {
     let wants_receipt = receipt::is_wanted(request.headers())?;
-    let mut body_memory = cell.gate.room_for_body();
+    let mut body_memory = cell.quotas.room_for_body();
     let body = http::read_body(request, MAX_BODY_BYTES, Some(&mut body_memory)).await?;
-    let model = cell.text.model().await?;
-    let turn = cell.unless_draining(cell.gate.queue.turn(user, working_bytes(body.len()))).await?;
+    let model = cell.tokenizer.model().await?;
+    let permit =
+        cell.unless_draining(cell.quotas.queue.acquire(user, working_bytes(body.len()))).await?;
 
     let context =
         Context { id: random(), created: cell.clock.now(), seed: u64::from_le_bytes(random()) };
@@ -68,18 +74,18 @@ pub async fn prepare(
     let work = move || {
         heap_growth(|| {
             let mut exchange = Exchange::begin(&model, route, &body, context)?;
-            let witness = wants_receipt.then(|| Witness::new(route, context, &body));
-            exchange.first_masks().map(|masks| (exchange, masks, witness))
+            let receipt_builder = wants_receipt.then(|| ReceiptBuilder::new(route, context, &body));
+            exchange.first_masks().map(|masks| (exchange, masks, receipt_builder))
         })
     };
-    let (mut place, (outcome, grown)) = Place { turn, admitted }.aside(work).await?;
+    let (mut permits, (outcome, grown)) = Permits { permit, admitted }.run_blocking(work).await?;
     // A refused request has cost about as much to read as one that runs.
-    let (mut exchange, masks, witness) =
-        outcome.inspect_err(|_| cell.gate.charge(text_bytes / 4))?;
+    let (mut exchange, masks, receipt_builder) =
+        outcome.inspect_err(|_| cell.quotas.charge(text_bytes / 4))?;
     let jobs = exchange.take_jobs();
     // The engine gets a copy of each job and mask, and may ask for each block by name.
     let bytes = grown.max(0) as usize + jobs.iter().map(|job| 16 * job.prompt.len()).sum::<usize>();
-    place.turn.hold(bytes)?;
-    place.turn.enter(Stage::Prepared);
-    Ok(Prepared { exchange, jobs, masks, witness, place, bytes })
+    permits.permit.hold(bytes)?;
+    permits.permit.enter(Stage::Prepared);
+    Ok(Prepared { exchange, jobs, masks, receipt_builder, permits, bytes })
 }

@@ -1,8 +1,9 @@
-//! Requests wait here for a turn, a thread to prepare on and the memory for that. Until then each
-//! holds only its body. The user with the fewest turns goes next, and each user's go in order.
+//! Requests wait here for a permit to run, a thread to prepare on and the memory for that. Until then each
+//! holds only its body. The user with the fewest permits goes next, and each user's requests go
+//! in order.
 
 use std::{
-    cell::{Cell as Value, RefCell},
+    cell::{Cell, RefCell},
     collections::{BTreeMap, BTreeSet},
     rc::Rc,
 };
@@ -10,14 +11,14 @@ use std::{
 use tokio::sync::Notify;
 
 use crate::{
-    http::Failure,
+    failure::Failure,
     memory::{Budget, Charge, MIB},
 };
 
 /// A cell computes outside the fair share, so it may prepare only this many requests at once.
 const PREPARING: usize = 2;
-/// A user's only request starts while this much memory is enough, and further ones while the
-/// second is. The rest of the budget is for running requests to grow into.
+/// A user's first request starts if the memory in use then stays within the first of these, and its
+/// further ones within the second. The rest of the budget is for running requests to grow into.
 const FIRST_START_BYTES: usize = 640 * MIB;
 const FURTHER_START_BYTES: usize = 448 * MIB;
 
@@ -38,15 +39,15 @@ pub enum Stage {
 }
 
 pub struct Queue {
-    most_turns: Value<usize>,
+    most_permits: Cell<usize>,
     memory: Rc<Budget>,
-    tickets: Value<u64>,
+    tickets: Cell<u64>,
     waiting: RefCell<BTreeMap<u64, Waiter>>,
-    /// The user and stage of each turn, by ticket.
-    turns: RefCell<BTreeMap<u64, (u64, Stage)>>,
+    /// The user and stage of each permit, by ticket.
+    permits: RefCell<BTreeMap<u64, (u64, Stage)>>,
 }
 
-/// A place in the queue, and then among the turns.
+/// A place in the queue, and then among the permits.
 struct Ticket {
     queue: Rc<Queue>,
     number: u64,
@@ -55,22 +56,22 @@ struct Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.queue.waiting.borrow_mut().remove(&self.number);
-        self.queue.turns.borrow_mut().remove(&self.number);
+        self.queue.permits.borrow_mut().remove(&self.number);
         self.queue.wake();
     }
 }
 
-/// The right to run.
-pub struct Turn {
+/// A permit to run, and the memory that the request is charged.
+pub struct RunPermit {
     /// Dropped first, so that the next request finds the memory free.
     memory: Charge,
     ticket: Ticket,
 }
 
-impl Turn {
+impl RunPermit {
     pub fn enter(&self, stage: Stage) {
         let Ticket { queue, number } = &self.ticket;
-        queue.turns.borrow_mut().entry(*number).and_modify(|turn| turn.1 = stage);
+        queue.permits.borrow_mut().entry(*number).and_modify(|permit| permit.1 = stage);
         queue.wake();
     }
 
@@ -85,24 +86,24 @@ impl Turn {
 }
 
 impl Queue {
-    pub fn new(most_turns: usize) -> Rc<Self> {
-        let (tickets, waiting, turns) = Default::default();
+    pub fn new(most_permits: usize) -> Rc<Self> {
+        let (tickets, waiting, permits) = Default::default();
         let memory = Budget::for_requests();
-        Rc::new(Self { most_turns: Value::new(most_turns), memory, tickets, waiting, turns })
+        Rc::new(Self { most_permits: Cell::new(most_permits), memory, tickets, waiting, permits })
     }
 
     /// Stops nothing that runs.
-    pub fn set_most_turns(&self, most_turns: usize) {
-        self.most_turns.set(most_turns);
+    pub fn set_most_permits(&self, most_permits: usize) {
+        self.most_permits.set(most_permits);
         self.wake();
     }
 
     pub fn count(&self, wanted: Stage) -> usize {
-        self.turns.borrow().values().filter(|(_, stage)| *stage == wanted).count()
+        self.permits.borrow().values().filter(|(_, stage)| *stage == wanted).count()
     }
 
     /// `bytes` is what preparing the request may take.
-    pub async fn turn(self: &Rc<Self>, user: u64, bytes: usize) -> Turn {
+    pub async fn acquire(self: &Rc<Self>, user: u64, bytes: usize) -> RunPermit {
         let number = self.tickets.replace(self.tickets.get() + 1);
         let (ticket, wake) = (Ticket { queue: self.clone(), number }, Rc::<Notify>::default());
         self.waiting.borrow_mut().insert(number, Waiter { user, bytes, wake: wake.clone() });
@@ -111,10 +112,10 @@ impl Queue {
             wake.notified().await;
         }
         self.waiting.borrow_mut().remove(&number);
-        self.turns.borrow_mut().insert(number, (user, Stage::Preparing));
-        let turn = Turn { memory: self.memory.charge(bytes), ticket };
+        self.permits.borrow_mut().insert(number, (user, Stage::Preparing));
+        let permit = RunPermit { memory: self.memory.charge(bytes), ticket };
         self.wake();
-        turn
+        permit
     }
 
     fn wake(&self) {
@@ -129,10 +130,10 @@ impl Queue {
         if waiting.is_empty() || self.count(Stage::Preparing) >= PREPARING {
             return None;
         }
-        for &(user, stage) in self.turns.borrow().values() {
+        for &(user, stage) in self.permits.borrow().values() {
             *held.entry(user).or_default() += usize::from(stage != Stage::Sending);
         }
-        if held.values().sum::<usize>() >= self.most_turns.get() {
+        if held.values().sum::<usize>() >= self.most_permits.get() {
             return None;
         }
         let (mut users, mut heads) = (BTreeSet::new(), Vec::new());
@@ -142,7 +143,7 @@ impl Queue {
         heads.sort_unstable();
         let fits = |bytes, limit| self.memory.used() + bytes <= limit;
         match *heads.first()? {
-            // Nobody passes a user who has nothing, or a large request might never start.
+            // Nobody overtakes a user with no request running, or a large request might never start.
             (0, number, bytes) => fits(bytes, FIRST_START_BYTES).then_some(number),
             _ => heads.iter().find(|head| fits(head.2, FURTHER_START_BYTES)).map(|head| head.1),
         }
@@ -158,12 +159,12 @@ mod tests {
 
     use super::*;
 
-    fn poll(turn: Pin<&mut impl Future<Output = Turn>>) -> Option<Turn> {
-        let Poll::Ready(turn) = turn.poll(&mut Context::from_waker(Waker::noop())) else {
+    fn poll(permit: Pin<&mut impl Future<Output = RunPermit>>) -> Option<RunPermit> {
+        let Poll::Ready(permit) = permit.poll(&mut Context::from_waker(Waker::noop())) else {
             return None;
         };
-        turn.enter(Stage::Running);
-        Some(turn)
+        permit.enter(Stage::Running);
+        Some(permit)
     }
 
     #[test]
@@ -172,12 +173,12 @@ mod tests {
         let mut running = Vec::new();
         for _ in 0..5000 {
             match rng.u8(..4) {
-                0 => queue.set_most_turns(rng.usize(1..8)),
+                0 => queue.set_most_permits(rng.usize(1..8)),
                 1 => drop(running.pop()),
                 _ => {
-                    let turn = poll(pin!(queue.turn(rng.u64(..3), MIB)));
-                    assert_eq!(turn.is_some(), running.len() < queue.most_turns.get());
-                    running.extend(turn);
+                    let permit = poll(pin!(queue.acquire(rng.u64(..3), MIB)));
+                    assert_eq!(permit.is_some(), running.len() < queue.most_permits.get());
+                    running.extend(permit);
                 }
             }
             assert_eq!(queue.count(Stage::Running), running.len());
@@ -188,8 +189,8 @@ mod tests {
     #[test]
     fn a_free_turn_goes_to_the_user_with_the_fewest() {
         let queue = Queue::new(2);
-        let mut running = [1, 1].map(|user| poll(pin!(queue.turn(user, 0))));
-        let (mut earlier, mut later) = (pin!(queue.turn(1, 0)), pin!(queue.turn(2, 0)));
+        let mut running = [1, 1].map(|user| poll(pin!(queue.acquire(user, 0))));
+        let (mut earlier, mut later) = (pin!(queue.acquire(1, 0)), pin!(queue.acquire(2, 0)));
         assert!(poll(earlier.as_mut()).is_none() && poll(later.as_mut()).is_none());
         running[0] = None;
         assert!(poll(earlier.as_mut()).is_none());
@@ -202,10 +203,10 @@ mod tests {
     #[test]
     fn a_user_who_fills_the_memory_waits_and_another_still_starts() {
         let queue = Queue::new(100);
-        let mut heavy = poll(pin!(queue.turn(1, 400 * MIB))).unwrap();
-        let mut more = pin!(queue.turn(1, 100 * MIB));
+        let mut heavy = poll(pin!(queue.acquire(1, 400 * MIB))).unwrap();
+        let mut more = pin!(queue.acquire(1, 100 * MIB));
         assert!(poll(more.as_mut()).is_none());
-        assert!(poll(pin!(queue.turn(2, 100 * MIB))).is_some());
+        assert!(poll(pin!(queue.acquire(2, 100 * MIB))).is_some());
         assert!(heavy.hold(300 * MIB).is_ok());
         assert!(poll(more).is_some());
     }

@@ -1,7 +1,7 @@
 //! The tenant's quotas of requests and tokens. A new quota binds only what has not yet started.
 
 use std::{
-    cell::{Cell as Value, RefCell},
+    cell::{Cell, RefCell},
     hash::{BuildHasher, RandomState},
     rc::Rc,
     time::{Duration, Instant},
@@ -11,19 +11,19 @@ use anchorite_protocol::{TrafficShaping, usage::Totals};
 use anchorite_wire::{host::Quota, rate::Bucket};
 
 use crate::{
-    http::Failure,
+    failure::Failure,
     memory::{Budget, Charge},
     queue::{Queue, Stage},
 };
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-/// A request's place, queued or running. The gate counts the clones that it has given out.
+/// Held by each request that is queued or running. The number of clones is the number of requests.
 #[derive(Clone, Default)]
 pub struct Admitted(Rc<()>);
 
-pub struct Gate {
-    quota: Value<Quota>,
+pub struct Quotas {
+    quota: Cell<Quota>,
     admitted: Admitted,
     pub queue: Rc<Queue>,
     bodies: Rc<Budget>,
@@ -32,11 +32,11 @@ pub struct Gate {
     /// The host can time refusals and the cell's end, so tokens are charged only in whole steps.
     step: u64,
     /// Less than a step. `None` until a token is counted.
-    uncharged: Value<Option<u64>>,
-    full_since: Value<Option<Instant>>,
+    uncharged: Cell<Option<u64>>,
+    full_since: Cell<Option<Instant>>,
 }
 
-fn turns(quota: Quota) -> usize {
+fn permits(quota: Quota) -> usize {
     quota.concurrent_requests.max(1).into()
 }
 
@@ -44,18 +44,18 @@ fn full_bucket(tokens: u64) -> Bucket {
     Bucket::new(tokens, MINUTE, Instant::now())
 }
 
-impl Gate {
+impl Quotas {
     pub fn new(quota: Quota, shaping: TrafficShaping) -> Self {
         Self {
-            quota: Value::new(quota),
+            quota: Cell::new(quota),
             admitted: Admitted::default(),
-            queue: Queue::new(turns(quota)),
+            queue: Queue::new(permits(quota)),
             bodies: Budget::for_bodies(),
             users: RandomState::new(),
             tokens: RefCell::new(quota.tokens_per_minute.map(full_bucket)),
             step: if shaping == TrafficShaping::None { 1 } else { Totals::TOKEN_STEP },
-            uncharged: Value::new(None),
-            full_since: Value::new(None),
+            uncharged: Cell::new(None),
+            full_since: Cell::new(None),
         }
     }
 
@@ -65,7 +65,7 @@ impl Gate {
 
     pub fn set_quota(&self, quota: Quota) {
         self.quota.set(quota);
-        self.queue.set_most_turns(turns(quota));
+        self.queue.set_most_permits(permits(quota));
         match (&mut *self.tokens.borrow_mut(), quota.tokens_per_minute) {
             (Some(bucket), Some(tokens)) => bucket.resize(tokens, MINUTE, Instant::now()),
             (bucket, tokens) => *bucket = tokens.map(full_bucket),
@@ -77,7 +77,7 @@ impl Gate {
         if let Some(wait) = wait.filter(|wait| !wait.is_zero()) {
             return Err(Failure::over_quota("tokens a minute", wait));
         }
-        if self.admitted() >= turns(self.quota()) + usize::from(self.quota().queued_requests) {
+        if self.admitted() >= permits(self.quota()) + usize::from(self.quota().queued_requests) {
             return Err(Failure::over_quota("running and queued requests", Duration::ZERO));
         }
         Ok(self.admitted.clone())
@@ -87,7 +87,7 @@ impl Gate {
         self.bodies.charge(0)
     }
 
-    /// Stands for a user in the queue and the engine, and says nothing of the name.
+    /// A number for a user, so that the queue and the engine can tell users apart without their names.
     pub fn number_of(&self, user: &str) -> u64 {
         self.users.hash_one(user)
     }
@@ -102,8 +102,9 @@ impl Gate {
         }
     }
 
-    /// Whether ending the cell would forgive nothing. What is uncharged is waited out as a step.
-    pub fn is_rested(&self, now: Instant) -> bool {
+    /// Whether the token bucket is full again, so that a new cell would gain the tenant nothing.
+    /// Tokens that were too few to charge count as one whole step.
+    pub fn is_refilled(&self, now: Instant) -> bool {
         let (Some(bucket), Some(per_minute), Some(_)) =
             (&mut *self.tokens.borrow_mut(), self.quota().tokens_per_minute, self.uncharged.get())
         else {
@@ -145,11 +146,11 @@ mod tests {
     #[test]
     fn under_shaping_the_end_of_a_cell_shows_only_whole_steps_and_forgives_nothing() {
         let lifetime = |shaping, used| {
-            let gate =
-                Gate::new(Quota { tokens_per_minute: Some(60), ..running_at_once(1) }, shaping);
-            gate.charge(used);
+            let quotas =
+                Quotas::new(Quota { tokens_per_minute: Some(60), ..running_at_once(1) }, shaping);
+            quotas.charge(used);
             let start = Instant::now() + Duration::from_millis(500);
-            (0..).find(|&second| gate.is_rested(start + Duration::from_secs(second))).unwrap()
+            (0..).find(|&second| quotas.is_refilled(start + Duration::from_secs(second))).unwrap()
         };
         let shaped = [12, 24, 255, 300, 511].map(|used| lifetime(TrafficShaping::FixedSize, used));
         assert_eq!(shaped, [255, 255, 255, 511, 511]);

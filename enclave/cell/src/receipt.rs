@@ -8,7 +8,7 @@ use anchorite_protocol::{
 };
 use hyper::HeaderMap;
 
-use crate::{Cell, http::Failure};
+use crate::{CellState, failure::Failure};
 
 pub fn is_wanted(headers: &HeaderMap) -> Result<bool, Failure> {
     let Some(value) = headers.get(RECEIPT_HEADER) else { return Ok(false) };
@@ -17,7 +17,7 @@ pub fn is_wanted(headers: &HeaderMap) -> Result<bool, Failure> {
     })
 }
 
-pub struct Witness {
+pub struct ReceiptBuilder {
     route: Route,
     context: Context,
     salts: Salts,
@@ -25,7 +25,7 @@ pub struct Witness {
     reply: Committer,
 }
 
-impl Witness {
+impl ReceiptBuilder {
     pub fn new(route: Route, context: Context, body: &[u8]) -> Self {
         let salts = Salts::generate();
         let (request, reply) = (salts.commit_to_request(body), salts.reply_committer());
@@ -38,7 +38,7 @@ impl Witness {
     }
 
     /// The receipt, as JSON.
-    pub fn sign(self, cell: &Cell, usage: Totals) -> String {
+    pub fn sign(self, cell: &CellState, usage: Totals) -> String {
         let statement = Statement {
             id: Hex(self.context.id),
             route: self.route.in_receipts(),

@@ -10,22 +10,25 @@ use hyper::Method;
 use crate::{
     attest, auth,
     connection::Connection,
+    failure::Failure,
     generate,
-    http::{self, Failure, Request, Response},
+    http::{self, Request, Response},
     lease,
 };
 
 pub async fn answer(connection: Rc<Connection>, exporter: Hex<32>, request: Request) -> Response {
-    let (shape, uri) = (connection.cell.shape(), request.uri().clone());
+    let (padding, uri) = (connection.cell.padding(), request.uri().clone());
     let mut response = dispatch(&connection, exporter, request)
         .await
         .inspect_err(|failure| connection.cell.tally.refuse(failure))
         .unwrap_or_else(|failure| {
-            failure
-                .response(shape.body(anchorite_api::error_body(uri.path(), &failure.error), None))
+            http::refusal(
+                &failure,
+                padding.body(anchorite_api::error_body(uri.path(), &failure.error), None),
+            )
         });
     connection.close_if_unwipeable(&mut response);
-    shape.head(&mut response);
+    padding.head(&mut response);
     response
 }
 
@@ -44,7 +47,7 @@ async fn dispatch(
         let signed = auth::proof(cell, request.headers(), Purpose::Attest, &exporter);
         let _running = signed.then(|| connection.begin_request()).transpose()?;
         if signed {
-            cell.text.warm_up();
+            cell.tokenizer.warm_up();
         }
         return attest::answer(cell, request, exporter, signed).await;
     }
@@ -69,7 +72,7 @@ async fn dispatch(
         }
         Endpoint::Fixed(json) => {
             allow(&method, Method::GET)?;
-            Ok(http::json(cell.shape().body(json?, None)))
+            Ok(http::json(cell.padding().body(json?, None)))
         }
     }
 }

@@ -14,7 +14,7 @@ use hyper::{
     header::{HeaderName, HeaderValue},
 };
 
-use crate::http::{Failure, Response};
+use crate::{failure::Failure, http::Response};
 
 /// Room for a chunk's JSON around the longest token of common vocabularies.
 const FRAME_BYTES: usize = 512;
@@ -26,9 +26,9 @@ const HEAD_BYTES: usize = 256;
 const PADDING_HEADER: &str = "anchorite-padding";
 
 #[derive(Clone, Copy)]
-pub struct Shape(pub TrafficShaping);
+pub struct Padding(pub TrafficShaping);
 
-impl Shape {
+impl Padding {
     /// The frames for one event, or for a token that gave none.
     pub fn frames(self, event: Option<&ServerEvent>) -> Vec<Bytes> {
         let text = match event {
@@ -94,7 +94,7 @@ impl Shape {
 
 /// Sent on a tick that finds nothing to send. That is never in the middle of an event.
 pub fn filler() -> Bytes {
-    Shape(TrafficShaping::FixedSize).frames(None).concat().into()
+    Padding(TrafficShaping::FixedSize).frames(None).concat().into()
 }
 
 pub fn requested_clock(headers: &HeaderMap) -> Result<Option<Duration>, Failure> {
@@ -118,17 +118,20 @@ mod tests {
         for length in 0..1200 {
             let data = "é".repeat(length / 2) + &"x".repeat(length % 2);
             let event = ServerEvent { name: None, data: data.clone() };
-            let frames = Shape(TrafficShaping::FixedSize).frames(Some(&event));
+            let frames = Padding(TrafficShaping::FixedSize).frames(Some(&event));
             assert!(frames.iter().all(|frame| frame.len() == FRAME_BYTES));
             let text = String::from_utf8(frames.concat()).unwrap();
             assert_eq!(
                 text.strip_suffix("\n\n").unwrap().trim_end_matches(' '),
                 format!("data: {data}\n\n:")
             );
-            assert_eq!(Shape(TrafficShaping::None).frames(Some(&event)).concat().len(), length + 8);
+            assert_eq!(
+                Padding(TrafficShaping::None).frames(Some(&event)).concat().len(),
+                length + 8
+            );
         }
         assert_eq!(filler().len(), FRAME_BYTES);
         let named = ServerEvent { name: Some("a"), data: "b".into() };
-        assert_eq!(Shape(TrafficShaping::None).frames(Some(&named)), ["event: a\ndata: b\n\n"]);
+        assert_eq!(Padding(TrafficShaping::None).frames(Some(&named)), ["event: a\ndata: b\n\n"]);
     }
 }

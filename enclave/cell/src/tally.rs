@@ -8,15 +8,15 @@ use anchorite_wire::{
     status::{Load, Refusals},
 };
 
-use crate::{Cell, http::Failure};
+use crate::{CellState, failure::Failure};
 
 #[derive(Default)]
-pub struct Tally {
+pub struct UnreportedCounts {
     used: RefCell<Totals>,
     refusals: RefCell<Refusals>,
 }
 
-impl Tally {
+impl UnreportedCounts {
     /// A request is counted as it goes, so it does not matter how it ends.
     pub fn grow(&self, before: Totals, after: Totals) {
         self.used.borrow_mut().add(after.since(before));
@@ -37,12 +37,12 @@ impl Tally {
 }
 
 /// Answers a ping, and is the last thing that a cell does.
-pub async fn report(cell: &Cell) -> io::Result<()> {
+pub async fn report(cell: &CellState) -> io::Result<()> {
     let used = cell.tally.used.take();
     if used != Totals::default() {
         cell.supervisor.send(FromCell::Used(used)).await?;
     }
-    let (running, queued) = cell.gate.running_and_queued();
+    let (running, queued) = cell.quotas.running_and_queued();
     let (connections, refusals) = (cell.connections.trusted(), cell.tally.refusals.take());
     cell.supervisor.send(FromCell::Pong(Load { connections, running, queued, refusals })).await
 }

@@ -3,7 +3,7 @@
 //! so zeroing what a read is offered reaches all of it.
 
 use std::{
-    cell::Cell as Value,
+    cell::Cell,
     io::{self, IoSlice},
     pin::Pin,
     rc::Rc,
@@ -18,7 +18,7 @@ const BUFFER_BYTES: usize = 8192;
 pub struct WipingIo<T> {
     pub inner: T,
     /// Set if the buffer has grown. It is then not reused from its start for every read.
-    pub grown: Rc<Value<bool>>,
+    pub grown: Rc<Cell<bool>>,
 }
 
 impl<T: AsyncRead + Unpin> AsyncRead for WipingIo<T> {

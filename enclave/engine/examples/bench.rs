@@ -10,7 +10,7 @@ mod support;
 
 use std::{io, process::ExitCode, time::Duration};
 
-use anchorite_engine::Settings;
+use anchorite_engine::testing::Settings;
 use anchorite_loader::testing;
 use anchorite_wire::engine::JobSpec;
 use rustix::time::{ClockId, clock_gettime};

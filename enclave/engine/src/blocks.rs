@@ -19,7 +19,7 @@ pub enum Contents {
     Nothing,
     /// Another sequence's KV, to be erased.
     Stale,
-    /// The same, but to be exported first.
+    /// Another sequence's KV, to be exported and then erased.
     Unexported(BlockKey),
 }
 

@@ -1,4 +1,5 @@
-//! The serving loop: one lane for each cell, and one batch for them all.
+//! The serving loop. Each cell has a lane: its own scheduler and part of the KV pool. One batch
+//! holds the work of all lanes. Only the pooled engine has more than one.
 
 use std::{
     collections::VecDeque,
@@ -13,19 +14,19 @@ use anchorite_model::{Backend, Batch, MAX_OUTPUTS};
 use crate::{
     Member, Pace,
     link::{self, Inbound, Link},
-    scheduler::{Room, Scheduler},
+    scheduler::{Scheduler, StepBudget},
 };
 
 /// Messages between two steps, so that one talkative cell cannot stop the others' tokens.
 const MAX_MESSAGES: usize = 1024;
 /// Blocks that an idle lane exports beside each of the others' steps.
 const EXPORTS_BESIDE_A_STEP: usize = 16;
-/// Up to this many rows, a step waits for the weights more than it computes.
-const LIGHT_ROWS: usize = 4;
+/// Up to this many rows, a step is memory-bound: it waits for the weights more than it computes.
+const MEMORY_BOUND_ROWS: usize = 4;
 /// How long a step waits for the next block of a restore.
 const RESTORE_PATIENCE: Duration = Duration::from_millis(20);
 
-/// When the loop goes on, unless a message comes first.
+/// How long the loop may sleep, if no message comes.
 enum Wake {
     Now,
     At(Instant),
@@ -120,9 +121,9 @@ impl Lanes<'_> {
             let (each, block_bytes) =
                 (self.backend.blocks() / self.parts, self.backend.description().block_bytes());
             let (first, count) = (part * each, each.min(kv_bytes as usize / block_bytes));
-            let shelves = (part * MAX_OUTPUTS) as u32..((part + 1) * MAX_OUTPUTS) as u32;
+            let saved_logits = (part * MAX_OUTPUTS) as u32..((part + 1) * MAX_OUTPUTS) as u32;
             let blocks = first as u32..(first + count) as u32;
-            let scheduler = Scheduler::new(blocks, shelves, export_blocks, retention);
+            let scheduler = Scheduler::new(blocks, saved_logits, export_blocks, retention);
             self.links_opened += 1;
             let link = Link::open(self.links_opened, stream, inbound, block_bytes)?;
             self.lanes.push_back(Lane { part, link, scheduler });
@@ -133,7 +134,7 @@ impl Lanes<'_> {
     fn leave(&mut self, link: u64, outcome: io::Result<()>) -> io::Result<()> {
         let index = self.lanes.iter().position(|lane| lane.link.number == link);
         if let Some(lane) = index.and_then(|index| self.lanes.remove(index)) {
-            self.backend.wipe(lane.scheduler.used_blocks(), lane.scheduler.shelves.clone())?;
+            self.backend.wipe(lane.scheduler.used_blocks(), lane.scheduler.saved_logits.clone())?;
             self.batch = Batch::default();
             drop(lane);
             anchorite_wipe::scrub_stack();
@@ -211,7 +212,7 @@ impl Lanes<'_> {
     }
 
     fn plan(&mut self) -> io::Result<()> {
-        // Each lane in turn has the first claim on a step's room.
+        // Each lane in turn has the first claim on a step's budget.
         self.lanes.rotate_left(usize::from(self.lanes.len() > 1));
         let (mut decoding, mut chosen) = (0, 0);
         for index in 0..self.lanes.len() {
@@ -222,19 +223,19 @@ impl Lanes<'_> {
                 chosen += 1;
             }
         }
-        let mut room = Room::beside(decoding, self.backend.limits());
+        let mut budget = StepBudget::beside(decoding, self.backend.limits());
         self.lanes
             .range_mut(..chosen)
-            .try_for_each(|lane| lane.scheduler.plan(self.backend, &mut self.batch, &mut room))
+            .try_for_each(|lane| lane.scheduler.plan(self.backend, &mut self.batch, &mut budget))
     }
 
     fn step(&mut self, pace: &mut impl Pace) -> io::Result<()> {
         let began = Instant::now();
-        pace.begin_step(self.batch.rows().len() <= LIGHT_ROWS);
-        let mut asks = Vec::new();
-        self.lanes.iter().for_each(|lane| lane.scheduler.ask(&mut asks));
+        pace.begin_step(self.batch.rows().len() <= MEMORY_BOUND_ROWS);
+        let mut requests = Vec::new();
+        self.lanes.iter().for_each(|lane| lane.scheduler.add_requests(&mut requests));
         let mut answers =
-            self.backend.step(&self.batch, &asks, &mut || pace.checkpoint())?.into_iter();
+            self.backend.step(&self.batch, &requests, &mut || pace.checkpoint())?.into_iter();
         for lane in &mut self.lanes {
             lane.scheduler.absorb(&mut answers)?;
             lane.link.send(lane.scheduler.take_frames());

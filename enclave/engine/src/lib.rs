@@ -9,6 +9,8 @@ mod sampler;
 mod scheduler;
 mod sequence;
 mod shares;
+#[cfg(feature = "testing")]
+pub mod testing;
 
 use std::{io, os::unix::net::UnixStream, time::Duration};
 
@@ -17,39 +19,18 @@ use anchorite_model::Backend;
 
 const _: () = assert!(anchorite_model::BLOCK_TOKENS == anchorite_wire::engine::BLOCK_TOKENS);
 
-#[derive(Debug, Clone, Copy)]
-pub struct Settings {
-    /// The most memory for live KV blocks. It is taken as they fill.
-    pub kv_bytes: u64,
-    pub threads: usize,
-    /// Whether to hand blocks to the cell, and ask it for missing ones.
-    pub export_blocks: bool,
-    /// How long anything of a job that has ended may be kept.
-    pub retention: Duration,
-}
-
 /// How an engine gets its turns on the cores.
 pub trait Pace {
     /// Called before each layer, and at most a few milliseconds of work apart. May block, and
     /// returns how many threads to use until the next call.
     fn checkpoint(&mut self) -> usize;
 
-    /// Called before each forward pass. A light one spends its time waiting for the weights.
-    fn begin_step(&mut self, _light: bool) {}
+    /// Called before each forward pass. A `memory_bound` one has so few rows that it spends its
+    /// time waiting for the weights.
+    fn begin_step(&mut self, _memory_bound: bool) {}
 
     /// Called before blocking with nothing to compute.
     fn rest(&mut self);
-}
-
-/// Never waits, and always uses this many threads.
-pub struct Unpaced(pub usize);
-
-impl Pace for Unpaced {
-    fn checkpoint(&mut self) -> usize {
-        self.0
-    }
-
-    fn rest(&mut self) {}
 }
 
 /// A cell that an engine is to serve.
@@ -59,18 +40,6 @@ pub struct Member {
     pub kv_bytes: u64,
     pub export_blocks: bool,
     pub retention: Duration,
-}
-
-/// Serves one cell on the CPU, until it closes the stream.
-pub fn serve(
-    weights: &[u8],
-    settings: Settings,
-    cell: UnixStream,
-    pace: impl Pace,
-) -> io::Result<()> {
-    let Settings { kv_bytes, threads, export_blocks, retention } = settings;
-    let member = Member { stream: cell, kv_bytes, export_blocks, retention };
-    serve_many(weights, threads, (1, kv_bytes), [member].into_iter(), pace)
 }
 
 /// As [`serve_on`], on the CPU.

@@ -40,11 +40,11 @@ pub struct Sequence {
     /// Of each full block of `tokens`.
     pub keys: Vec<BlockKey>,
     pub mask: Option<Vec<u32>>,
-    /// Where the backend keeps its logits while they wait for a mask. No other running job's.
-    pub shelf: u32,
+    /// Where the backend saves its logits while they wait for a mask. Each running job has its own.
+    pub logits_slot: u32,
     pub shelved: bool,
     scope: [u8; 32],
-    /// Without its prompt.
+    /// Its prompt has been moved out, into `tokens`.
     spec: JobSpec,
     /// The positions whose logits are still owed as `PromptToken`s.
     unscored: std::ops::Range<usize>,
@@ -54,8 +54,8 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    /// A job that cannot run starts out finished. The KV pool holds `room` tokens.
-    pub fn new(job: Job, vocab: usize, context: usize, room: usize) -> Self {
+    /// A job that cannot run starts out finished. The KV pool holds `pool_tokens` tokens.
+    pub fn new(job: Job, vocab: usize, context: usize, pool_tokens: usize) -> Self {
         let Job { id, scope, owner, mut spec } = job;
         let tokens = std::mem::take(&mut spec.prompt);
         let sampler = Sampler::new(std::mem::take(&mut spec.sampling), &tokens);
@@ -63,14 +63,14 @@ impl Sequence {
         let phase = if !(known && (1..=context).contains(&tokens.len()) && sampler.is_valid(vocab))
         {
             Phase::Finished(Finish::Failed)
-        } else if tokens.len() > room {
+        } else if tokens.len() > pool_tokens {
             Phase::Finished(Finish::TooLarge)
         } else {
             Phase::New
         };
         // The last token chosen needs no KV.
         let limit = match (tokens.len() + spec.max_tokens as usize).min(context) {
-            wanted if wanted > room + 1 => (room + 1, Finish::OverQuota),
+            wanted if wanted > pool_tokens + 1 => (pool_tokens + 1, Finish::OverQuota),
             wanted => (wanted, Finish::Length),
         };
         let mut sequence = Self {
@@ -83,7 +83,7 @@ impl Sequence {
             blocks: Vec::new(),
             keys: Vec::new(),
             mask: None,
-            shelf: 0,
+            logits_slot: 0,
             shelved: false,
             scope,
             unscored: 0..if spec.score_prompt { tokens.len().saturating_sub(1) } else { 0 },
@@ -159,7 +159,7 @@ impl Sequence {
             let alternatives = self.spec.logprobs.unwrap_or(0);
             Action::Score { token: self.tokens[position + 1], alternatives }
         } else if self.lacks_mask() {
-            Action::Shelve(self.shelf)
+            Action::Save(self.logits_slot)
         } else {
             let mask = self.mask.as_deref().filter(|_| self.spec.constrained);
             Action::Choose(self.sampler.choice(mask, self.spec.logprobs))

@@ -22,14 +22,14 @@ use anchorite_protocol::{
 };
 use anchorite_wire::{
     engine::MAX_BLOCK_BYTES,
-    model::{ModelText, read_entry},
+    model::{ModelMetadata, read_entry},
 };
 
 use self::tensors::Packer;
 
 pub use error::LoadError;
 
-/// The most bytes of each of [`DESCRIPTION_FILES`]. Together they fit in a `ModelText` frame.
+/// The most bytes of each of [`DESCRIPTION_FILES`]. Together they fit in a `ModelMetadata` frame.
 const DESCRIPTION_LIMITS: [u64; 5] = [1 << 20, 1 << 20, 16 << 20, 1 << 20, 64 << 20];
 
 /// Reads `archive` to its end, and packs it for `device`. `allocate` is asked once for zeroed,
@@ -39,7 +39,7 @@ pub fn load<M: DerefMut<Target = [u8]>>(
     precision: Precision,
     device: Device,
     allocate: impl FnOnce(usize) -> io::Result<M>,
-) -> Result<(M, ModelText), LoadError> {
+) -> Result<(M, ModelMetadata), LoadError> {
     let format = format_for(precision, device)?;
     let (files, mut next) = read_description(archive)?;
     let [config, generation, tokenizer_config, template, tokenizer] = files;
@@ -51,7 +51,7 @@ pub fn load<M: DerefMut<Target = [u8]>>(
         return Err(LoadError::Unsupported("it needs over 1 MiB of KV for each token".into()));
     }
     let template = template.map(String::from_utf8).transpose();
-    let text = ModelText {
+    let metadata = ModelMetadata {
         tokenizer_json: tokenizer.ok_or(LoadError::MissingFile("tokenizer.json"))?,
         tokenizer_config_json: tokenizer_config.unwrap_or_default(),
         chat_template: template
@@ -82,7 +82,7 @@ pub fn load<M: DerefMut<Target = [u8]>>(
         next = read_entry(archive).map_err(LoadError::Archive)?;
     }
     packer.finish()?;
-    Ok((weights, text))
+    Ok((weights, metadata))
 }
 
 fn format_for(precision: Precision, device: Device) -> Result<Format, LoadError> {

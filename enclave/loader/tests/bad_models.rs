@@ -4,14 +4,14 @@ use std::io::{self, Read};
 
 use anchorite_loader::testing::{self, Files};
 use anchorite_protocol::{Device, Precision};
-use anchorite_wire::model::ModelText;
+use anchorite_wire::model::ModelMetadata;
 use serde_json::{Value, json};
 
 fn tiny() -> Files {
     testing::random_model(&testing::tiny_config(), 1, "BF16", 1)
 }
 
-fn load(mut archive: impl Read) -> Result<ModelText, String> {
+fn load(mut archive: impl Read) -> Result<ModelMetadata, String> {
     let allocate = |bytes| match bytes {
         ..0x100_0000 => Ok(vec![0; bytes]),
         _ => Err(io::ErrorKind::OutOfMemory.into()),

@@ -11,11 +11,9 @@ use anchorite_protocol::Device;
 use anchorite_sandbox::Control;
 use anchorite_sys::SealedMap;
 use anchorite_wire::{
-    control::{EngineStart, Grant, Join, Pulse},
+    control::{CoreGrant, EngineActivity, EngineStart, Join},
     socket::{self, Incoming, Packet},
 };
-
-use crate::gpu;
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
@@ -23,72 +21,88 @@ pub fn run(control: Control) -> io::Result<()> {
     let Packet { message, mut descriptors, .. } = socket::receive(&control)?;
     let EngineStart { device, threads, lanes, lane_bytes } = message;
     let weights = descriptors.split_off(descriptors.len().min(1));
-    let [door] = socket::exactly(descriptors)?;
+    let [join_socket] = socket::exactly(descriptors)?;
     let members = std::iter::from_fn(move || {
         let Packet {
             message: Join { kv_bytes, export_blocks, retention }, mut descriptors, ..
-        } = socket::receive(&door).ok()?;
+        } = socket::receive(&join_socket).ok()?;
         Some(Member { stream: descriptors.pop()?.into(), kv_bytes, export_blocks, retention })
     });
-    if device == Device::Cuda {
-        let mut backend = gpu::start_engine(&control, weights, lanes, lane_bytes)?;
-        // The supervisor sends no grants, so this one stands, and the pulses only show life.
-        let pace = Supervised::new(control, Grant { cores: 1, ..Grant::default() });
-        let outcome = anchorite_engine::serve_on(&mut backend, lanes.into(), members, pace);
-        // Each lane has been wiped. Taking the context apart is slow, and so is left to the kernel.
-        std::process::exit(outcome.is_err().into());
+    match device {
+        Device::Cpu => {
+            let [weights] = socket::exactly(weights)?;
+            let weights = SealedMap::new(weights)?;
+            let pace = Supervised::new(control, CoreGrant::default());
+            anchorite_engine::serve_many(
+                &weights,
+                threads.into(),
+                (lanes.into(), lane_bytes),
+                members,
+                pace,
+            )
+        }
+        #[cfg(feature = "cuda")]
+        Device::Cuda => {
+            let mut backend = crate::gpu::start_engine(&control, weights, lanes, lane_bytes)?;
+            // The supervisor sends no grants, so this one stands, and the reports are only a heartbeat.
+            let pace = Supervised::new(control, CoreGrant { cores: 1, ..CoreGrant::default() });
+            let outcome = anchorite_engine::serve_on(&mut backend, lanes.into(), members, pace);
+            // Each lane has been wiped. Taking the context apart is slow, and so is left to the kernel.
+            std::process::exit(outcome.is_err().into())
+        }
+        #[cfg(not(feature = "cuda"))]
+        Device::Cuda => Err(io::Error::other("this program was built without CUDA")),
     }
-    let [weights] = socket::exactly(weights)?;
-    let (weights, pace) = (SealedMap::new(weights)?, Supervised::new(control, Grant::default()));
-    anchorite_engine::serve_many(
-        &weights,
-        threads.into(),
-        (lanes.into(), lane_bytes),
-        members,
-        pace,
-    )
 }
 
 struct Supervised {
     control: OwnedFd,
-    incoming: Incoming<Grant>,
-    grant: Grant,
-    said: Pulse,
-    said_at: Instant,
+    incoming: Incoming<CoreGrant>,
+    grant: CoreGrant,
+    reported: EngineActivity,
+    reported_at: Instant,
 }
 
 impl Supervised {
-    fn new(control: Control, grant: Grant) -> Self {
-        let (incoming, said) = Default::default();
-        Self { control: control.into_socket(), incoming, grant, said, said_at: Instant::now() }
+    fn new(control: Control, grant: CoreGrant) -> Self {
+        let (incoming, reported) = Default::default();
+        Self {
+            control: control.into_socket(),
+            incoming,
+            grant,
+            reported,
+            reported_at: Instant::now(),
+        }
     }
 
-    fn say(&mut self, pulse: Pulse) {
-        (self.said, self.said_at) = (pulse, Instant::now());
-        let _ = socket::send(&self.control, pulse);
+    fn report(&mut self, activity: EngineActivity) {
+        (self.reported, self.reported_at) = (activity, Instant::now());
+        let _ = socket::send(&self.control, activity);
     }
 
-    /// Reads all news, and waits for more for as long as the grant says to.
-    fn listen(&mut self, must_wait: impl Fn(Grant) -> bool) {
-        // An error is no news, or a supervisor that is about to end this process.
+    /// Reads every grant that has come, and blocks for more while `must_wait` holds of the latest.
+    fn read_grants(&mut self, must_wait: impl Fn(CoreGrant) -> bool) {
+        // An error means that nothing has come, or a supervisor that is about to end this process.
         while let Ok(packet) = self.incoming.read(self.control.as_fd(), must_wait(self.grant)) {
             self.grant = packet.message;
         }
     }
 
     fn in_round(&self) -> bool {
-        self.said == Pulse::AtGate && self.grant.round.is_some()
+        self.reported == EngineActivity::AwaitingRound && self.grant.round.is_some()
     }
 }
 
 impl Pace for Supervised {
-    fn begin_step(&mut self, light: bool) {
-        if light && self.grant.gated {
+    fn begin_step(&mut self, memory_bound: bool) {
+        if memory_bound && self.grant.in_rounds {
             let last = self.grant.round;
-            self.say(Pulse::AtGate);
-            self.listen(|grant| grant.gated && (grant.round.is_none() || grant.round == last));
-        } else if self.said == Pulse::AtGate {
-            self.say(Pulse::Busy);
+            self.report(EngineActivity::AwaitingRound);
+            self.read_grants(|grant| {
+                grant.in_rounds && (grant.round.is_none() || grant.round == last)
+            });
+        } else if self.reported == EngineActivity::AwaitingRound {
+            self.report(EngineActivity::Busy);
         }
     }
 
@@ -96,16 +110,16 @@ impl Pace for Supervised {
         if self.in_round() {
             // The next engine finds the weights that this one has just read still in the cache.
             std::thread::yield_now();
-        } else if self.said != Pulse::Busy || self.said_at.elapsed() > HEARTBEAT {
-            self.say(Pulse::Busy);
+        } else if self.reported != EngineActivity::Busy || self.reported_at.elapsed() > HEARTBEAT {
+            self.report(EngineActivity::Busy);
         }
-        self.listen(|grant| grant.cores == 0);
+        self.read_grants(|grant| grant.cores == 0);
         self.grant.cores.max(1).into()
     }
 
     fn rest(&mut self) {
-        if self.said != Pulse::Resting {
-            self.say(Pulse::Resting);
+        if self.reported != EngineActivity::Idle {
+            self.report(EngineActivity::Idle);
         }
     }
 }

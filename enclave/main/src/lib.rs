@@ -1,6 +1,7 @@
 //! The one program that every process of the appliance runs. Its first argument is the role.
 
 mod engine;
+#[cfg(feature = "cuda")]
 mod gpu;
 mod loader;
 
@@ -9,7 +10,7 @@ use std::{error::Error, ffi::CString, io, process::ExitCode};
 use anchorite_attester::{Attester, Nvml};
 use anchorite_supervisor::Inputs;
 use anchorite_wipe::WipingAllocator;
-use anchorite_wire::{control::Role, host::Launch, socket};
+use anchorite_wire::{host::Launch, role::Role, socket};
 
 #[global_allocator]
 static ALLOCATOR: WipingAllocator = WipingAllocator;
@@ -53,8 +54,13 @@ fn run_confined(role: Role) -> io::Result<()> {
         Role::Router => anchorite_router::run(control),
         Role::Cell => anchorite_cell::run(control),
         Role::Engine => engine::run(control),
+        #[cfg(feature = "cuda")]
         Role::Probe => gpu::probe(control),
+        #[cfg(feature = "cuda")]
         Role::Holder => gpu::hold(control),
+        // The supervisor has already refused a GPU: an image without CUDA has no driver either.
+        #[cfg(not(feature = "cuda"))]
+        Role::Probe | Role::Holder => Err(io::Error::other("this program was built without CUDA")),
     }
 }
 

@@ -29,10 +29,10 @@ pub fn run(control: Control) -> io::Result<()> {
 fn load(archive: File, Load(precision, device): Load) -> Result<[OwnedFd; 2], Box<dyn Error>> {
     let allocate = |bytes| WritableMap::new("weights", bytes);
     let archive = &mut BufReader::new(archive);
-    let (weights, text) = anchorite_loader::load(archive, precision, device, allocate)?;
+    let (weights, metadata) = anchorite_loader::load(archive, precision, device, allocate)?;
     // A broken tokenizer or template should stop the boot, and not each cell.
-    anchorite_api::Model::load("model", &text)?;
-    let mut text_file = File::from(anchorite_sys::create_memfd("model text")?);
-    frame::write(&mut text_file, &text, &[])?;
-    Ok([weights.finish(), text_file.into()])
+    anchorite_api::Model::load("model", &metadata)?;
+    let mut metadata_file = File::from(anchorite_sys::create_memfd("model metadata")?);
+    frame::write(&mut metadata_file, &metadata, &[])?;
+    Ok([weights.finish(), metadata_file.into()])
 }

@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anchorite_wire::gpu::Reach;
+use anchorite_wire::gpu::GpuAccess;
 use landlock::{AccessFs, BitFlags, make_bitflags};
 use rustix::{
     fs::{Mode, OFlags},
@@ -49,7 +49,7 @@ const READ_AT_START: &[&str] = &[
 pub type Rule = (PathBuf, BitFlags<AccessFs>);
 
 /// Those that exist, with each folder before what it holds.
-pub fn rules(reach: &Reach) -> Vec<Rule> {
+pub fn rules(reach: &GpuAccess) -> Vec<Rule> {
     let own = PathBuf::from(format!("/proc/{}", std::process::id()));
     let read = READ_AT_START.iter().map(PathBuf::from).chain([own]).chain(reach.libraries.clone());
     let mut rules: Vec<_> = read.map(|path| (path, READ)).collect();

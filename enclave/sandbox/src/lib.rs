@@ -15,8 +15,10 @@ use std::{
 
 use anchorite_protocol::SandboxLayer;
 use anchorite_wire::{
-    control::{Confine, Confined, Role},
-    link, socket,
+    control::{Confine, Confined},
+    link,
+    role::Role,
+    socket,
 };
 use rustix::process::{self, Signal};
 

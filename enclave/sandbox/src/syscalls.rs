@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io};
 
-use anchorite_wire::control::Role;
+use anchorite_wire::role::Role;
 use libc::*;
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,

@@ -12,10 +12,7 @@ use std::{
 };
 
 use anchorite_protocol::SandboxLayer::{Landlock, NoDumps, Seccomp, Uid};
-use anchorite_wire::{
-    control::{Confine, Role},
-    gpu::Reach,
-};
+use anchorite_wire::{control::Confine, gpu::GpuAccess, role::Role};
 use libtest_mimic::{Arguments, Trial};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -67,7 +64,8 @@ fn ioctl(request: libc::Ioctl) -> bool {
 
 /// The probe runs on a thread that is older than the last filter, as the driver's threads are.
 fn be_probe(name: &str, sandbox: &str, stage: &str, folder: &Path) -> ExitCode {
-    let reach = Reach { libraries: vec![folder.join("lib")], devices: vec![folder.join("own")] };
+    let reach =
+        GpuAccess { libraries: vec![folder.join("lib")], devices: vec![folder.join("own")] };
     let request = Confine {
         layers: match sandbox {
             "off" => Some(Vec::new()),
@@ -143,7 +141,7 @@ fn main() -> ExitCode {
         })
     });
     let cell = Trial::test("a_cell_is_refused_the_gpu_even_if_it_is_offered", || {
-        let request = Confine { layers: None, memory_bytes: None, gpu: Some(Reach::default()) };
+        let request = Confine { layers: None, memory_bytes: None, gpu: Some(GpuAccess::default()) };
         assert!(anchorite_sandbox::confine(Role::Cell, &request).is_err());
         Ok(())
     });

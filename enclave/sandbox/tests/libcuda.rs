@@ -11,10 +11,7 @@ use std::{
 };
 
 use anchorite_protocol::SandboxLayer::{self, Landlock, Namespaces, NoDumps, Seccomp, Uid};
-use anchorite_wire::{
-    control::{Confine, Role},
-    gpu::Reach,
-};
+use anchorite_wire::{control::Confine, gpu::GpuAccess, role::Role};
 use libtest_mimic::{Arguments, Trial};
 
 const NODES: [&str; 3] = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia0"];
@@ -47,7 +44,7 @@ fn be_engine(setting: &str, library: &Path) {
         _ => vec![Seccomp, Landlock, NoDumps, Uid, Namespaces],
     };
     let nodes = &NODES[..if setting == "no-gpu-node" { 2 } else { 3 }];
-    let reach = Reach {
+    let reach = GpuAccess {
         libraries: vec![library.parent().unwrap().into()],
         devices: nodes.iter().map(PathBuf::from).collect(),
     };

@@ -16,7 +16,7 @@ use std::{
 
 use anchorite_protocol::SandboxLayer::{self, Landlock, NoDumps, Seccomp};
 use anchorite_sys::WritableMap;
-use anchorite_wire::control::{Confine, Role};
+use anchorite_wire::{control::Confine, role::Role};
 use libtest_mimic::{Arguments, Trial};
 
 const SUCCEEDED: u8 = 0;

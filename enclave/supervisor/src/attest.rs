@@ -21,7 +21,8 @@ use crate::Appliance;
 /// A GPU's report holds its driver's locks, and a failed one ends the GPU. All strangers together
 /// get one in this time.
 const STRANGERS_GPU_INTERVAL: Duration = Duration::from_secs(5);
-/// How long after the last report the hardware is tried unasked, if that one worked and if not.
+/// With no client asking, the hardware is tested this long after a report that worked, and after one
+/// that failed.
 const TRIAL_INTERVALS: [Duration; 2] = [Duration::from_secs(60), Duration::from_secs(5)];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,7 +40,7 @@ struct Condition {
     lasting: bool,
 }
 
-pub struct Attestor {
+pub struct AttestationService {
     attester: Arc<Attester>,
     release: RefCell<Option<String>>,
     condition: watch::Sender<Condition>,
@@ -50,7 +51,7 @@ pub struct Attestor {
     strangers_next_gpu_report: Mutex<Instant>,
 }
 
-impl Attestor {
+impl AttestationService {
     pub fn new(attester: Attester) -> Self {
         Self {
             attester: Arc::new(attester),
@@ -144,7 +145,7 @@ pub fn claims(appliance: &Appliance, tenant: &Tenant, cell_key: Hex<32>) -> Clai
         cell_key,
         boot_ca: appliance.ca.fingerprint(),
         release: env!("CARGO_PKG_VERSION").into(),
-        platform: appliance.attestor.attester.platform(),
+        platform: appliance.attestations.attester.platform(),
         model: ModelClaim {
             name: appliance.setup.model_name.clone(),
             precision: appliance.setup.precision,
@@ -156,7 +157,7 @@ pub fn claims(appliance: &Appliance, tenant: &Tenant, cell_key: Hex<32>) -> Clai
         traffic_shaping: tenant.terms.traffic_shaping,
         device: appliance.setup.compute.device(),
         weight_placement: appliance.setup.compute.weight_placement(),
-        gpu: appliance.attestor.attester.gpu_claim(),
+        gpu: appliance.attestations.attester.gpu_claim(),
         info: Default::default(),
     }
 }
@@ -169,16 +170,17 @@ mod tests {
 
     #[tokio::test]
     async fn the_host_hears_of_each_change_and_a_wiped_key_ends_the_guest() {
-        let attestor = Attestor::new(Attester::simulated(Simulator::generate(SimulatedCpu::Tdx)));
+        let attestations =
+            AttestationService::new(Attester::simulated(Simulator::generate(SimulatedCpu::Tdx)));
         let heard = RefCell::new(Vec::new());
-        let guard = attestor.guard(|report| {
+        let guard = attestations.guard(|report| {
             let Report::Attesting { failure } = report else { panic!("{report:?}") };
             heard.borrow_mut().push(failure);
         });
         let outcomes = [Ok(()), Err(Error::NoQuote), Err(Error::NoQuote), Ok(())];
         let reports = async {
             for outcome in outcomes.into_iter().chain([Err(Error::KeyWiped)]) {
-                let _ = attestor.in_turn(Asker::Tenant, |_| outcome).await;
+                let _ = attestations.in_turn(Asker::Tenant, |_| outcome).await;
                 task::yield_now().await;
                 task::yield_now().await;
             }

@@ -5,12 +5,13 @@ use std::{os::fd::OwnedFd, rc::Rc, time::Duration};
 use anchorite_protocol::{Binding, ClaimsV2};
 use anchorite_wire::{
     control::{
-        Accepts, AttestOutcome, CellKey, CellStart, FromCell, Role, ToCell, UNSIGNED_ATTESTATIONS,
-        VaultOrder,
+        Accepts, AttestOutcome, CellKey, CellStart, FromCell, SEAL_WAIT, ToCell,
+        UNSIGNED_ATTESTATIONS, VaultOrder,
     },
     host::{Fault, Quota, Tenant},
     link::{Inbox, Link, Outbox},
     rate::Bucket,
+    role::Role,
     socket::{self, Packet},
     status::{Activity, Load},
 };
@@ -26,16 +27,15 @@ use crate::{
     attest::{self, Asker},
     backoff::Backoff,
     boot_ca::CellPoint,
-    child::{Child, Post, fault_of},
+    child::{Child, fault_of},
     lease::{self, Request},
     meter::STATUS_INTERVAL,
     roster::Record,
+    spec::ChildSpec,
 };
 
 const CELL_MEMORY: u64 = 2 << 30;
 const START_WAIT: Duration = Duration::from_secs(10);
-/// What a cell gets, after its requests have had their time, to seal and end.
-const SEAL_WAIT: Duration = Duration::from_secs(4);
 const SECOND: Duration = Duration::from_secs(1);
 
 /// Starts a cell for each connection that finds none, until the tenant leaves the roster.
@@ -71,12 +71,14 @@ async fn run(
     let (tenant, entry) = (record.tenant(), record.entry.subscribe());
     let started =
         time::timeout(START_WAIT, start(appliance, tenant, record.clock_floor.get())).await;
-    let (mut process, link, claims) = started.or(Err(Fault::Hung))?.or(Err(Fault::Crashed))?;
+    let (mut process, link, claims) = started
+        .map_err(|_elapsed| Fault::Hung)?
+        .map_err(|cause| appliance.start_failed(Role::Cell, cause))?;
     let (inbox, outbox) = link.split(256);
     let (engine, requests) = mpsc::channel(8);
     let now = Instant::now().into_std();
     record.update(|activity| activity.cell = true);
-    let mut cell = Cell {
+    let mut cell = CellProcess {
         appliance,
         record,
         process: &process,
@@ -110,7 +112,7 @@ async fn start(
     clock_floor: u64,
 ) -> Result<(Child, Link, ClaimsV2)> {
     let id = tenant.public_key.tenant_id();
-    let post = Post {
+    let spec = ChildSpec {
         role: Role::Cell,
         tenant: Some(id),
         memory_bytes: Some(CELL_MEMORY),
@@ -118,13 +120,13 @@ async fn start(
         weight: tenant.quota.weight,
         gpu: None,
     };
-    let (process, link) = appliance.spawner.start(post).await?;
+    let (process, link) = appliance.spawner.start(spec).await?;
 
     let (cell_end, vault_end) = socket::wide_pair()?;
     let (shaping, sealed_bytes) = (tenant.terms.traffic_shaping, tenant.quota.sealed_bytes);
     let attach = VaultOrder::Attach { tenant: id, shaping, sealed_bytes };
     // Without the vault the cell still answers, and only loses caching.
-    let _ = appliance.vault.post(Packet::with_descriptors(attach, [vault_end]));
+    let _ = appliance.vault.try_send(Packet::with_descriptors(attach, [vault_end]));
     let start = CellStart {
         tenant,
         model_name: appliance.setup.model_name.clone(),
@@ -132,7 +134,7 @@ async fn start(
         timers: appliance.setup.timers,
         clock_floor,
     };
-    link.send(Packet::with_descriptors(start, [appliance.model.text.try_clone()?, cell_end]))
+    link.send(Packet::with_descriptors(start, [appliance.model.metadata.try_clone()?, cell_end]))
         .await?;
 
     let key = CellPoint(link.receive::<CellKey>().await?.message.0);
@@ -140,7 +142,7 @@ async fn start(
     Ok((process, link, attest::claims(appliance, &tenant, key.fingerprint())))
 }
 
-struct Cell<'a> {
+struct CellProcess<'a> {
     appliance: &'a Rc<Appliance>,
     record: &'a Record,
     process: &'a Child,
@@ -154,7 +156,7 @@ struct Cell<'a> {
     draining_until: Option<Instant>,
 }
 
-impl Cell<'_> {
+impl CellProcess<'_> {
     async fn watch(
         &mut self,
         mut inbox: Inbox<FromCell>,
@@ -171,7 +173,7 @@ impl Cell<'_> {
                 packet = inbox.receive() => match packet.map_err(|error| fault_of(&error)) {
                     Ok(packet) => {
                         heard = Instant::now();
-                        self.obey(packet.message)?;
+                        self.handle(packet.message)?;
                         let pause = self.messages.wait(heard.into_std());
                         if !pause.is_zero() {
                             time::sleep(pause).await;
@@ -180,7 +182,7 @@ impl Cell<'_> {
                     Err(Fault::Crashed) if self.draining_until.is_some() => return Ok(()),
                     Err(fault) => return Err(fault),
                 },
-                _ = pings.tick() => drop(self.outbox.post(ToCell::Ping)),
+                _ = pings.tick() => drop(self.outbox.try_send(ToCell::Ping)),
                 Ok(()) = entry.changed() => self.set_quota(entry.borrow().quota),
                 client = clients.recv(), if self.draining_until.is_none() => match client {
                     Some(client) => self.hand_over(client),
@@ -191,7 +193,7 @@ impl Cell<'_> {
     }
 
     /// All that a cell can ask for.
-    fn obey(&mut self, message: FromCell) -> Result<(), Fault> {
+    fn handle(&mut self, message: FromCell) -> Result<(), Fault> {
         // Starting a process costs the supervisor far more than any other message does.
         let cost = if matches!(message, FromCell::WantEngine) { 25 } else { 1 };
         self.messages.charge(cost, Instant::now().into_std());
@@ -218,7 +220,7 @@ impl Cell<'_> {
     fn set_quota(&mut self, quota: Quota) {
         self.attestations.resize(attestation_rate(&quota), SECOND, Instant::now().into_std());
         self.process.set_weight(quota.weight.into());
-        let _ = self.outbox.post(ToCell::Quota(quota));
+        let _ = self.outbox.try_send(ToCell::Quota(quota));
     }
 
     fn attest(&mut self, binding: Binding, accepts: Accepts, signed: bool) -> Result<(), Fault> {
@@ -232,7 +234,7 @@ impl Cell<'_> {
         self.attesting.spawn_local(async move {
             let answer = if allowed {
                 appliance
-                    .attestor
+                    .attestations
                     .attest(
                         binding,
                         &claims,
@@ -252,13 +254,13 @@ impl Cell<'_> {
     }
 
     fn hand_over(&mut self, client: OwnedFd) {
-        let sent = self.outbox.post(Packet::with_descriptors(ToCell::Connection, [client]));
+        let sent = self.outbox.try_send(Packet::with_descriptors(ToCell::Connection, [client]));
         self.connections += u64::from(sent.is_ok());
     }
 
     fn drain(&mut self) {
         self.draining_until
-            .get_or_insert(Instant::now() + self.appliance.setup.timers.drain + SEAL_WAIT);
-        let _ = self.outbox.post(ToCell::Drain);
+            .get_or_insert(Instant::now() + self.appliance.setup.timers.drain + SEAL_WAIT + SECOND);
+        let _ = self.outbox.try_send(ToCell::Drain);
     }
 }

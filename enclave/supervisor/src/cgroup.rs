@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::child::Post;
+use crate::spec::ChildSpec;
 
 const MAX_THREADS: u32 = 1024;
 
@@ -34,15 +34,15 @@ impl CgroupRoot {
         Ok(Self(path))
     }
 
-    pub fn place(&self, pid: u32, post: &Post) -> Result<Cgroup> {
-        let path = self.0.join(format!("{}-{pid}", post.role));
+    pub fn place(&self, pid: u32, spec: &ChildSpec) -> Result<Cgroup> {
+        let path = self.0.join(format!("{}-{pid}", spec.role));
         fs::create_dir_all(&path).with_context(|| format!("cannot make {}", path.display()))?;
         let group = Cgroup(path);
-        if let Some(bytes) = post.memory_bytes.into_iter().chain(post.resident_bytes).min() {
+        if let Some(bytes) = spec.memory_bytes.into_iter().chain(spec.resident_bytes).min() {
             set(&group.0, "memory.max", bytes)?;
         }
         set(&group.0, "pids.max", MAX_THREADS)?;
-        group.set_weight(post.weight.into())?;
+        group.set_weight(spec.weight.into())?;
         set(&group.0, "cgroup.procs", pid)?;
         Ok(group)
     }
@@ -74,7 +74,7 @@ impl Drop for Cgroup {
 
 #[cfg(test)]
 mod tests {
-    use anchorite_wire::control::Role;
+    use anchorite_wire::role::Role;
 
     use super::*;
 
@@ -83,13 +83,13 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         assert!(CgroupRoot::open(folder.path().into()).is_err());
 
-        let post = Post {
+        let spec = ChildSpec {
             memory_bytes: Some(8192),
             resident_bytes: Some(4096),
             weight: 3,
             ..Role::Engine.into()
         };
-        let group = CgroupRoot(folder.path().into()).place(77, &post).unwrap();
+        let group = CgroupRoot(folder.path().into()).place(77, &spec).unwrap();
         let read = |file| fs::read_to_string(group.0.join(file)).unwrap();
         let files = ["memory.max", "pids.max", "cpu.weight", "cgroup.procs"];
         assert_eq!(files.map(read), ["4096", "1024", "300", "77"]);

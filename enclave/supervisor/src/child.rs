@@ -1,26 +1,27 @@
 //! Starts each child as a fresh program, and hands it over only once it is confined.
 
 use std::{
-    env,
-    ffi::OsString,
     io,
     path::PathBuf,
     process::{ExitStatus, Stdio},
     time::Duration,
 };
 
-use anchorite_protocol::{SandboxLayer, TenantId};
+use anchorite_protocol::SandboxLayer;
 use anchorite_wire::{
-    control::{Confine, Confined, Role},
-    gpu::Reach,
+    control::{Confine, Confined},
     host::Fault,
     link::Link,
+    role::Role,
     socket,
 };
 use anyhow::{Context, Result, anyhow, ensure};
 use tokio::{process::Command, time};
 
-use crate::cgroup::{Cgroup, CgroupRoot};
+use crate::{
+    cgroup::{Cgroup, CgroupRoot},
+    spec::{ChildSpec, GpuSpec},
+};
 
 const CONFINE_WAIT: Duration = Duration::from_secs(30);
 /// Kept free for the children that are already starting, so that a shortage shows before any fails.
@@ -57,41 +58,6 @@ pub fn fault_of(error: &io::Error) -> Fault {
     }
 }
 
-/// What a child is started as.
-pub struct Post {
-    pub role: Role,
-    pub tenant: Option<TenantId>,
-    pub memory_bytes: Option<u64>,
-    /// A lower limit on resident memory, which only a cgroup can keep.
-    pub resident_bytes: Option<u64>,
-    pub weight: u8,
-    pub gpu: Option<GpuPost>,
-}
-
-pub struct GpuPost {
-    pub uuid: String,
-    pub reach: Reach,
-}
-
-impl GpuPost {
-    /// It only selects. The sandbox keeps other devices out of reach.
-    fn environment(&self) -> Result<Vec<(&str, OsString)>> {
-        Ok(vec![
-            ("CUDA_VISIBLE_DEVICES", self.uuid.clone().into()),
-            ("CUDA_CACHE_DISABLE", "1".into()),
-            // Through an MPS server, engines would share one context. Nothing can listen here.
-            ("CUDA_MPS_PIPE_DIRECTORY", "/dev/null".into()),
-            ("LD_LIBRARY_PATH", env::join_paths(&self.reach.libraries)?),
-        ])
-    }
-}
-
-impl From<Role> for Post {
-    fn from(role: Role) -> Self {
-        Self { role, tenant: None, memory_bytes: None, resident_bytes: None, weight: 1, gpu: None }
-    }
-}
-
 pub struct Spawner {
     layers: Vec<SandboxLayer>,
     cgroups: Option<CgroupRoot>,
@@ -117,48 +83,48 @@ impl Spawner {
         &self.layers
     }
 
-    pub async fn start(&self, post: Post) -> Result<(Child, Link)> {
+    pub async fn start(&self, spec: ChildSpec) -> Result<(Child, Link)> {
         let mut wanted = self.layers.clone();
         wanted.retain(|layer| *layer != SandboxLayer::Cgroup);
-        let (child, link, layers) = self.launch(post, Some(wanted.clone())).await?;
+        let (child, link, layers) = self.launch(spec, Some(wanted.clone())).await?;
         ensure!(layers == wanted, "a process did not enter every sandbox layer");
         Ok((child, link))
     }
 
     async fn launch(
         &self,
-        post: Post,
+        spec: ChildSpec,
         layers: Option<Vec<SandboxLayer>>,
     ) -> Result<(Child, Link, Vec<SandboxLayer>)> {
         if !socket::has_room(SPARE_DESCRIPTORS) {
             // The host hears of the shortage meanwhile, and so does not take this for a crash.
             time::sleep(ROOM_WAIT).await;
             let room = socket::has_room(SPARE_DESCRIPTORS);
-            ensure!(room, "cannot start the {}: {}", post.role, socket::OUT_OF_DESCRIPTORS);
+            ensure!(room, "cannot start the {}: {}", spec.role, socket::OUT_OF_DESCRIPTORS);
         }
         let (near, far) = socket::pair()?;
         // A child's output could hold a tenant's text, so it goes nowhere.
         let process = Command::new("/proc/self/exe")
             .arg0("anchorite")
-            .arg(post.role.name())
-            .args(post.tenant.map(|tenant| tenant.to_string()))
+            .arg(spec.role.name())
+            .args(spec.tenant.map(|tenant| tenant.to_string()))
             .env_clear()
-            .envs(post.gpu.as_ref().map(GpuPost::environment).transpose()?.unwrap_or_default())
+            .envs(spec.gpu.as_ref().map(GpuSpec::environment).transpose()?.unwrap_or_default())
             .stdin(far)
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .kill_on_drop(true)
             .spawn()
-            .with_context(|| format!("cannot start the {}", post.role))?;
+            .with_context(|| format!("cannot start the {}", spec.role))?;
         let pid = process.id().context("a new process has an id")?;
-        let cgroup = self.cgroups.as_ref().map(|root| root.place(pid, &post)).transpose()?;
+        let cgroup = self.cgroups.as_ref().map(|root| root.place(pid, &spec)).transpose()?;
         let (child, link) = (Child { pid, process, cgroup }, Link::new(near)?);
 
-        let gpu = post.gpu.map(|gpu| gpu.reach);
-        link.send(Confine { layers, memory_bytes: post.memory_bytes, gpu }).await?;
+        let gpu = spec.gpu.map(|gpu| gpu.reach);
+        link.send(Confine { layers, memory_bytes: spec.memory_bytes, gpu }).await?;
         let Confined(outcome) = time::timeout(CONFINE_WAIT, link.receive()).await??.message;
         let layers =
-            outcome.map_err(|cause| anyhow!("cannot confine the {}: {cause}", post.role))?;
+            outcome.map_err(|cause| anyhow!("cannot confine the {}: {cause}", spec.role))?;
         Ok((child, link, layers))
     }
 }

@@ -3,7 +3,7 @@
 use std::{cell::RefCell, collections::HashMap, time::Duration};
 
 use anchorite_wire::{
-    control::{Grant, Pulse},
+    control::{CoreGrant, EngineActivity},
     link::Outbox,
 };
 use rustix::process::{self, Pid, Signal};
@@ -16,26 +16,27 @@ use crate::shares::Shares;
 
 const SLICE: Duration = Duration::from_millis(10);
 
-struct Engine {
-    outbox: Outbox<Grant>,
-    told: Grant,
+struct Scheduled {
+    outbox: Outbox<CoreGrant>,
+    told: CoreGrant,
     stopped: bool,
     cpu_time: Duration,
 }
 
 struct State {
     shares: Shares,
-    engines: HashMap<u32, Engine>,
+    engines: HashMap<u32, Scheduled>,
     charged_at: Instant,
 }
 
 pub struct Cores {
     state: RefCell<State>,
-    seated: Notify,
+    engine_added: Notify,
 }
 
-/// An engine's place at the cores. Drop it before the process is reaped and its id reused.
-pub struct Seat<'a> {
+/// Keeps an engine among those that the cores are shared between. Drop it
+/// before the process is reaped and its id reused.
+pub struct CoreShare<'a> {
     cores: &'a Cores,
     pid: u32,
 }
@@ -47,26 +48,27 @@ impl Cores {
             engines: HashMap::new(),
             charged_at: Instant::now(),
         };
-        Self { state: RefCell::new(state), seated: Notify::new() }
+        Self { state: RefCell::new(state), engine_added: Notify::new() }
     }
 
-    pub fn seat(&self, pid: u32, outbox: Outbox<Grant>) -> Seat<'_> {
+    pub fn add_engine(&self, pid: u32, outbox: Outbox<CoreGrant>) -> CoreShare<'_> {
         self.update(|state| {
             state.shares.add(pid, 1);
             let cpu_time = anchorite_sys::cpu_time(pid).unwrap_or_default();
-            state
-                .engines
-                .insert(pid, Engine { outbox, told: Grant::default(), stopped: false, cpu_time });
+            state.engines.insert(
+                pid,
+                Scheduled { outbox, told: CoreGrant::default(), stopped: false, cpu_time },
+            );
         });
-        self.seated.notify_one();
-        Seat { cores: self, pid }
+        self.engine_added.notify_one();
+        CoreShare { cores: self, pid }
     }
 
-    /// Ends each slice. One engine alone needs none.
+    /// Shares the cores out again after each time slice, while there are two engines or more.
     pub async fn keep_time(&self) {
         loop {
             while self.state.borrow().engines.len() < 2 {
-                self.seated.notified().await;
+                self.engine_added.notified().await;
             }
             time::sleep(SLICE).await;
             self.update(|_| ());
@@ -88,11 +90,12 @@ impl Cores {
         for (&pid, share) in &state.shares.engines {
             let Some(engine) = state.engines.get_mut(&pid) else { continue };
             let grant = state.shares.grant(share);
-            // One that rests reads nothing, and one at the gate need not be woken to go on waiting.
-            let listens = share.pulse == Pulse::Busy
+            // An idle engine reads no messages, and one that waits for a round need not be woken
+            // only to go on waiting.
+            let listens = share.activity == EngineActivity::Busy
                 || grant.round.is_some()
-                || (share.pulse == Pulse::AtGate && !grant.gated);
-            if listens && engine.told != grant && engine.outbox.post(grant).is_ok() {
+                || (share.activity == EngineActivity::AwaitingRound && !grant.in_rounds);
+            if listens && engine.told != grant && engine.outbox.try_send(grant).is_ok() {
                 engine.told = grant;
             }
             if std::mem::replace(&mut engine.stopped, share.stopped) != share.stopped
@@ -107,9 +110,9 @@ impl Cores {
     }
 }
 
-impl Seat<'_> {
-    pub fn hear(&self, pulse: Pulse) {
-        self.cores.update(|state| state.shares.hear(self.pid, pulse));
+impl CoreShare<'_> {
+    pub fn record_activity(&self, activity: EngineActivity) {
+        self.cores.update(|state| state.shares.record_activity(self.pid, activity));
     }
 
     pub fn set_weight(&self, weight: i32) {
@@ -117,7 +120,7 @@ impl Seat<'_> {
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for CoreShare<'_> {
     fn drop(&mut self) {
         self.cores.update(|state| {
             state.shares.engines.remove(&self.pid);

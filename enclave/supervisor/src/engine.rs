@@ -3,13 +3,14 @@
 use std::{os::fd::OwnedFd, rc::Rc, time::Duration};
 
 use anchorite_wire::{
-    control::{EngineStart, Join, Pulse, Role},
-    host::{Fault, Report, Tenant},
+    control::{EngineActivity, EngineStart, Join},
+    host::{Fault, Report, StartFailure, Tenant},
     link::{Inbox, Link},
     rate::Bucket,
+    role::Role,
     socket::{self, Packet},
 };
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokio::{
     sync::{mpsc, oneshot, watch},
     task,
@@ -18,9 +19,10 @@ use tokio::{
 
 use crate::{
     Appliance,
-    child::{Child, Post, fault_of},
-    cores::Seat,
-    gpu::{self, Berth},
+    child::{Child, fault_of},
+    cores::CoreShare,
+    gpu::{self, GpuReservation},
+    spec::ChildSpec,
 };
 
 /// What an engine may map beyond its KV quota: activations, logits, and stacks for each thread.
@@ -38,16 +40,16 @@ enum Order {
 }
 
 /// Dropping the last handle ends the process.
-pub struct Engine {
-    door: Link,
+pub struct EngineProcess {
+    join_socket: Link,
     orders: mpsc::UnboundedSender<Order>,
     outcome: watch::Receiver<Option<Result<(), Fault>>>,
 }
 
-/// A cell's place in an engine, which lends the engine its tenant's weight.
-pub struct Place<'a>(&'a Engine, i32);
+/// Adds a tenant's scheduling weight to its engine's, until it is dropped.
+pub struct WeightGuard<'a>(&'a EngineProcess, i32);
 
-impl Place<'_> {
+impl WeightGuard<'_> {
     pub fn set_weight(&mut self, weight: u8) {
         let change = i32::from(weight) - self.1;
         self.1 = weight.into();
@@ -55,19 +57,19 @@ impl Place<'_> {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for WeightGuard<'_> {
     fn drop(&mut self) {
         self.set_weight(0);
     }
 }
 
-impl Engine {
-    /// Without an owner, it is the pooled engine. With a berth it is on the GPU, and this returns
+impl EngineProcess {
+    /// Without an owner, it is the pooled engine. With a reservation it is on the GPU, and this returns
     /// only once CUDA has started and the sandbox has closed behind it.
     pub async fn start(
         appliance: &Rc<Appliance>,
         owner: Option<&Tenant>,
-        berth: Option<Berth>,
+        reservation: Option<GpuReservation>,
         lanes: u16,
         lane_bytes: u64,
     ) -> Result<Rc<Self>> {
@@ -75,7 +77,7 @@ impl Engine {
         let working = appliance.model.weight_bytes
             + WORKING_MEMORY
             + THREAD_MEMORY * u64::from(threads + 2 * lanes);
-        let mut post = Post {
+        let mut spec = ChildSpec {
             role: Role::Engine,
             tenant: owner.map(|tenant| tenant.public_key.tenant_id()),
             memory_bytes: Some(lane_bytes.saturating_mul(lanes.into()).saturating_add(working)),
@@ -83,39 +85,40 @@ impl Engine {
             weight: owner.map_or(lanes.min(100) as u8, |tenant| tenant.quota.weight),
             gpu: None,
         };
-        let (door, far_door) = socket::pair()?;
-        let mut descriptors = vec![far_door, appliance.model.weights.try_clone()?];
-        if let Some((gpu, berth)) = appliance.gpu.as_ref().zip(berth.as_ref()) {
-            post = gpu.post(post, berth, &appliance.model);
+        let (join_socket, far_join_socket) = socket::pair()?;
+        let mut descriptors = vec![far_join_socket, appliance.model.weights.try_clone()?];
+        if let Some((gpu, reservation)) = appliance.gpu.as_ref().zip(reservation.as_ref()) {
+            spec = gpu.on_device(spec, reservation, &appliance.model);
             descriptors.extend(gpu.shared_copy().map(OwnedFd::try_clone).transpose()?);
         }
-        let (process, link) = appliance.spawner.start(post).await?;
+        let (process, link) = appliance.spawner.start(spec).await?;
         let start =
             EngineStart { device: appliance.setup.compute.device(), threads, lanes, lane_bytes };
         link.send(Packet::with_descriptors(start, descriptors)).await?;
 
         let ((orders, received), (finished, outcome)) =
             (mpsc::unbounded_channel(), watch::channel(None));
-        let (appliance, door) = (appliance.clone(), Link::new(door)?);
+        let (appliance, join_socket) = (appliance.clone(), Link::new(join_socket)?);
         let (ready, started) = oneshot::channel();
         task::spawn_local(async move {
-            finished.send(Some(tend(&appliance, process, link, berth, ready, received).await))
+            finished
+                .send(Some(monitor(&appliance, process, link, reservation, ready, received).await))
         });
-        started.await?;
-        Ok(Rc::new(Self { door, orders, outcome }))
+        started.await.context("the GPU did not start")?;
+        Ok(Rc::new(Self { join_socket, orders, outcome }))
     }
 
-    pub async fn join(&self, tenant: &Tenant, cell: &OwnedFd) -> Result<Place<'_>> {
+    pub async fn join(&self, tenant: &Tenant, cell: &OwnedFd) -> Result<WeightGuard<'_>> {
         let Tenant { quota, terms, .. } = tenant;
         let join = Join {
             kv_bytes: quota.kv_bytes,
             export_blocks: quota.sealed_bytes > 0,
             retention: terms.retention(),
         };
-        let mut place = Place(self, 0);
-        place.set_weight(quota.weight);
-        self.door.send(Packet::with_descriptors(join, [cell.try_clone()?])).await?;
-        Ok(place)
+        let mut weight_guard = WeightGuard(self, 0);
+        weight_guard.set_weight(quota.weight);
+        self.join_socket.send(Packet::with_descriptors(join, [cell.try_clone()?])).await?;
+        Ok(weight_guard)
     }
 
     pub fn is_running(&self) -> bool {
@@ -145,34 +148,36 @@ impl Engine {
     }
 }
 
-/// Keeps the berth until the process has ended, since only then is its memory free.
-async fn tend(
+/// Watches the process until it ends. The reservation is kept that long, since only then is the
+/// GPU's memory free.
+async fn monitor(
     appliance: &Appliance,
     mut process: Child,
     link: Link,
-    berth: Option<Berth>,
+    reservation: Option<GpuReservation>,
     mut ready: oneshot::Sender<()>,
     orders: mpsc::UnboundedReceiver<Order>,
 ) -> Result<(), Fault> {
     let life = async {
-        if let Some((gpu, berth)) = appliance.gpu.as_ref().zip(berth.as_ref()) {
-            let (uuid, wait) = (&gpu.target(berth).uuid, gpu::copying_time(&appliance.model));
+        if let Some((gpu, reservation)) = appliance.gpu.as_ref().zip(reservation.as_ref()) {
+            let (uuid, wait) = (&gpu.target(reservation).uuid, gpu::copying_time(&appliance.model));
             tokio::select! {
                 started = gpu::started(&link, uuid, wait) => started.map_err(|cause| {
-                    appliance.report(Report::NoEngine(format!("{cause:#}")));
+                    appliance.report(Report::StartFailed(StartFailure::Gpu(format!("{cause:#}"))));
                     Fault::Crashed
                 })?,
                 () = ready.closed() => return Ok(()),
             };
         }
         let _ = ready.send(());
-        let (pulses, grants) = link.split(16);
+        let (activities, grants) = link.split(16);
         // An engine on the GPU is neither granted cores nor stopped: the driver shares out its time.
-        let seat = berth.is_none().then(|| appliance.cores.seat(process.pid, grants));
-        listen(&process, seat, pulses, orders).await
+        let core_share =
+            reservation.is_none().then(|| appliance.cores.add_engine(process.pid, grants));
+        listen(&process, core_share, activities, orders).await
     };
     let outcome = life.await;
-    let wait = if berth.is_some() && outcome.is_ok() { GPU_EXIT_WAIT } else { EXIT_WAIT };
+    let wait = if reservation.is_some() && outcome.is_ok() { GPU_EXIT_WAIT } else { EXIT_WAIT };
     match (outcome, process.end(wait).await) {
         (Ok(()) | Err(Fault::Crashed), Some(status)) => {
             status.success().then_some(()).ok_or(Fault::Crashed)
@@ -183,8 +188,8 @@ async fn tend(
 
 async fn listen(
     process: &Child,
-    seat: Option<Seat<'_>>,
-    mut pulses: Inbox<Pulse>,
+    core_share: Option<CoreShare<'_>>,
+    mut activities: Inbox<EngineActivity>,
     mut orders: mpsc::UnboundedReceiver<Order>,
 ) -> Result<(), Fault> {
     let (mut heard, mut weight) = (Instant::now(), 0);
@@ -195,16 +200,16 @@ async fn listen(
             order = orders.recv() => match order {
                 Some(Order::AddWeight(change)) => {
                     weight += change;
-                    seat.iter().for_each(|seat| seat.set_weight(weight));
+                    core_share.iter().for_each(|core_share| core_share.set_weight(weight));
                     process.set_weight(weight);
                 }
                 Some(Order::EndIfSilentFor(time)) if heard.elapsed() >= time => return Err(Fault::Hung),
                 Some(Order::EndIfSilentFor(_)) => {}
                 None => return Ok(()),
             },
-            packet = pulses.receive() => {
-                let pulse = packet.map_err(|error| fault_of(&error))?.message;
-                seat.iter().for_each(|seat| seat.hear(pulse));
+            packet = activities.receive() => {
+                let activity = packet.map_err(|error| fault_of(&error))?.message;
+                core_share.iter().for_each(|core_share| core_share.record_activity(activity));
                 heard = Instant::now();
                 if !allowance.take(heard.into_std()) {
                     time::sleep(Duration::from_millis(1)).await;

@@ -1,13 +1,14 @@
-//! Leases engines to cells: a bounded number, in order of asking, and for a limited time while
+//! Assigns engines to cells: a bounded number, in order of asking, and for a limited time while
 //! others wait. Each lease is a new process, or a lane of the pooled engine.
 
 use std::{os::fd::OwnedFd, rc::Rc};
 
 use anchorite_protocol::Isolation;
 use anchorite_wire::{
-    control::{Role, ToCell, Urgency},
+    control::{ToCell, Urgency},
     host::{Fault, Quota, Tenant},
     link::Outbox,
+    role::Role,
     socket::{self, Packet},
     status::EngineState,
 };
@@ -21,8 +22,8 @@ use tokio::{
 use crate::{
     Appliance,
     backoff::Backoff,
-    engine::{Engine, Place},
-    gpu::Berth,
+    engine::{EngineProcess, WeightGuard},
+    gpu::GpuReservation,
     roster::Record,
 };
 
@@ -32,12 +33,12 @@ pub enum Request {
     Silent,
 }
 
-pub struct Leases {
+pub struct EngineLeases {
     free: Semaphore,
     waiting: watch::Sender<usize>,
 }
 
-struct InQueue<'a>(&'a Leases);
+struct InQueue<'a>(&'a EngineLeases);
 
 impl Drop for InQueue<'_> {
     fn drop(&mut self) {
@@ -45,7 +46,7 @@ impl Drop for InQueue<'_> {
     }
 }
 
-impl Leases {
+impl EngineLeases {
     pub fn new(engines: u16) -> Self {
         Self { free: Semaphore::new(engines.into()), waiting: watch::Sender::new(0) }
     }
@@ -58,7 +59,8 @@ impl Leases {
         self.free.acquire().await.ok()
     }
 
-    /// Has those who hold a lease asked to give it back.
+    /// Counts the caller as waiting. While anyone waits, cells that have an engine are asked to
+    /// release it.
     fn queue(&self) -> InQueue<'_> {
         self.waiting.send_modify(|waiting| *waiting += 1);
         InQueue(self)
@@ -89,14 +91,14 @@ pub async fn serve(
         record.update(|activity| activity.engine = EngineState::Waiting);
         backoff.wait().await;
         let permit = leases.acquire().await;
-        let mut lease = Lease {
+        let mut lease = EngineLease {
             appliance,
             leases,
             tenant: record.tenant(),
             entry: record.entry.subscribe(),
             cell: &cell,
             requests: &mut requests,
-            last_word: Some(Request::Silent),
+            release: Release::Awaited,
         };
         if let Err(fault) = lease.run(record).await {
             appliance.fault(Role::Engine, Some(record.id), fault);
@@ -104,62 +106,89 @@ pub async fn serve(
         }
         drop(permit);
         record.update(|activity| activity.engine = EngineState::None);
-        let mut last_word = lease.last_word;
-        while matches!(last_word, Some(Request::Silent)) {
-            last_word = requests.recv().await;
+        let mut release = lease.release;
+        while release == Release::Awaited {
+            release = Release::after(requests.recv().await);
         }
-        if !matches!(last_word, Some(Request::Release)) {
+        if release == Release::OutOfTurn {
             return;
         }
     }
 }
 
-/// A second handle on an engine's link to a cell. Dropping it parts the two, whatever either does.
-struct Tie(OwnedFd);
+/// Whether the cell has given its engine back, as it must before it asks for another.
+#[derive(Clone, Copy, PartialEq)]
+enum Release {
+    Awaited,
+    Done,
+    /// It asked for another first, or has gone.
+    OutOfTurn,
+}
 
-impl Drop for Tie {
+impl Release {
+    fn after(request: Option<Request>) -> Self {
+        match request {
+            Some(Request::Silent) => Self::Awaited,
+            Some(Request::Release) => Self::Done,
+            Some(Request::Want) | None => Self::OutOfTurn,
+        }
+    }
+}
+
+/// A second handle on an engine's link to a cell. Dropping it shuts the link down, even if both
+/// processes keep their ends.
+struct LinkGuard(OwnedFd);
+
+impl Drop for LinkGuard {
     fn drop(&mut self) {
         let _ = net::shutdown(&self.0, Shutdown::Both);
     }
 }
 
-struct Lease<'a> {
+struct EngineLease<'a> {
     appliance: &'a Rc<Appliance>,
-    leases: &'a Leases,
+    leases: &'a EngineLeases,
     /// As it was when the lease began.
     tenant: Tenant,
     entry: watch::Receiver<Tenant>,
     cell: &'a Outbox<ToCell>,
     requests: &'a mut mpsc::Receiver<Request>,
-    /// The request that ended the lease, or `Silent` if the cell has yet to release it.
-    last_word: Option<Request>,
+    release: Release,
 }
 
-impl Lease<'_> {
+impl EngineLease<'_> {
     async fn run(&mut self, record: &Record) -> Result<(), Fault> {
         // A GPU takes seconds to start, and the cell's hang timer runs from when it gets its end.
         let engine = self.engine().await;
         record.update(|activity| activity.engine = EngineState::Leased);
         // If the start failed, the cell reads that as a crash.
-        let (cell_end, engine_end) = socket::wide_pair().ok().unzip();
-        let _ = self
-            .cell
-            .send(Packet::with_descriptors(ToCell::Engine, Vec::from_iter(cell_end)))
-            .await;
-        let tie = Tie(engine_end.ok_or(Fault::Crashed)?);
-        let engine = engine.or(Err(Fault::Crashed))?;
-        let mut place = engine.join(&self.tenant, &tie.0).await.or(Err(Fault::Crashed))?;
-        let outcome = self.watch(&engine, &mut place).await;
-        drop((place, tie));
+        let (cell_end, engine_end) = match socket::wide_pair() {
+            Ok((cell_end, engine_end)) => (vec![cell_end], Ok(LinkGuard(engine_end))),
+            Err(cause) => (Vec::new(), Err(cause)),
+        };
+        let _ = self.cell.send(Packet::with_descriptors(ToCell::Engine, cell_end)).await;
+        let failed = |cause| self.appliance.start_failed(Role::Engine, cause);
+        let link_guard = engine_end.map_err(|cause| failed(cause.into()))?;
+        let engine = engine.map_err(failed)?;
+        let mut weight_guard = engine.join(&self.tenant, &link_guard.0).await.map_err(failed)?;
+        let outcome = self.watch(&engine, &mut weight_guard).await;
+        drop((weight_guard, link_guard));
         // The cell and this task each learn of an engine's end by themselves, in either order.
         outcome.and(engine.leave().await)
     }
 
-    async fn engine(&self) -> Result<Rc<Engine>> {
+    async fn engine(&self) -> Result<Rc<EngineProcess>> {
         let setup = &self.appliance.setup;
         if self.tenant.terms.isolation != Isolation::Pooled {
-            let (berth, kv_bytes) = (self.berth().await, self.tenant.quota.kv_bytes);
-            return Engine::start(self.appliance, Some(&self.tenant), berth, 1, kv_bytes).await;
+            let (reservation, kv_bytes) = (self.reservation().await, self.tenant.quota.kv_bytes);
+            return EngineProcess::start(
+                self.appliance,
+                Some(&self.tenant),
+                reservation,
+                1,
+                kv_bytes,
+            )
+            .await;
         }
         let mut current = self.appliance.pooled_engine.lock().await;
         if let Some(gpu) = &self.appliance.gpu {
@@ -171,19 +200,25 @@ impl Lease<'_> {
         }
         let (lanes, lane_bytes) = (setup.pooled_lanes, setup.pooled_lane_bytes);
         let engine =
-            Engine::start(self.appliance, None, self.berth().await, lanes, lane_bytes).await?;
+            EngineProcess::start(self.appliance, None, self.reservation().await, lanes, lane_bytes)
+                .await?;
         *current = Rc::downgrade(&engine);
         Ok(engine)
     }
 
-    /// Room on the GPU, if there is one. Engines of either kind may have to make it.
-    async fn berth(&self) -> Option<Berth> {
+    /// Reserves memory on the GPU, if there is one. While this waits, both tenants' own engines and the
+    /// pooled one are asked to make room.
+    async fn reservation(&self) -> Option<GpuReservation> {
         let Appliance { gpu, leases, pooled_leases, .. } = &**self.appliance;
         let (gpu, waiting) = (gpu.as_ref()?, || (leases.queue(), pooled_leases.queue()));
         Some(gpu.pool.acquire(gpu.bytes_for(&self.tenant), waiting).await)
     }
 
-    async fn watch(&mut self, engine: &Engine, place: &mut Place<'_>) -> Result<(), Fault> {
+    async fn watch(
+        &mut self,
+        engine: &EngineProcess,
+        weight_guard: &mut WeightGuard<'_>,
+    ) -> Result<(), Fault> {
         let (timers, started) = (self.appliance.setup.timers, Instant::now());
         let (mut asked, mut next_demand) = (None, started);
         let fixed_for_an_engine =
@@ -195,7 +230,7 @@ impl Lease<'_> {
                 request = self.requests.recv() => match request {
                     Some(Request::Silent) => engine.end_if_silent_for(timers.hang / 2),
                     request => {
-                        self.last_word = request;
+                        self.release = Release::after(request);
                         return Ok(());
                     }
                 },
@@ -206,21 +241,21 @@ impl Lease<'_> {
                         Some(Urgency::Now) => return Err(Fault::Overstayed),
                     };
                     (asked, next_demand) = (Some(urgency), next);
-                    let _ = self.cell.post(ToCell::Yield(asked));
+                    let _ = self.cell.try_send(ToCell::Yield(asked));
                 }
                 Ok(()) = self.entry.changed() => {
                     let quota = self.entry.borrow().quota;
-                    place.set_weight(quota.weight);
+                    weight_guard.set_weight(quota.weight);
                     // What runs finishes here, and the next request gets an engine of the new size.
                     if fixed_for_an_engine(quota) != fixed_for_an_engine(self.tenant.quota) && !outdated {
                         (outdated, asked) = (true, Some(Urgency::Now));
                         next_demand = Instant::now() + timers.engine_grace;
-                        let _ = self.cell.post(ToCell::Yield(asked));
+                        let _ = self.cell.try_send(ToCell::Yield(asked));
                     }
                 }
                 () = self.leases.unwanted(), if asked.is_some() && !outdated => {
                     (asked, next_demand) = (None, started);
-                    let _ = self.cell.post(ToCell::Yield(None));
+                    let _ = self.cell.try_send(ToCell::Yield(None));
                 }
             }
         }

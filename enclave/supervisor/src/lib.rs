@@ -1,6 +1,7 @@
 //! Starts and confines every other process, attests for cells, and shares out the cores.
 //! It never sees a tenant's plaintext or keys, a network byte or the inside of a model file.
 
+mod account;
 mod attest;
 mod backoff;
 mod boot_ca;
@@ -15,7 +16,9 @@ mod meter;
 mod model;
 mod roster;
 mod router;
+mod setup;
 mod shares;
+mod spec;
 mod tenants;
 
 use std::{
@@ -31,10 +34,11 @@ use std::{
 use anchorite_attester::Attester;
 use anchorite_protocol::{Platform, SandboxLayer, TenantId, usage::MeterKey};
 use anchorite_wire::{
-    control::{Role, VaultOrder},
+    control::VaultOrder,
     gpu::{Compute, Driver},
-    host::{Fault, HOST_VERSION, Order, Report, Setup},
+    host::{Fault, Order, Report, Setup, StartFailure},
     link::{self, Inbox, Outbox},
+    role::Role,
     socket::Packet,
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -45,8 +49,9 @@ use tokio::{
 };
 
 use crate::{
-    attest::Attestor, boot_ca::BootCa, child::Spawner, cores::Cores, engine::Engine, gpu::Gpu,
-    lease::Leases, model::Model, roster::Roster, tenants::Tenants,
+    attest::AttestationService, boot_ca::BootCa, child::Spawner, cores::Cores,
+    engine::EngineProcess, gpu::Gpu, lease::EngineLeases, model::SealedModel, roster::Roster,
+    tenants::Tenants,
 };
 
 /// How long the vault has to hand its last blocks to the host.
@@ -67,16 +72,16 @@ pub struct Inputs {
 struct Appliance {
     setup: Setup,
     spawner: Spawner,
-    model: Model,
+    model: SealedModel,
     gpu: Option<Gpu>,
     ca: BootCa,
-    attestor: Attestor,
+    attestations: AttestationService,
     meter: MeterKey,
     roster: RefCell<Roster>,
-    leases: Leases,
+    leases: EngineLeases,
     /// The lanes of the pooled engine, and that engine while any is leased.
-    pooled_leases: Leases,
-    pooled_engine: Mutex<Weak<Engine>>,
+    pooled_leases: EngineLeases,
+    pooled_engine: Mutex<Weak<EngineProcess>>,
     cores: Cores,
     vault: Outbox<VaultOrder>,
 }
@@ -84,14 +89,21 @@ struct Appliance {
 impl Appliance {
     /// A host that does not read its reports loses them.
     fn report(&self, report: Report) {
-        let _ = self.vault.post(VaultOrder::Report(report));
+        let _ = self.vault.try_send(VaultOrder::Report(report));
     }
 
     /// Returns if this boot can never attest again, or its GPU can no longer be used or trusted.
     async fn guard(&self) -> Result<Infallible> {
-        let attestor = self.attestor.guard(|report| self.report(report));
-        let Some(gpu) = &self.gpu else { return attestor.await };
-        tokio::try_join!(attestor, gpu.guard()).map(|(never, _)| never)
+        let attestations = self.attestations.guard(|report| self.report(report));
+        let Some(gpu) = &self.gpu else { return attestations.await };
+        tokio::try_join!(attestations, gpu.guard()).map(|(never, _)| never)
+    }
+
+    /// Tells the host why, and returns the fault to count. The process has had no tenant's data yet.
+    fn start_failed(&self, role: Role, cause: anyhow::Error) -> Fault {
+        let cause = format!("the {role} could not start: {cause:#}");
+        self.report(Report::StartFailed(StartFailure::Process(cause)));
+        Fault::Crashed
     }
 
     fn fault(&self, role: Role, tenant: Option<TenantId>, fault: Fault) {
@@ -140,7 +152,7 @@ async fn boot(
     let Order::Setup(mut setup) = orders.receive().await?.message else {
         bail!("the host sent no setup")
     };
-    check(&setup)?;
+    setup::check(&setup)?;
     use SandboxLayer::{Cgroup, Landlock, Namespaces, NoDumps, Seccomp, Uid};
     let (required, by): (&[_], _) = match attester.platform() {
         Platform::Simulated => (&setup.require_sandbox, "`require_sandbox` lists"),
@@ -155,7 +167,7 @@ async fn boot(
         .then(|| gpu::find(&driver, setup.compute, attester.gpu_uuid()))
         .transpose()?;
     let model =
-        Model::load(&spawner, model_archive, setup.precision, setup.compute.device()).await?;
+        SealedModel::load(&spawner, model_archive, setup.precision, setup.compute.device()).await?;
     let gpu = match card {
         Some(card) => Some(Gpu::open(driver, card, &spawner, &model, &setup).await?),
         None => None,
@@ -165,11 +177,11 @@ async fn boot(
         ca: BootCa::generate(setup.domain.clone()).context("cannot make the boot CA")?,
         model,
         gpu,
-        attestor: Attestor::new(attester),
+        attestations: AttestationService::new(attester),
         meter: MeterKey::generate(),
         roster: RefCell::default(),
-        leases: Leases::new(setup.max_engines),
-        pooled_leases: Leases::new(setup.pooled_lanes),
+        leases: EngineLeases::new(setup.max_engines),
+        pooled_leases: EngineLeases::new(setup.pooled_lanes),
         pooled_engine: Mutex::default(),
         cores: Cores::new(setup.threads, setup.read_in_step),
         setup: *setup,
@@ -178,50 +190,8 @@ async fn boot(
     })
 }
 
-/// The host is untrusted, so its settings are bounded here whatever it checked itself.
-fn check(setup: &Setup) -> Result<()> {
-    ensure!(
-        setup.version == HOST_VERSION,
-        "the host speaks version {}, not {HOST_VERSION}",
-        setup.version
-    );
-    ensure!((1..=512).contains(&setup.threads), "`threads` must be from 1 to 512");
-    ensure!(setup.max_engines > 0, "`max_engines` must be at least 1");
-    ensure!((1..=256).contains(&setup.pooled_lanes), "`max_pooled` must be from 1 to 256");
-    // Each streamed chunk carries the name. A long one would push long tokens into a second frame.
-    let name = &setup.model_name;
-    ensure!(
-        (1..=120).contains(&name.len())
-            && !name.contains(|c: char| c.is_control() || "\"\\".contains(c)),
-        "`model_name` must be 1 to 120 bytes of printable text, without `\"` or `\\`"
-    );
-    let in_host_name = |byte: u8| byte.is_ascii_alphanumeric() || b".-".contains(&byte);
-    let domain = setup.domain.as_deref().unwrap_or("localhost");
-    ensure!(
-        (1..=200).contains(&domain.len()) && domain.bytes().all(in_host_name),
-        "`domain` is not a host name"
-    );
-    // The interval is not in the claims, so the host must not be able to put the check off.
-    if let Compute::CudaShared(interval) = setup.compute {
-        let allowed = Duration::from_millis(10)..=Duration::from_secs(600);
-        ensure!(allowed.contains(&interval), "`gpu.check_interval` must be from 10ms to 10m");
-    }
-    let timers = setup.timers;
-    let allowed = Duration::from_millis(10)..=Duration::from_secs(86_400);
-    let all = [
-        timers.cell_idle,
-        timers.hang,
-        timers.engine_lease,
-        timers.engine_grace,
-        timers.max_backoff,
-        timers.drain,
-        timers.usage,
-    ];
-    ensure!(all.iter().all(|timer| allowed.contains(timer)), "each timer must be from 10ms to 24h");
-    Ok(())
-}
-
-/// The inner error ends the appliance too, but leaves the vault to hand over what it has.
+/// The outer error means that the vault has gone. After the inner one the appliance ends too, but
+/// the vault can still hand its blocks to the host.
 async fn serve(
     appliance: Rc<Appliance>,
     mut orders: Inbox<Order>,
@@ -245,14 +215,14 @@ async fn serve(
             // Orders come next, so that an early connection meets the roster and not its absence.
             order = orders.receive() => match order.context("the vault or the host channel has ended")?.message {
                 Order::Roster(roster) => appliance.report(Report::Roster { refused: tenants.replace(&roster) }),
-                Order::Collateral(collateral) => appliance.attestor.staple(&collateral),
-                Order::Release(release) => appliance.attestor.staple_release(release),
+                Order::Collateral(collateral) => appliance.attestations.staple(&collateral),
+                Order::Release(release) => appliance.attestations.staple_release(release),
                 Order::Stop => break Ok(()),
                 Order::Setup(_) => {}
             },
             Some((tenant, socket)) = connections.recv() => tenants.connect(tenant, socket),
             _ = collateral_due.tick() => {
-                if let Some(request) = appliance.attestor.wanted_collateral() {
+                if let Some(request) = appliance.attestations.wanted_collateral() {
                     appliance.report(Report::WantCollateral(request));
                 }
             }

@@ -1,14 +1,13 @@
 //! Tells the host what tenants are doing, and signs what they have used.
 
 use std::{
-    cell::Cell,
     rc::Rc,
     time::{Duration, SystemTime},
 };
 
 use anchorite_protocol::{
     TrafficShaping,
-    usage::{METER_BINDING, Statement, Totals, meter_fingerprint},
+    usage::{METER_BINDING, Statement, meter_fingerprint},
 };
 use anchorite_wire::{
     control::{Accepts, VaultOrder},
@@ -24,23 +23,6 @@ use crate::{
 };
 
 pub const STATUS_INTERVAL: Duration = Duration::from_secs(1);
-
-/// One tenant's usage in this boot.
-#[derive(Default)]
-pub struct Account {
-    used: Cell<Totals>,
-    stated: Cell<Totals>,
-    sequence: Cell<u64>,
-    attested: Cell<bool>,
-}
-
-impl Account {
-    pub fn charge(&self, more: Totals) {
-        let mut used = self.used.get();
-        used.add(more);
-        self.used.set(used);
-    }
-}
 
 async fn every(period: Duration, mut work: impl AsyncFnMut()) {
     let mut ticks = time::interval(period);
@@ -102,7 +84,7 @@ async fn state_usage(appliance: &Appliance, records: &[Rc<Record>], last: bool) 
             let claims = attest::claims(appliance, &tenant, meter_fingerprint(meter.public()));
             // If the hardware fails now, the next round asks again.
             if let Ok(attestation) = appliance
-                .attestor
+                .attestations
                 .attest(METER_BINDING, &claims, Accepts::EVERY_RELEASE, Asker::Supervisor)
                 .await
             {

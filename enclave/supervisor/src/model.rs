@@ -9,22 +9,23 @@ use std::{
 
 use anchorite_protocol::{Device, Hex, Precision, model::ModelHasher};
 use anchorite_wire::{
-    control::{Load, Loaded, Role},
+    control::{Load, Loaded},
+    role::Role,
     socket::{self, Packet},
 };
 use anyhow::{Context, Result, anyhow};
 
 use crate::child::Spawner;
 
-pub struct Model {
+pub struct SealedModel {
     pub digest: Hex<32>,
     /// Sealed memfds: the one for engines, and the one for cells.
     pub weights: OwnedFd,
-    pub text: OwnedFd,
+    pub metadata: OwnedFd,
     pub weight_bytes: u64,
 }
 
-impl Model {
+impl SealedModel {
     pub async fn load(
         spawner: &Spawner,
         archive: OwnedFd,
@@ -42,17 +43,17 @@ impl Model {
             .await
             .context("the model loader ended; is there enough memory?")?;
         answer.message.0.map_err(|cause| anyhow!("cannot load the model: {cause}"))?;
-        let [weights, text] = socket::exactly(answer.descriptors)?;
+        let [weights, metadata] = socket::exactly(answer.descriptors)?;
         loader.end(Duration::ZERO).await;
         anchorite_sys::seal(&weights)
-            .and(anchorite_sys::seal(&text))
+            .and(anchorite_sys::seal(&metadata))
             .context("cannot seal the model")?;
         let weight_bytes = rustix::fs::fstat(&weights)?.st_size as u64;
         Ok(Self {
             weight_bytes,
             digest: pump.await?.context("cannot read the model")?,
             weights,
-            text,
+            metadata,
         })
     }
 }

@@ -9,7 +9,7 @@ use anchorite_wire::{
 };
 use tokio::sync::{Mutex, watch};
 
-use crate::{gpu::Gpu, meter::Account};
+use crate::{account::Account, gpu::Gpu};
 
 /// Bounds the memory that a host can fill by changing the roster.
 const MAX_EVER_ADMITTED: usize = 1 << 16;

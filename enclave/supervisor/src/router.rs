@@ -10,9 +10,10 @@ use std::{
 
 use anchorite_protocol::TenantId;
 use anchorite_wire::{
-    control::{Listen, Role, Routed},
-    host::Report,
-    socket::{self, OUT_OF_DESCRIPTORS, Packet},
+    control::{Listen, Routed},
+    host::{Report, StartFailure},
+    role::Role,
+    socket::{self, Packet},
 };
 use rustix::process::{Resource, getrlimit};
 use tokio::{
@@ -23,7 +24,8 @@ use tokio::{
 use crate::{
     Appliance,
     backoff::Backoff,
-    child::{Post, SPARE_DESCRIPTORS, fault_of},
+    child::{SPARE_DESCRIPTORS, fault_of},
+    spec::ChildSpec,
 };
 
 const ROUTER_MEMORY: u64 = 1 << 30;
@@ -38,7 +40,7 @@ pub async fn keep_running(appliance: Rc<Appliance>, listener: OwnedFd, connectio
 async fn report_shortages(appliance: &Appliance) {
     loop {
         socket::next_shortage().await;
-        appliance.report(Report::NoEngine(OUT_OF_DESCRIPTORS.into()));
+        appliance.report(Report::StartFailed(StartFailure::OutOfDescriptors));
         time::sleep(Duration::from_secs(1)).await;
     }
 }
@@ -59,8 +61,8 @@ async fn run(
     listener: &OwnedFd,
     connections: &Connections,
 ) -> io::Result<Infallible> {
-    let post = Post { memory_bytes: Some(ROUTER_MEMORY), ..Role::Router.into() };
-    let (_router, link) = appliance.spawner.start(post).await.map_err(io::Error::other)?;
+    let spec = ChildSpec { memory_bytes: Some(ROUTER_MEMORY), ..Role::Router.into() };
+    let (_router, link) = appliance.spawner.start(spec).await.map_err(io::Error::other)?;
     link.send(Packet::with_descriptors(Listen, [listener.try_clone()?])).await?;
     let patience = appliance.setup.timers.hang.max(Duration::from_secs(3));
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);

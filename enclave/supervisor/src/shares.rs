@@ -1,11 +1,12 @@
 //! Decides who computes on how many cores, from weights and processor time alone.
 //!
 //! Engines that outnumber the cores would each fetch all the weights from memory for every token.
-//! So they wait at a gate, and then take one step together, in a round.
+//! So they wait for each other, and then take one step together: a round. The first to read a
+//! layer's weights leaves them in the processor's cache for the rest.
 
 use std::collections::BTreeMap;
 
-use anchorite_wire::control::{Grant, Pulse};
+use anchorite_wire::control::{CoreGrant, EngineActivity};
 
 /// An engine that has used this many core-seconds beyond its grants is stopped until it repays them.
 const TOLERATED_OVERRUN: f64 = 0.05;
@@ -17,15 +18,15 @@ const TOLERATED_LEAD: f64 = 0.03;
 const LONGEST_ROUND: f64 = 0.25;
 const STRAGGLING: f64 = 1.5;
 /// An engine that does not finish a round in time is kept out of rounds for this many seconds.
-const BAR: f64 = 0.5;
+const ROUND_BAN_SECONDS: f64 = 0.5;
 
 #[derive(Default)]
 pub struct Share {
-    pub pulse: Pulse,
+    pub activity: EngineActivity,
     pub stopped: bool,
     granted: u16,
     in_round: bool,
-    barred_for: f64,
+    banned_for: f64,
     weight: f64,
     /// Core-seconds, over the weight. The lowest is served first.
     served: f64,
@@ -34,15 +35,15 @@ pub struct Share {
 
 impl Share {
     fn competes(&self) -> bool {
-        self.pulse != Pulse::Resting && !self.stopped
+        self.activity != EngineActivity::Idle && !self.stopped
     }
 
     fn takes_slices(&self) -> bool {
-        self.pulse == Pulse::Busy && !self.stopped
+        self.activity == EngineActivity::Busy && !self.stopped
     }
 
-    fn waits_at_gate(&self) -> bool {
-        self.pulse == Pulse::AtGate && !self.stopped && !self.in_round
+    fn awaits_round(&self) -> bool {
+        self.activity == EngineActivity::AwaitingRound && !self.stopped && !self.in_round
     }
 }
 
@@ -83,14 +84,20 @@ impl Shares {
         self.engines.entry(pid).and_modify(|share| share.weight = weight.max(1).into());
     }
 
-    /// Whatever an engine says, its round is over.
-    pub fn hear(&mut self, pid: u32, pulse: Pulse) {
-        self.engines.entry(pid).and_modify(|share| (share.pulse, share.in_round) = (pulse, false));
+    /// Records an engine's activity. Any report also ends its part in a round.
+    pub fn record_activity(&mut self, pid: u32, activity: EngineActivity) {
+        self.engines
+            .entry(pid)
+            .and_modify(|share| (share.activity, share.in_round) = (activity, false));
     }
 
-    pub fn grant(&self, share: &Share) -> Grant {
-        let gated = self.crowded && share.barred_for <= 0.0;
-        Grant { cores: share.granted, gated, round: share.in_round.then_some(self.round.number) }
+    pub fn grant(&self, share: &Share) -> CoreGrant {
+        let in_rounds = self.crowded && share.banned_for <= 0.0;
+        CoreGrant {
+            cores: share.granted,
+            in_rounds,
+            round: share.in_round.then_some(self.round.number),
+        }
     }
 
     fn those(&self, test: fn(&Share) -> bool) -> impl Iterator<Item = &Share> {
@@ -118,7 +125,7 @@ impl Shares {
             };
             // Rest earns no credit, or a newcomer could shut the others out.
             share.served = share.served.max(least_served) + granted * part / share.weight;
-            share.barred_for -= elapsed;
+            share.banned_for -= elapsed;
 
             let fair =
                 f64::from(self.cores) * share.weight / (share.weight + rival_weight) * elapsed;
@@ -147,7 +154,7 @@ impl Shares {
         self.share_out(usize::from(self.cores).saturating_sub(in_round) as u16, slice);
     }
 
-    /// A slow or hostile engine loses its place, and goes on in slices.
+    /// An engine that is too slow is banned from rounds for a while, and goes on in time slices.
     fn end_round(&mut self) {
         if 2 * self.those(|share| share.in_round).count() < self.round.members {
             self.round.limit = self.round.limit.min(STRAGGLING * self.round.age + 0.002);
@@ -155,21 +162,23 @@ impl Shares {
         let overdue = self.round.age > self.round.limit;
         for share in self.engines.values_mut() {
             if share.in_round && (overdue || share.stopped) {
-                share.barred_for = BAR;
+                share.banned_for = ROUND_BAN_SECONDS;
             }
-            if share.pulse == Pulse::AtGate && (!self.crowded || share.barred_for > 0.0) {
-                (share.pulse, share.in_round) = (Pulse::Busy, false);
+            if share.activity == EngineActivity::AwaitingRound
+                && (!self.crowded || share.banned_for > 0.0)
+            {
+                (share.activity, share.in_round) = (EngineActivity::Busy, false);
             }
         }
     }
 
-    /// A round starts when an engine at the gate is the least served.
+    /// A round starts when an engine that waits for one is the least served.
     fn begin_round(&mut self) {
-        let Some(least) = self.least_served(Share::waits_at_gate) else { return };
+        let Some(least) = self.least_served(Share::awaits_round) else { return };
         if self.least_served(Share::takes_slices).is_some_and(|other| other < least) {
             return;
         }
-        for share in self.engines.values_mut().filter(|share| share.waits_at_gate()) {
+        for share in self.engines.values_mut().filter(|share| share.awaits_round()) {
             share.in_round = (share.served - least) * share.weight <= TOLERATED_LEAD;
         }
         let members = self.those(|share| share.in_round).count();
@@ -214,7 +223,10 @@ mod tests {
         let mut shares = Shares::new(cores, true);
         for (pid, &(weight, busy)) in (0..).zip(engines) {
             shares.add(pid, weight.into());
-            shares.hear(pid, if busy { Pulse::Busy } else { Pulse::Resting });
+            shares.record_activity(
+                pid,
+                if busy { EngineActivity::Busy } else { EngineActivity::Idle },
+            );
         }
         let mut totals = vec![0.0; engines.len()];
         for _ in 0..2000 {
@@ -246,7 +258,7 @@ mod tests {
         let mut shares = Shares::new(2, true);
         for (pid, &weight) in (0..).zip(weights) {
             shares.add(pid, weight);
-            shares.hear(pid, Pulse::Busy);
+            shares.record_activity(pid, EngineActivity::Busy);
         }
         let (mut work, mut steps) = (vec![0.0; weights.len()], vec![(0.0, 0.0); weights.len()]);
         for _ in 0..20_000 {
@@ -266,9 +278,16 @@ mod tests {
                         0.0,
                         (steps.0 + 1.0, steps.1 + f64::from(u8::from(grant.round.is_some()))),
                     );
-                    shares.hear(pid, if grant.gated { Pulse::AtGate } else { Pulse::Busy });
-                } else if sleeper == Some(pid) && grant.gated && grant.round.is_none() {
-                    shares.hear(pid, Pulse::AtGate);
+                    shares.record_activity(
+                        pid,
+                        if grant.in_rounds {
+                            EngineActivity::AwaitingRound
+                        } else {
+                            EngineActivity::Busy
+                        },
+                    );
+                } else if sleeper == Some(pid) && grant.in_rounds && grant.round.is_none() {
+                    shares.record_activity(pid, EngineActivity::AwaitingRound);
                 }
             }
         }

@@ -18,22 +18,22 @@ const BACKLOG: usize = 128;
 pub struct Tenants {
     appliance: Rc<Appliance>,
     /// Dropping a sender drains that tenant's cell.
-    doors: HashMap<TenantId, mpsc::Sender<OwnedFd>>,
+    connection_queues: HashMap<TenantId, mpsc::Sender<OwnedFd>>,
     tasks: JoinSet<()>,
 }
 
 impl Tenants {
     pub fn new(appliance: Rc<Appliance>) -> Self {
-        Self { appliance, doors: HashMap::new(), tasks: JoinSet::new() }
+        Self { appliance, connection_queues: HashMap::new(), tasks: JoinSet::new() }
     }
 
     /// Tenants who stay are not disturbed. One whose new terms are refused keeps its old ones.
     pub fn replace(&mut self, roster: &[Tenant]) -> Vec<(TenantId, RosterRefusal)> {
-        let (mut before, mut refused) = (mem::take(&mut self.doors), Vec::new());
+        let (mut before, mut refused) = (mem::take(&mut self.connection_queues), Vec::new());
         while self.tasks.try_join_next().is_some() {}
         for tenant in roster.iter().take(MAX_TENANTS) {
             let id = tenant.public_key.tenant_id();
-            self.doors.extend(before.remove_entry(&id));
+            self.connection_queues.extend(before.remove_entry(&id));
             match self.appliance.roster.borrow_mut().admit(tenant, self.appliance.gpu.as_ref()) {
                 Err(refusal) => refused.push((id, refusal)),
                 Ok(record) => {
@@ -45,35 +45,35 @@ impl Tenants {
                         let _ = self
                             .appliance
                             .vault
-                            .post(VaultOrder::Resize { tenant: id, sealed_bytes });
+                            .try_send(VaultOrder::Resize { tenant: id, sealed_bytes });
                     }
-                    self.doors.entry(id).or_insert_with(|| {
-                        let (door, connections) = mpsc::channel(BACKLOG);
+                    self.connection_queues.entry(id).or_insert_with(|| {
+                        let (queue, connections) = mpsc::channel(BACKLOG);
                         self.tasks.spawn_local(cell::on_demand(
                             self.appliance.clone(),
                             record,
                             connections,
                         ));
-                        door
+                        queue
                     });
                 }
             }
         }
         for id in before.into_keys() {
-            let _ = self.appliance.vault.post(VaultOrder::Evict(id));
+            let _ = self.appliance.vault.try_send(VaultOrder::Evict(id));
         }
         refused
     }
 
     pub fn connect(&self, tenant: TenantId, client: OwnedFd) {
-        match self.doors.get(&tenant) {
-            Some(door) => drop(door.try_send(client)),
+        match self.connection_queues.get(&tenant) {
+            Some(queue) => drop(queue.try_send(client)),
             None => socket::refuse_name(client),
         }
     }
 
     pub async fn drain(self) {
-        drop(self.doors);
+        drop(self.connection_queues);
         self.tasks.join_all().await;
     }
 }

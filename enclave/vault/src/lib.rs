@@ -18,7 +18,7 @@ use anchorite_wire::{
 };
 use tokio::{task::JoinSet, time};
 
-use crate::{host::Host, tenant::Shelf};
+use crate::{host::Host, tenant::TenantBlocks};
 
 pub fn run(control: Control) -> io::Result<()> {
     let control = control.into_socket();
@@ -63,7 +63,7 @@ async fn obey(
     host: &Rc<Host>,
     reports: &Outbox<FromGuest>,
 ) -> io::Result<()> {
-    let (mut shelves, mut cells) = (HashMap::<_, Rc<Shelf>>::new(), JoinSet::new());
+    let (mut tenants, mut cells) = (HashMap::<_, Rc<TenantBlocks>>::new(), JoinSet::new());
     let mut ticks = time::interval(Duration::from_secs(1));
     // What is reported of each tenant with traffic shaping, until the next of these ticks.
     let (mut sampled, mut samples) = (HashMap::new(), time::interval(SHAPED_INTERVAL));
@@ -71,15 +71,15 @@ async fn obey(
         let packet = tokio::select! {
             packet = orders.receive() => packet?,
             _ = ticks.tick() => {
-                let held = shelves.iter().map(|(tenant, shelf)| {
-                    (*tenant, sampled.get(tenant).copied().unwrap_or_else(|| shelf.coarse_bytes()))
+                let held = tenants.iter().map(|(tenant, blocks)| {
+                    (*tenant, sampled.get(tenant).copied().unwrap_or_else(|| blocks.coarse_bytes()))
                 });
-                let _ = reports.post(FromGuest::Report(Report::SealedMemory(held.collect())));
+                let _ = reports.try_send(FromGuest::Report(Report::SealedMemory(held.collect())));
                 continue;
             }
             _ = samples.tick() => {
-                for (tenant, shelf) in &shelves {
-                    sampled.entry(*tenant).and_modify(|bytes| *bytes = shelf.coarse_bytes());
+                for (tenant, blocks) in &tenants {
+                    sampled.entry(*tenant).and_modify(|bytes| *bytes = blocks.coarse_bytes());
                 }
                 continue;
             }
@@ -90,19 +90,19 @@ async fn obey(
                     sampled.entry(tenant).or_insert(0);
                 }
                 let [cell] = socket::exactly(packet.descriptors)?;
-                let shelf = shelves
+                let blocks = tenants
                     .entry(tenant)
-                    .or_insert_with(|| Rc::new(Shelf::new(tenant, host.clone())));
+                    .or_insert_with(|| Rc::new(TenantBlocks::new(tenant, host.clone())));
                 while cells.try_join_next().is_some() {}
-                shelf.set_quota(sealed_bytes);
-                cells.spawn_local(shelf.clone().serve(cell));
+                blocks.set_quota(sealed_bytes);
+                cells.spawn_local(blocks.clone().serve(cell));
             }
             VaultOrder::Resize { tenant, sealed_bytes } => {
-                if let Some(shelf) = shelves.get(&tenant) {
-                    shelf.set_quota(sealed_bytes);
+                if let Some(blocks) = tenants.get(&tenant) {
+                    blocks.set_quota(sealed_bytes);
                 }
             }
-            VaultOrder::Evict(tenant) => drop((shelves.remove(&tenant), sampled.remove(&tenant))),
+            VaultOrder::Evict(tenant) => drop((tenants.remove(&tenant), sampled.remove(&tenant))),
             VaultOrder::Report(report) => reports.send(FromGuest::Report(report)).await?,
             VaultOrder::Flush => {
                 cells.join_all().await;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anchorite_wire::{
-    blocks::{BlockName, Reach},
+    blocks::{BlockName, StorageReach},
     status,
 };
 use bytes::Bytes;
@@ -24,7 +24,7 @@ type Use = (u64, Reverse<u64>);
 
 struct Stored {
     sealed: Bytes,
-    reach: Reach,
+    reach: StorageReach,
     used_at: Use,
 }
 
@@ -52,7 +52,7 @@ impl MemoryTier {
         self.clock.0 += 1;
     }
 
-    pub fn insert(&mut self, name: BlockName, sealed: Bytes, reach: Reach) {
+    pub fn insert(&mut self, name: BlockName, sealed: Bytes, reach: StorageReach) {
         self.remove(&name);
         self.clock.1.0 += 1;
         self.bytes += cost(&sealed);
@@ -67,7 +67,7 @@ impl MemoryTier {
         Some(sealed)
     }
 
-    pub fn remove_where(&mut self, doomed: impl Fn(Reach) -> bool) {
+    pub fn remove_where(&mut self, doomed: impl Fn(StorageReach) -> bool) {
         let matching = self.blocks.iter().filter(|(_, block)| doomed(block.reach));
         for name in matching.map(|(name, _)| *name).collect::<Vec<_>>() {
             self.remove(&name);
@@ -99,16 +99,16 @@ mod tests {
         let block = Bytes::from(vec![0; 1000]);
         let mut tier = MemoryTier::default();
         tier.set_quota(2 * cost(&block));
-        tier.insert([1; 32], block.clone(), Reach::Cell);
-        tier.insert([2; 32], block.clone(), Reach::Guest);
+        tier.insert([1; 32], block.clone(), StorageReach::Cell);
+        tier.insert([2; 32], block.clone(), StorageReach::Guest);
         tier.begin_lookup();
         tier.get(&[1; 32]);
-        tier.insert([3; 32], block.clone(), Reach::Guest);
+        tier.insert([3; 32], block.clone(), StorageReach::Guest);
         assert_eq!([1, 2, 3].map(|n| tier.get(&[n; 32]).is_some()), [true, false, true]);
-        tier.insert([4; 32], block.clone(), Reach::Guest);
+        tier.insert([4; 32], block.clone(), StorageReach::Guest);
         assert!(tier.get(&[4; 32]).is_none(), "a prompt that does not fit keeps its start");
 
-        tier.remove_where(|reach| reach == Reach::Cell);
+        tier.remove_where(|reach| reach == StorageReach::Cell);
         assert_eq!([1, 3].map(|n| tier.get(&[n; 32]).is_some()), [false, true]);
         assert_eq!(tier.bytes, cost(&block));
         assert_eq!(tier.coarse_bytes(), 16 * cost(&block));

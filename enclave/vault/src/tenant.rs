@@ -11,7 +11,7 @@ use std::{
 
 use anchorite_protocol::TenantId;
 use anchorite_wire::{
-    blocks::{BlockName, FromVault, Reach, ToVault},
+    blocks::{BlockName, FromVault, StorageReach, ToVault},
     host::StoreAction,
     link::{Link, Outbox},
     socket::Packet,
@@ -39,7 +39,7 @@ const WRITE_WAIT: Duration = Duration::from_secs(10);
 /// After a failed read the host is left alone, so a dead store delays few requests.
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(5);
 
-pub struct Shelf {
+pub struct TenantBlocks {
     tenant: TenantId,
     host: Rc<Host>,
     memory: RefCell<MemoryTier>,
@@ -48,7 +48,7 @@ pub struct Shelf {
     resting_until: Cell<Instant>,
 }
 
-impl Shelf {
+impl TenantBlocks {
     pub fn new(tenant: TenantId, host: Rc<Host>) -> Self {
         Self {
             tenant,
@@ -85,7 +85,7 @@ impl Shelf {
             };
             let _ = outbox.send(FromVault::Done { request, host_failed: outcome.is_none() }).await;
         }
-        self.memory.borrow_mut().remove_where(|reach| reach == Reach::Cell);
+        self.memory.borrow_mut().remove_where(|reach| reach == StorageReach::Cell);
         writes.join_all().await;
         Ok(())
     }
@@ -94,23 +94,23 @@ impl Shelf {
         self: &Rc<Self>,
         name: BlockName,
         sealed: Bytes,
-        reach: Reach,
+        reach: StorageReach,
         writes: &mut JoinSet<()>,
     ) {
         self.memory.borrow_mut().insert(name, sealed.clone(), reach);
         while writes.try_join_next().is_some() {}
         // The floor bounds the number of tasks, whatever size a hijacked cell gives its blocks.
         let bytes = cost(&sealed).max(16 << 10);
-        if reach == Reach::Host && self.unwritten.get() + bytes <= MAX_UNWRITTEN {
+        if reach == StorageReach::Host && self.unwritten.get() + bytes <= MAX_UNWRITTEN {
             self.unwritten.update(|total| total + bytes);
-            let (shelf, deadline) = (self.clone(), Instant::now() + 3 * WRITE_WAIT);
+            let (blocks, deadline) = (self.clone(), Instant::now() + 3 * WRITE_WAIT);
             writes.spawn_local(async move {
-                let _slot = shelf.write_slots.acquire().await;
+                let _slot = blocks.write_slots.acquire().await;
                 if Instant::now() < deadline {
                     let wait = Instant::now() + WRITE_WAIT;
-                    shelf.host.call(shelf.tenant, StoreAction::Put(name), sealed, wait).await;
+                    blocks.host.call(blocks.tenant, StoreAction::Put(name), sealed, wait).await;
                 }
-                shelf.unwritten.update(|total| total - bytes);
+                blocks.unwritten.update(|total| total - bytes);
             });
         }
     }
@@ -120,7 +120,7 @@ impl Shelf {
         &self,
         request: u64,
         names: &[BlockName],
-        reach: Reach,
+        reach: StorageReach,
         cell: &Outbox<FromVault>,
     ) -> Option<()> {
         let started = Instant::now();
@@ -151,7 +151,7 @@ impl Shelf {
     fn read(
         &self,
         name: BlockName,
-        reach: Reach,
+        reach: StorageReach,
         deadline: Instant,
     ) -> impl Future<Output = Option<Bytes>> + use<> {
         let held = self.memory.borrow_mut().get(&name);
@@ -160,7 +160,7 @@ impl Shelf {
         async move {
             match held {
                 Some(sealed) => Some(sealed),
-                None if reach != Reach::Host => Some(Bytes::new()),
+                None if reach != StorageReach::Host => Some(Bytes::new()),
                 None if resting => None,
                 None => host.call(tenant, StoreAction::Get(name), Bytes::new(), deadline).await,
             }

@@ -12,7 +12,7 @@ pub type BlockName = [u8; 32];
 
 /// How far a sealed block may travel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Reach {
+pub enum StorageReach {
     /// Its key dies with the cell, so it may too.
     Cell,
     Guest,
@@ -22,9 +22,9 @@ pub enum Reach {
 #[derive(Serialize, Deserialize)]
 pub enum ToVault {
     /// The sealed block is the payload.
-    Put { name: BlockName, reach: Reach },
+    Put { name: BlockName, reach: StorageReach },
     /// Asks for blocks in order, up to the first that is missing.
-    Get { request: u64, names: Vec<BlockName>, reach: Reach },
+    Get { request: u64, names: Vec<BlockName>, reach: StorageReach },
     /// Deletes all of the tenant's blocks, in the guest and on the host.
     Forget { request: u64 },
 }

@@ -1,7 +1,7 @@
 //! Between the supervisor and its children. No message from a cell or an engine names a tenant:
 //! the supervisor knows whose it is by the socket.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use anchorite_protocol::{
     Binding, Device, Hex, Precision, SandboxLayer, TenantId, TrafficShaping, usage::Totals,
@@ -9,24 +9,16 @@ use anchorite_protocol::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    gpu::Reach,
+    frame::bounds,
+    gpu::GpuAccess,
     host::{Order, Quota, Report, Tenant, Timers},
     status,
 };
 
 /// Attestations a second for those who cannot sign as the tenant, on top of its quota.
 pub const UNSIGNED_ATTESTATIONS: u64 = 2;
-
-macro_rules! bounds {
-    ($($message:ty: $head:expr, $payload:expr, $descriptors:expr;)+) => {$(
-        impl $crate::frame::Message for $message {
-            const MAX_HEAD: usize = $head;
-            const MAX_PAYLOAD: usize = $payload;
-            const MAX_DESCRIPTORS: usize = $descriptors;
-        }
-    )+};
-}
-pub(crate) use bounds;
+/// How long an ending cell has to seal its last blocks, once its requests have had their time.
+pub const SEAL_WAIT: Duration = Duration::from_secs(3);
 
 // The most bytes of head and of payload, and the most descriptors.
 bounds! {
@@ -45,50 +37,8 @@ bounds! {
     FromCell: 256, 0, 0;
     EngineStart: 64, 0, 3;
     Join: 32, 0, 1;
-    Grant: 16, 0, 0;
-    Pulse: 8, 0, 0;
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Role {
-    Vault,
-    Loader,
-    Router,
-    Cell,
-    Engine,
-    Probe,
-    Holder,
-}
-
-impl Role {
-    pub const ALL: [Self; 7] = [
-        Self::Vault,
-        Self::Loader,
-        Self::Router,
-        Self::Cell,
-        Self::Engine,
-        Self::Probe,
-        Self::Holder,
-    ];
-
-    /// The first argument on the process's command line.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Vault => "vault",
-            Self::Loader => "loader",
-            Self::Router => "router",
-            Self::Cell => "cell",
-            Self::Engine => "engine",
-            Self::Probe => "probe",
-            Self::Holder => "holder",
-        }
-    }
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
+    CoreGrant: 16, 0, 0;
+    EngineActivity: 8, 0, 0;
 }
 
 /// The first message to every child.
@@ -98,7 +48,7 @@ pub struct Confine {
     pub layers: Option<Vec<SandboxLayer>>,
     pub memory_bytes: Option<u64>,
     /// Only for a child that is to open the GPU.
-    pub gpu: Option<Reach>,
+    pub gpu: Option<GpuAccess>,
 }
 
 /// The first message from every child, sent before it is given anything to read.
@@ -109,7 +59,7 @@ pub struct Confined(pub Result<Vec<SandboxLayer>, String>);
 #[derive(Serialize, Deserialize)]
 pub struct Load(pub Precision, pub Device);
 
-/// From the loader, with the weights and the model's text, or why there are none.
+/// From the loader, with the weights and the model's metadata, or why there are none.
 #[derive(Serialize, Deserialize)]
 pub struct Loaded(pub Result<(), String>);
 
@@ -144,7 +94,7 @@ pub enum VaultOrder {
     Flush,
 }
 
-/// To a new cell, with the model's text and the link to the vault.
+/// To a new cell, with the model's metadata and the link to the vault.
 #[derive(Serialize, Deserialize)]
 pub struct CellStart {
     pub tenant: Tenant,
@@ -258,20 +208,21 @@ pub struct Join {
 
 /// What an engine may do from now on.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Grant {
-    /// With none, it waits.
+pub struct CoreGrant {
+    /// How many threads it may use. With 0 it must pause.
     pub cores: u16,
-    /// Whether to wait at the gate before each light step.
-    pub gated: bool,
-    /// Names the round that it is in: one step on one core, giving way after each layer.
+    /// Engines outnumber the cores, so each memory-bound step must wait for the next round, in which
+    /// they read the weights together.
+    pub in_rounds: bool,
+    /// The number of the round that it is in. It takes one step on one core, and yields after each layer.
     pub round: Option<u32>,
 }
 
 /// All that an engine can tell the supervisor. It repeats `Busy` to show that it is alive.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Pulse {
+pub enum EngineActivity {
     #[default]
-    Resting,
+    Idle,
     Busy,
-    AtGate,
+    AwaitingRound,
 }

@@ -16,6 +16,18 @@ pub trait Message: Serialize + DeserializeOwned {
     const MAX_DESCRIPTORS: usize = 0;
 }
 
+/// Implements [`Message`] for each type: the most bytes of head and of payload, and the most descriptors.
+macro_rules! bounds {
+    ($($message:ty: $head:expr, $payload:expr, $descriptors:expr;)+) => {$(
+        impl $crate::frame::Message for $message {
+            const MAX_HEAD: usize = $head;
+            const MAX_PAYLOAD: usize = $payload;
+            const MAX_DESCRIPTORS: usize = $descriptors;
+        }
+    )+};
+}
+pub(crate) use bounds;
+
 /// The prefix and head of a frame. The payload follows them.
 pub fn encode<M: Message>(message: &M, payload_bytes: usize) -> io::Result<Vec<u8>> {
     let mut bytes = postcard::to_extend(message, vec![0; PREFIX_BYTES]).map_err(|_| malformed())?;

@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use anchorite_protocol::{Device, WeightPlacement};
 use serde::{Deserialize, Serialize};
 
-use crate::control::bounds;
+use crate::frame::bounds;
 
 bounds! {
     Probe: 64, 0, 2;
@@ -51,7 +51,7 @@ impl Compute {
 
 /// What a child that opens the GPU may reach, beyond the system's libraries.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Reach {
+pub struct GpuAccess {
     pub libraries: Vec<PathBuf>,
     /// The nodes of one GPU, or of one MIG instance.
     pub devices: Vec<PathBuf>,

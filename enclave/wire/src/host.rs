@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     blocks::{BlockName, MAX_SEALED_BYTES},
-    control::Role,
     frame::Message,
     gpu::{Compute, Driver},
+    role::Role,
+    socket::OUT_OF_DESCRIPTORS,
     status::{Activities, SealedMemory},
 };
 
@@ -99,8 +100,7 @@ pub enum Report {
         tenant: Option<TenantId>,
         fault: Fault,
     },
-    /// Why an engine could not start on the GPU. It had been given nothing of a tenant's.
-    NoEngine(String),
+    StartFailed(StartFailure),
     /// Which vendor certificates to fetch, as postcard.
     WantCollateral(#[serde(with = "serde_bytes")] Vec<u8>),
     Activity(Activities),
@@ -119,6 +119,42 @@ pub enum Report {
     Attesting {
         failure: Option<String>,
     },
+}
+
+/// Why a process could not start. It had been given nothing of a tenant's, so the text is safe.
+///
+/// It travels as one string, since a released launcher stops reading at a shape that it does not know.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub enum StartFailure {
+    OutOfDescriptors,
+    /// A cell or an engine, before it reached any GPU.
+    Process(String),
+    Gpu(String),
+}
+
+impl StartFailure {
+    const PROCESS_TAG: &str = "process: ";
+}
+
+impl From<StartFailure> for String {
+    fn from(failure: StartFailure) -> Self {
+        match failure {
+            StartFailure::OutOfDescriptors => OUT_OF_DESCRIPTORS.into(),
+            StartFailure::Process(cause) => format!("{}{cause}", StartFailure::PROCESS_TAG),
+            StartFailure::Gpu(cause) => cause,
+        }
+    }
+}
+
+impl From<String> for StartFailure {
+    fn from(text: String) -> Self {
+        match text.strip_prefix(Self::PROCESS_TAG) {
+            Some(cause) => Self::Process(cause.into()),
+            None if text == OUT_OF_DESCRIPTORS => Self::OutOfDescriptors,
+            None => Self::Gpu(text),
+        }
+    }
 }
 
 impl Message for ToGuest {
@@ -272,5 +308,15 @@ mod tests {
         let delay =
             |wipe_delay_ms| Terms { isolation, wipe_delay_ms, traffic_shaping }.wipe_delay();
         assert_eq!([0, 2000, u32::MAX].map(|asked| delay(asked).as_secs()), [1, 2, 3600]);
+    }
+
+    #[test]
+    fn a_failed_start_keeps_its_kind_and_reads_as_text() {
+        use StartFailure::{Gpu, OutOfDescriptors, Process};
+        for failure in [OutOfDescriptors, Process("a cause".into()), Gpu("a cause".into())] {
+            let bytes = postcard::to_stdvec(&failure).unwrap();
+            assert_eq!(postcard::from_bytes::<StartFailure>(&bytes).unwrap(), failure);
+            assert!(postcard::from_bytes::<String>(&bytes).is_ok());
+        }
     }
 }

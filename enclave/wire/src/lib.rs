@@ -10,5 +10,6 @@ pub mod host;
 pub mod link;
 pub mod model;
 pub mod rate;
+pub mod role;
 pub mod socket;
 pub mod status;

@@ -115,7 +115,7 @@ impl<M> Outbox<M> {
     }
 
     /// Never waits, so a peer that has stopped reading cannot hold up the caller.
-    pub fn post(&self, packet: impl Into<Packet<M>>) -> io::Result<()> {
+    pub fn try_send(&self, packet: impl Into<Packet<M>>) -> io::Result<()> {
         self.0.try_send(Queued::Packet(packet.into())).map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 }

@@ -22,7 +22,7 @@ pub fn read_entry(archive: &mut impl Read) -> io::Result<Option<Entry>> {
 
 /// All that a cell needs to know about the model. It never maps the weights.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ModelText {
+pub struct ModelMetadata {
     #[serde(with = "serde_bytes")]
     pub tokenizer_json: Vec<u8>,
     /// Empty if the model has no such file.
@@ -40,6 +40,6 @@ pub struct ModelText {
     pub kv_layout: String,
 }
 
-impl Message for ModelText {
+impl Message for ModelMetadata {
     const MAX_HEAD: usize = 96 << 20;
 }

@@ -22,8 +22,7 @@ use crate::frame::{self, Message, PREFIX_BYTES};
 
 const ANCILLARY_BYTES: usize = rustix::cmsg_space!(ScmRights(4));
 
-/// What the supervisor tells the host when [`shortages`] has grown. It travels as the cause in a
-/// `Report::NoEngine`, because a released launcher stops reading at a report that it does not know.
+/// What the supervisor says when [`shortages`] has grown.
 pub const OUT_OF_DESCRIPTORS: &str = "the supervisor is out of file descriptors";
 
 static SHORTAGES: AtomicU64 = AtomicU64::new(0);

@@ -25,8 +25,8 @@ use tokio::{
 };
 
 use crate::{
-    board::{Board, Status},
     config::Config,
+    status::{LiveStatus, Status},
 };
 
 const MAX_REQUEST_BYTES: u64 = 1024;
@@ -150,7 +150,7 @@ pub struct Admin {
 }
 
 impl Admin {
-    pub fn listen(path: PathBuf, board: Board) -> Result<Self> {
+    pub fn listen(path: PathBuf, live_status: LiveStatus) -> Result<Self> {
         let bind = || {
             // Whoever holds the lock for longer is not removing a socket.
             let pause = || std::thread::sleep(Duration::from_millis(10));
@@ -165,7 +165,7 @@ impl Admin {
         let (listener, owner) =
             bind().with_context(|| format!("cannot make {} the `admin_socket`", path.display()))?;
         let (sender, changes) = mpsc::channel(16);
-        Ok(Self { path, task: tokio::spawn(accept(listener, owner, board, sender)), changes })
+        Ok(Self { path, task: tokio::spawn(accept(listener, owner, live_status, sender)), changes })
     }
 
     pub async fn next_change(&mut self) -> Option<(Change, oneshot::Sender<Reply>)> {
@@ -189,7 +189,7 @@ impl Drop for Admin {
 async fn accept(
     listener: UnixListener,
     owner: u32,
-    board: Board,
+    live_status: LiveStatus,
     changes: mpsc::Sender<(Change, oneshot::Sender<Reply>)>,
 ) {
     let mut clients = JoinSet::new();
@@ -203,10 +203,10 @@ async fn accept(
         if !socket.peer_cred().is_ok_and(|peer| [0, owner].contains(&peer.uid())) {
             continue;
         }
-        let (board, changes) = (board.clone(), changes.clone());
+        let (live_status, changes) = (live_status.clone(), changes.clone());
         clients.spawn(async move {
             let reply = match read(&mut socket, MAX_REQUEST_BYTES, REQUEST_WAIT).await {
-                Ok(Request::Status) => Reply::Status(Box::new(board.status())),
+                Ok(Request::Status) => Reply::Status(Box::new(live_status.status())),
                 Ok(Request::Change(change)) => {
                     let (sender, reply) = oneshot::channel();
                     let _ = changes.send((change, sender)).await;

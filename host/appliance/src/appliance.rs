@@ -23,11 +23,11 @@ use tokio::{
 };
 
 use crate::{
-    board::{Board, Phase},
     channel::{Channel, LAST_WRITES_WAIT},
     collateral,
     config::{Config, Platform},
     guest::{Guest, Started},
+    status::{LiveStatus, Phase},
     store::Store,
     usage::Ledger,
 };
@@ -59,7 +59,7 @@ pub struct Appliance {
     stop_wait: Duration,
     guest: Outbox<ToGuest>,
     answers: mpsc::UnboundedReceiver<Report>,
-    board: Board,
+    live_status: LiveStatus,
     pub(crate) store: Arc<Store>,
     /// Gives whether the guest was silent at its end.
     channel: JoinHandle<bool>,
@@ -68,7 +68,7 @@ pub struct Appliance {
 impl Appliance {
     /// Runs it as processes. The running program must dispatch their roles, as `anchorite` does.
     pub async fn start(config: &Config, listener: TcpListener) -> Result<(Self, Booted)> {
-        Self::start_from(None, config, listener, Board::default(), None).await
+        Self::start_from(None, config, listener, LiveStatus::default(), None).await
     }
 
     /// With an image, it runs in a VM.
@@ -76,7 +76,7 @@ impl Appliance {
         image: Option<&Path>,
         config: &Config,
         listener: TcpListener,
-        board: Board,
+        live_status: LiveStatus,
         ledger: Option<Arc<Ledger>>,
     ) -> Result<(Self, Booted)> {
         config.check_gpu(image.is_some())?;
@@ -88,7 +88,7 @@ impl Appliance {
         config.release()?;
         let (model, base) = (config.model.clone(), config.folder.clone());
         let model = task::spawn_blocking(move || ModelFiles::find(&model, &base)).await??;
-        let store = Arc::new(Store::open(config, board.clone())?);
+        let store = Arc::new(Store::open(config, live_status.clone())?);
         let cache =
             config.folder.join(config.collateral_cache.as_deref().unwrap_or("collateral".as_ref()));
         let fetcher = (config.platform == Platform::Hardware)
@@ -106,19 +106,20 @@ impl Appliance {
             Guest::start(config, image, listener, model).await?;
         let (inbox, guest) = Link::new(channel)?.split(16);
         let (answer, answers) = mpsc::unbounded_channel();
-        let collateral =
-            fetcher.map(|fetcher| collateral::keep_fresh(fetcher, guest.clone(), board.clone()));
+        let collateral = fetcher
+            .map(|fetcher| collateral::keep_fresh(fetcher, guest.clone(), live_status.clone()));
         let channel = Channel {
             guest: guest.clone(),
             store: store.clone(),
             collateral,
-            board: board.clone(),
+            live_status: live_status.clone(),
             ledger,
             answers: answer,
         };
         let (channel, overdue) = (tokio::spawn(channel.run(inbox)), running.overdue());
-        let mut appliance = Self { running, stop_wait, guest, answers, board, store, channel };
-        appliance.board.describe(&setup);
+        let mut appliance =
+            Self { running, stop_wait, guest, answers, live_status, store, channel };
+        appliance.live_status.describe(&setup);
 
         let _ = appliance.guest.send(ToGuest::Order(Order::Setup(setup.into()))).await;
         let answer = tokio::select! {
@@ -128,7 +129,7 @@ impl Appliance {
         let sent = if let Some(sending) = sending { sending.await? } else { Ok(()) };
         let (model_digest, sandbox) = match (answer, sent) {
             (Ok(Report::Ready { model_digest, sandbox, engines }), Ok(())) => {
-                appliance.board.set_pool_size(engines);
+                appliance.live_status.set_pool_size(engines);
                 (model_digest, sandbox)
             }
             (_, Err(error)) if !guest_stopped_reading(&error) => return Err(error),
@@ -145,14 +146,14 @@ impl Appliance {
             appliance.stop().await;
             bail!(refusal);
         }
-        appliance.board.booted();
+        appliance.live_status.booted();
         Ok((appliance, Booted { address, model_name, model_digest, sandbox, simulator }))
     }
 
     /// Hands over the config's tenants and release. Returns a line for each tenant that is refused.
     pub(crate) async fn set_roster(&mut self, config: &Config) -> Result<Vec<(TenantId, String)>> {
         let release = config.release()?;
-        self.board.set_tenants(config);
+        self.live_status.set_tenants(config);
         // An answer that came too late is not this one's.
         while self.answers.try_recv().is_ok() {}
         let answer = time::timeout(ROSTER_WAIT, async {
@@ -165,8 +166,9 @@ impl Appliance {
         else {
             bail!("the appliance did not take the roster")
         };
-        let line =
-            |(id, cause)| (id, format!("tenant `{}` is refused: {cause}", self.board.name(id)));
+        let line = |(id, cause)| {
+            (id, format!("tenant `{}` is refused: {cause}", self.live_status.name(id)))
+        };
         Ok(refused.into_iter().map(line).collect())
     }
 
@@ -184,7 +186,7 @@ impl Appliance {
 
     /// Lets running requests finish and their blocks reach the store.
     pub async fn stop(mut self) -> Ending {
-        self.board.set_phase(Phase::Stopping);
+        self.live_status.set_phase(Phase::Stopping);
         let ended = time::timeout(self.stop_wait, async {
             let _ = self.guest.send(ToGuest::Order(Order::Stop)).await;
             self.running.ended_in_order().await

@@ -10,9 +10,9 @@ use std::{
 
 use anchorite_files::usage_log::Record;
 use anchorite_wire::{
-    host::{FromGuest, Report, StoreAction, ToGuest},
+    host::{FromGuest, Report, StartFailure, StoreAction, ToGuest},
     link::{Inbox, Outbox},
-    socket::{OUT_OF_DESCRIPTORS, Packet},
+    socket::Packet,
     status::EngineState,
 };
 use bytes::Bytes;
@@ -23,9 +23,9 @@ use tokio::{
 };
 
 use crate::{
-    board::{Board, Phase},
     health::Health,
     log::Code,
+    status::{LiveStatus, Phase},
     store::{Store, TenantStore},
     usage::Ledger,
 };
@@ -37,7 +37,7 @@ pub const LAST_WRITES_WAIT: Duration = Duration::from_secs(5);
 pub struct Channel {
     pub guest: Outbox<ToGuest>,
     pub store: Arc<Store>,
-    pub board: Board,
+    pub live_status: LiveStatus,
     pub ledger: Option<Arc<Ledger>>,
     /// Takes the guest's requests for collateral. A simulator makes its own.
     pub collateral: Option<std::sync::mpsc::Sender<Vec<u8>>>,
@@ -56,7 +56,7 @@ impl Channel {
             let packet = tokio::select! {
                 packet = inbox.receive() => packet,
                 _ = ticks.tick() => {
-                    health.tick(self.board.phase());
+                    health.tick(self.live_status.phase());
                     continue;
                 }
             };
@@ -64,7 +64,8 @@ impl Channel {
             match message {
                 FromGuest::Report(report) => self.hear(report, &mut health),
                 FromGuest::Store { request, tenant, action } => {
-                    let store = self.board.tenant(tenant, |_| ()).map(|()| self.store.of(tenant));
+                    let store =
+                        self.live_status.tenant(tenant, |_| ()).map(|()| self.store.of(tenant));
                     let (guest, failing) = (self.guest.clone(), failing.clone());
                     while work.try_join_next().is_some() {}
                     work.spawn(async move {
@@ -86,10 +87,13 @@ impl Channel {
     fn hear(&self, report: Report, health: &mut Health) {
         match report {
             Report::Fault { role, tenant, fault } => {
-                health.fault(role, tenant.map(|id| self.board.name(id)).as_deref(), fault);
+                health.fault(role, tenant.map(|id| self.live_status.name(id)).as_deref(), fault);
             }
-            Report::NoEngine(cause) if cause == OUT_OF_DESCRIPTORS => health.out_of_descriptors(),
-            Report::NoEngine(cause) => {
+            Report::StartFailed(StartFailure::OutOfDescriptors) => health.out_of_descriptors(),
+            Report::StartFailed(StartFailure::Process(cause)) => {
+                Code::StartFailed.log(cause.replace(char::is_control, " "));
+            }
+            Report::StartFailed(StartFailure::Gpu(cause)) => {
                 let cause = cause.replace(char::is_control, " ");
                 Code::GpuStartFailed
                     .log(format_args!("an engine could not start on the GPU: {cause}"));
@@ -104,12 +108,18 @@ impl Channel {
                         activities.iter().filter(|(_, it)| it.engine == EngineState::Leased);
                     served.for_each(|(tenant, _)| ledger.expect(*tenant));
                 }
-                self.board.hear_activity(activities);
+                self.live_status.hear_activity(activities);
             }
-            Report::SealedMemory(held) => self.board.hear_sealed_memory(held),
+            Report::SealedMemory(held) => self.live_status.hear_sealed_memory(held),
             Report::Meter { meter, tenant, attestation } => {
                 let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-                let attestation = serde_json::from_slice(&attestation).unwrap_or_default();
+                let attestation = match serde_json::from_slice(&attestation) {
+                    Ok(attestation) => attestation,
+                    Err(error) => {
+                        let cause = format_args!("a meter's attestation is not JSON: {error}");
+                        return Code::ProcessStrayed.log(cause);
+                    }
+                };
                 self.record(Record::Meter {
                     meter,
                     tenant,
@@ -118,7 +128,8 @@ impl Channel {
                 });
             }
             Report::Usage(signed) => {
-                self.board.tenant(signed.statement.tenant, |it| it.usage = signed.statement.totals);
+                self.live_status
+                    .tenant(signed.statement.tenant, |it| it.usage = signed.statement.totals);
                 self.record(Record::Usage(signed));
             }
             Report::Attesting { failure } => {
@@ -129,10 +140,10 @@ impl Channel {
                     }
                     None => Code::AttestationRecovered.log("the hardware gives reports again"),
                 }
-                self.board.set_report_failure(failure);
+                self.live_status.set_report_failure(failure);
             }
             Report::HostStrayed => {
-                self.board.set_phase(Phase::Lost);
+                self.live_status.set_phase(Phase::Lost);
                 Code::ChannelBroken
                     .log("the guest could not read a message, and hears no more: restart it");
             }

@@ -14,14 +14,18 @@ use anchorite_wire::{
 use anyhow::Result;
 use tokio::runtime::Handle;
 
-use crate::{board::Board, log::Code};
+use crate::{log::Code, status::LiveStatus};
 
 /// Returns where to send the guest's requests. The thread ends when that is dropped.
-pub fn keep_fresh(fetcher: Fetcher, guest: Outbox<ToGuest>, board: Board) -> mpsc::Sender<Vec<u8>> {
-    board.set_collateral_gap(Some("no collateral has been fetched yet".into()));
+pub fn keep_fresh(
+    fetcher: Fetcher,
+    guest: Outbox<ToGuest>,
+    live_status: LiveStatus,
+) -> mpsc::Sender<Vec<u8>> {
+    live_status.set_collateral_gap(Some("no collateral has been fetched yet".into()));
     let ((sender, requests), runtime) = (mpsc::channel(), Handle::current());
     thread::spawn(move || {
-        supply(fetcher, &requests, &board, |collateral| {
+        supply(fetcher, &requests, &live_status, |collateral| {
             Ok(runtime.block_on(guest.send(ToGuest::Order(Order::Collateral(collateral))))?)
         })
     });
@@ -31,7 +35,7 @@ pub fn keep_fresh(fetcher: Fetcher, guest: Outbox<ToGuest>, board: Board) -> mps
 fn supply(
     mut fetcher: Fetcher,
     requests: &mpsc::Receiver<Vec<u8>>,
-    board: &Board,
+    live_status: &LiveStatus,
     hand_in: impl Fn(Vec<u8>) -> Result<()>,
 ) -> Result<()> {
     let (mut wanted, mut reported) = (requests.recv()?, Vec::new());
@@ -41,7 +45,7 @@ fn supply(
             Code::CollateralFailed.log(format_args!("cannot refresh {problem}"));
         }
         hand_in(postcard::to_stdvec(&refresh.collateral)?)?;
-        board.set_collateral_gap(
+        live_status.set_collateral_gap(
             refresh.gap().map(|document| format!("{document} is missing or expired")),
         );
         reported = refresh.problems;
@@ -78,10 +82,10 @@ mod tests {
             .try_for_each(move |request| guest.send(request))
             .unwrap();
         let fetcher = Fetcher::new(folder.path(), Default::default()).unwrap();
-        let board = Board::default();
-        board.set_collateral_gap(Some("not yet".into()));
-        supply(fetcher, &requests, &board, move |answer| Ok(answers.send(answer)?)).unwrap();
-        assert_eq!(board.cannot_attest(), None);
+        let live_status = LiveStatus::default();
+        live_status.set_collateral_gap(Some("not yet".into()));
+        supply(fetcher, &requests, &live_status, move |answer| Ok(answers.send(answer)?)).unwrap();
+        assert_eq!(live_status.cannot_attest(), None);
         let decoded =
             received.iter().map(|answer| postcard::from_bytes::<Collateral>(&answer).is_ok());
         assert_eq!(decoded.collect::<Vec<_>>(), [true]);

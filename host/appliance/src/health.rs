@@ -5,9 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anchorite_wire::{control::Role, host::Fault};
+use anchorite_wire::{host::Fault, role::Role};
 
-use crate::{board::Phase, log::Code};
+use crate::{log::Code, status::Phase};
 
 /// The guest reports each second. After this many reports are missed, it counts as silent.
 const SILENT_SECONDS: u32 = 8;

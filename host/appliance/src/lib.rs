@@ -2,7 +2,6 @@
 
 pub mod admin;
 mod appliance;
-pub mod board;
 mod channel;
 mod collateral;
 pub mod config;
@@ -12,6 +11,7 @@ pub mod log;
 mod metrics;
 mod monitor;
 mod operator;
+pub mod status;
 mod store;
 pub mod usage;
 mod warnings;

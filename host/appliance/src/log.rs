@@ -56,6 +56,7 @@ codes! {
     ProcessCrashed = "warning" "process_crashed",
     ProcessHung = "warning" "process_hung",
     ProcessStrayed = "warning" "process_strayed",
+    StartFailed = "warning" "start_failed",
     GpuStartFailed = "warning" "gpu_start_failed",
     LeaseOverstayed = "warning" "lease_overstayed",
     StoreFailed = "warning" "store_failed",

@@ -1,12 +1,12 @@
-//! The board in Prometheus's text format.
+//! The appliance's status in Prometheus's text format.
 
 use std::fmt::Write;
 
 use anchorite_wire::status::EngineState;
 
 use crate::{
-    board::{Pool, Status, TenantStatus},
     log::Code,
+    status::{Pool, Status, TenantStatus},
 };
 
 type Labels<'a> = Vec<(&'static str, &'a str)>;
@@ -115,16 +115,16 @@ pub fn render(status: &Status) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{board::Board, config::Config};
+    use crate::{config::Config, status::LiveStatus};
 
     fn page() -> String {
         let key = "ab".repeat(32);
         let config = format!(
             "platform = 'simulated'\nmodel = 'm'\n[[tenant]]\nname = 'a\"b\\c'\npublic_key = '{key}'"
         );
-        let board = Board::default();
-        board.set_tenants(&Config::from_file(config.as_bytes()).unwrap());
-        render(&board.status())
+        let live_status = LiveStatus::default();
+        live_status.set_tenants(&Config::from_file(config.as_bytes()).unwrap());
+        render(&live_status.status())
     }
 
     fn names(text: &str) -> impl Iterator<Item = &str> {

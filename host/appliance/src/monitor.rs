@@ -10,22 +10,22 @@ use hyper_util::rt::TokioIo;
 use tokio::{net::TcpListener, sync::Semaphore, time};
 
 use crate::{
-    board::{Board, Phase},
     metrics,
+    status::{LiveStatus, Phase},
 };
 
 const MAX_CONNECTIONS: usize = 256;
 const CONNECTION_LIFE: Duration = Duration::from_secs(5);
 
-pub async fn serve(listener: TcpListener, board: Board) {
+pub async fn serve(listener: TcpListener, live_status: LiveStatus) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(slot) = slots.clone().acquire_owned().await {
         let Ok((socket, _)) = listener.accept().await else {
             time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let board = board.clone();
-        let service = service_fn(move |request| std::future::ready(answer(&request, &board)));
+        let live_status = live_status.clone();
+        let service = service_fn(move |request| std::future::ready(answer(&request, &live_status)));
         tokio::spawn(async move {
             let connection = http1::Builder::new()
                 .keep_alive(false)
@@ -36,8 +36,11 @@ pub async fn serve(listener: TcpListener, board: Board) {
     }
 }
 
-fn answer<B>(request: &Request<B>, board: &Board) -> Result<Response<String>, Infallible> {
-    let phase = board.phase();
+fn answer<B>(
+    request: &Request<B>,
+    live_status: &LiveStatus,
+) -> Result<Response<String>, Infallible> {
+    let phase = live_status.phase();
     let verdict = |good| {
         let status = if good { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
         (status, format!("{phase}\n"))
@@ -46,9 +49,9 @@ fn answer<B>(request: &Request<B>, board: &Board) -> Result<Response<String>, In
         _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
             (StatusCode::METHOD_NOT_ALLOWED, "use GET\n".into())
         }
-        "/metrics" => (StatusCode::OK, metrics::render(&board.status())),
+        "/metrics" => (StatusCode::OK, metrics::render(&live_status.status())),
         "/healthz" => verdict(phase != Phase::Lost),
-        "/readyz" => match board.cannot_attest().filter(|_| phase == Phase::Ready) {
+        "/readyz" => match live_status.cannot_attest().filter(|_| phase == Phase::Ready) {
             Some(cause) => (StatusCode::SERVICE_UNAVAILABLE, format!("cannot attest: {cause}\n")),
             None => verdict(phase == Phase::Ready),
         },
@@ -67,17 +70,17 @@ mod tests {
 
     #[test]
     fn an_appliance_that_cannot_attest_is_alive_and_not_ready() {
-        let board = Board::default();
+        let live_status = LiveStatus::default();
         let statuses = || {
-            let ask = |path| answer(&Request::get(path).body(()).unwrap(), &board).unwrap();
+            let ask = |path| answer(&Request::get(path).body(()).unwrap(), &live_status).unwrap();
             ["/healthz", "/readyz"].map(|path| ask(path).status().as_u16())
         };
-        board.booted();
-        for set in [Board::set_collateral_gap, Board::set_report_failure] {
-            set(&board, Some("a cause".into()));
-            assert!(statuses() == [200, 503] && !board.status().is_ready());
-            set(&board, None);
-            assert!(statuses() == [200, 200] && board.status().is_ready());
+        live_status.booted();
+        for set in [LiveStatus::set_collateral_gap, LiveStatus::set_report_failure] {
+            set(&live_status, Some("a cause".into()));
+            assert!(statuses() == [200, 503] && !live_status.status().is_ready());
+            set(&live_status, None);
+            assert!(statuses() == [200, 200] && live_status.status().is_ready());
         }
     }
 }

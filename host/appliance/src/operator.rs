@@ -20,10 +20,10 @@ use tokio::{
 use crate::{
     Appliance, Booted, Ending,
     admin::{Admin, Change, Reply},
-    board::Board,
     config::Config,
     log::Code,
     monitor,
+    status::LiveStatus,
     usage::Ledger,
     warnings,
 };
@@ -36,7 +36,7 @@ pub struct Operator {
     pub config: Config,
     /// The file as it was last read, if it is watched.
     watched: Option<Vec<u8>>,
-    board: Board,
+    live_status: LiveStatus,
     admin: Admin,
     hangups: Signal,
     ledger: Arc<Ledger>,
@@ -52,17 +52,17 @@ impl Operator {
     /// From here on `status` and the health routes answer, though a boot may take minutes.
     pub fn open(path: &Path, config: Config) -> Result<Self> {
         let hangups = signal(SignalKind::hangup())?;
-        let board = Board::default();
+        let live_status = LiveStatus::default();
         config.log.apply();
-        let admin = Admin::listen(config.admin_socket(path), board.clone())?;
+        let admin = Admin::listen(config.admin_socket(path), live_status.clone())?;
         if let Some(listener) = config.monitor.map(|address| listen(address.0)).transpose()? {
             listener.set_nonblocking(true)?;
-            tokio::spawn(monitor::serve(listener.try_into()?, board.clone()));
+            tokio::spawn(monitor::serve(listener.try_into()?, live_status.clone()));
         }
         let watched = (config.watch && path.is_file()).then(|| fs::read(path)).transpose()?;
         let ledger = Ledger::open(config.usage_log())?;
         let (path, descriptor_limit) = (path.into(), None);
-        Ok(Self { path, config, watched, board, admin, hangups, ledger, descriptor_limit })
+        Ok(Self { path, config, watched, live_status, admin, hangups, ledger, descriptor_limit })
     }
 
     /// With an image, the appliance runs in a VM.
@@ -72,7 +72,7 @@ impl Operator {
             Some(warnings::raise_descriptor_limit()).filter(|_| image.is_none());
         warnings::shared_files(&self.config, &self.path);
         self.warn_of_tenants(&self.config);
-        Appliance::start_from(image, &self.config, listener, self.board.clone(), ledger).await
+        Appliance::start_from(image, &self.config, listener, self.live_status.clone(), ledger).await
     }
 
     fn warn_of_tenants(&self, config: &Config) {
@@ -117,7 +117,7 @@ impl Operator {
 
     /// Prints the signed usage that the log has not taken, and fails unless the log has all of it.
     pub fn close(self, ending: Ending) -> Result<()> {
-        self.ledger.close(ending, |tenant| self.board.name(tenant))
+        self.ledger.close(ending, |tenant| self.live_status.name(tenant))
     }
 
     /// A config with a mistake changes nothing.
@@ -131,7 +131,7 @@ impl Operator {
         match &outcome {
             Ok(refused) => {
                 for (id, line) in refused {
-                    Code::TenantRefused.log_for(Some(&self.board.name(*id)), line);
+                    Code::TenantRefused.log_for(Some(&self.live_status.name(*id)), line);
                 }
                 Code::RosterChanged
                     .log("the tenants are reloaded; other settings change at the next start");

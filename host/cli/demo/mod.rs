@@ -1,6 +1,6 @@
 //! `demo`: the real appliance on the simulated platform.
 
-pub mod stage;
+pub mod appliance;
 mod tour;
 
 use std::path::PathBuf;
@@ -9,8 +9,8 @@ use anchorite_files::note;
 use anchorite_protocol::{Isolation, Precision};
 use anchorite_tenant::{connect::SIMULATED_WARNING, say};
 use anyhow::Result;
+use appliance::{DEFAULT_MODEL, DemoAppliance, DemoPlan, Hardware};
 use serde_json::json;
-use stage::{Cast, DEFAULT_MODEL, Hardware, Stage};
 
 #[derive(clap::Args)]
 pub struct Demo {
@@ -39,7 +39,7 @@ pub struct Demo {
 impl Demo {
     pub async fn run(self) -> Result<()> {
         let Self { model, precision, hardware, tenants, dir, once, json } = self;
-        let cast = Cast {
+        let plan = DemoPlan {
             model,
             precision,
             hardware,
@@ -49,19 +49,19 @@ impl Demo {
             usual_ports: !json,
             read_in_step: true,
         };
-        cast.perform(!once, async |stage: &Stage| {
+        plan.perform(!once, async |demo: &DemoAppliance| {
             if !json {
-                return tour::give(stage, once).await;
+                return tour::give(demo, once).await;
             }
             note!("{SIMULATED_WARNING}");
-            say!("{}", stage.to_json());
+            say!("{}", demo.to_json());
             Ok(())
         })
         .await
     }
 }
 
-impl Stage {
+impl DemoAppliance {
     fn to_json(&self) -> serde_json::Value {
         let tenants = self.tenants.iter().map(|tenant| {
             json!({

@@ -9,14 +9,14 @@ use anchorite_verify::{Measurement, PolicySeed, policy_template};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
-use super::stage::{Stage, Tenant};
+use super::appliance::{DemoAppliance, Tenant};
 use crate::serve::policy_seed;
 
 const QUESTION: &str = "What is the capital of France, and what is it known for?";
 
-pub async fn give(stage: &Stage, ends_after: bool) -> Result<()> {
-    let (first, model) = (&stage.tenants[0], &stage.booted.model_name);
-    say!("Anchorite is serving {model} on {}.", stage.endpoint);
+pub async fn give(demo: &DemoAppliance, ends_after: bool) -> Result<()> {
+    let (first, model) = (&demo.tenants[0], &demo.booted.model_name);
+    say!("Anchorite is serving {model} on {}.", demo.endpoint);
     say!("The platform is SIMULATED: the processes, sandboxes and checks are real, but no");
     say!("hardware hides anything from this machine's owner.");
 
@@ -32,10 +32,10 @@ pub async fn give(stage: &Stage, ends_after: bool) -> Result<()> {
     .await?;
 
     say!("\n3. A client whose policy expects another image stops before it sends any key.\n");
-    wrong_measurement(stage, first).await?;
+    wrong_measurement(demo, first).await?;
 
     say!("\n4. One tenant gains nothing from another's prompt.\n");
-    match stage.tenants.get(1) {
+    match demo.tenants.get(1) {
         Some(second) => separate_caches(model, first, second).await?,
         None => say!("  Skipped: this needs two tenants."),
     }
@@ -47,23 +47,20 @@ pub async fn give(stage: &Stage, ends_after: bool) -> Result<()> {
     };
     say!("\n{lasts}:\n\n{}", snippets(model, first));
     if !ends_after {
-        say!(
-            "\nThe keys and the policy are in {}.",
-            stage.policy_file.with_file_name("").display()
-        );
+        say!("\nThe keys and the policy are in {}.", demo.policy_file.with_file_name("").display());
         say!("Serving. Ctrl-C stops.");
     }
     Ok(())
 }
 
-async fn wrong_measurement(stage: &Stage, tenant: &Tenant) -> Result<()> {
+async fn wrong_measurement(demo: &DemoAppliance, tenant: &Tenant) -> Result<()> {
     let seed = PolicySeed {
         measurements: vec![Measurement::Snp(Hex(random()))],
-        ..policy_seed(&stage.booted)?
+        ..policy_seed(&demo.booted)?
     };
     let (policy, keys) =
         (Policy::from_file(policy_template(&seed).as_bytes())?, load_keys(&tenant.key_file)?);
-    match Unverified::connect(&stage.endpoint, tenant.id).await?.verify(&keys, &policy).await {
+    match Unverified::connect(&demo.endpoint, tenant.id).await?.verify(&keys, &policy).await {
         Err(Error::Refused(appraisal)) => {
             for refusal in appraisal.refusals() {
                 say!("  Refused: {refusal}");

@@ -17,7 +17,8 @@ use crate::{
     MAX_ROWS,
     buffer::Buffer,
     cache,
-    isa::{Isa, Strided, Strip, TILE},
+    isa::Isa,
+    operands::{Strided, Strip, TILE},
     paced::PacedPool,
     vector,
 };

@@ -11,7 +11,7 @@ use anchorite_model::{
 };
 use bytemuck::Pod;
 
-use crate::isa::{Input, Strided, Strip, TILE};
+use crate::operands::{Input, Strided, Strip, TILE};
 
 /// How far a single pass reads ahead of itself, in bytes, over all its panels together.
 const LEAD: usize = 2048;

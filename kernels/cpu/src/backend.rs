@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, io, ops::Range};
 use anchorite_model::{
     Backend, Batch, Checkpoint, Description, Limits, Packing,
     layout::Layout,
-    sampling::{Action, Ask, Logits, Scored},
+    sampling::{Action, Logits, LogitsRequest, Scored},
 };
 
 use crate::{
@@ -26,7 +26,7 @@ pub struct Cpu<'w> {
     blocks: usize,
     pool: Pool,
     buffers: Buffers<'w>,
-    shelves: BTreeMap<u32, Vec<f32>>,
+    saved_logits: BTreeMap<u32, Vec<f32>>,
     scratch: Scratch,
 }
 
@@ -44,7 +44,7 @@ impl<'w> Cpu<'w> {
             blocks,
             pool: Pool::new(threads)?,
             buffers: Buffers::new(isa, weights, &layout, blocks.max(1))?,
-            shelves: BTreeMap::new(),
+            saved_logits: BTreeMap::new(),
             scratch: Scratch::default(),
             layout,
         })
@@ -84,32 +84,32 @@ impl Backend for Cpu<'_> {
     fn step(
         &mut self,
         batch: &Batch,
-        asks: &[Ask],
+        requests: &[LogitsRequest],
         checkpoint: Checkpoint,
     ) -> io::Result<Vec<Option<Scored>>> {
         let vocab = self.layout.description.vocab;
-        if !asks.iter().all(|ask| ask.fits(vocab, batch.outputs().len(), usize::MAX)) {
+        if !requests.iter().all(|request| request.fits(vocab, batch.outputs().len(), usize::MAX)) {
             return Err(invalid("malformed batch"));
         }
         if !batch.rows().is_empty() {
             self.forward(batch, checkpoint)?;
         }
-        let Self { buffers: Buffers { logits, .. }, shelves, scratch, .. } = self;
-        let answer = |ask: &Ask| {
-            if ask.logits != Logits::Output(0) {
+        let Self { buffers: Buffers { logits, .. }, saved_logits, scratch, .. } = self;
+        let answer = |request: &LogitsRequest| {
+            if request.logits != Logits::Output(0) {
                 checkpoint();
             }
-            let logits = match ask.logits {
+            let logits = match request.logits {
                 Logits::Output(index) => &logits[index as usize * vocab..][..vocab],
-                Logits::Shelf(shelf) => shelves.get(&shelf)?,
+                Logits::Saved(slot) => saved_logits.get(&slot)?,
             };
-            let Action::Shelve(shelf) = ask.action else {
-                return scratch.answer(logits, &ask.action);
+            let Action::Save(slot) = request.action else {
+                return scratch.answer(logits, &request.action);
             };
-            shelves.insert(shelf, logits.to_vec());
+            saved_logits.insert(slot, logits.to_vec());
             None
         };
-        Ok(asks.iter().map(answer).collect())
+        Ok(requests.iter().map(answer).collect())
     }
 
     fn read_blocks(
@@ -136,15 +136,17 @@ impl Backend for Cpu<'_> {
         self.block(block).map(|bytes| bytes.fill(0))
     }
 
-    fn erase_shelf(&mut self, shelf: u32) -> io::Result<()> {
-        self.shelves.remove(&shelf);
+    fn erase_saved_logits(&mut self, slot: u32) -> io::Result<()> {
+        self.saved_logits.remove(&slot);
         Ok(())
     }
 
-    fn wipe(&mut self, blocks: Range<u32>, shelves: Range<u32>) -> io::Result<()> {
+    fn wipe(&mut self, blocks: Range<u32>, saved_logits: Range<u32>) -> io::Result<()> {
         // Working memory is wiped by unmapping it: all but the threads and the cache are made anew.
         let mut fresh = Self::new(self.weights, self.isa, 1, 0)?;
-        fresh.shelves.extend(self.shelves.extract_if(.., |shelf, _| !shelves.contains(shelf)));
+        fresh
+            .saved_logits
+            .extend(self.saved_logits.extract_if(.., |slot, _| !saved_logits.contains(slot)));
         std::mem::swap(&mut fresh.pool, &mut self.pool);
         std::mem::swap(&mut fresh.buffers.attention.cache, &mut self.buffers.attention.cache);
         *self = Self { blocks: self.blocks, ..fresh };

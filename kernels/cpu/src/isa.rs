@@ -1,43 +1,19 @@
 //! The two products that all heavy work comes down to, and the choice of instructions for them.
 
 use anchorite_model::{NumberFormat, format::PANEL};
-use half::f16;
 
-use crate::portable;
+use crate::{
+    operands::{Input, Strided, Strip},
+    portable,
+};
 
 #[cfg(target_arch = "x86_64")]
 use super::avx2;
-
-/// The most rows of input that one pass over a panel serves.
-pub const TILE: usize = 6;
 
 /// An instruction set that this processor has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Isa {
     avx2: bool,
-}
-
-/// Rows to multiply by a panel: floats for `Bf16`, and otherwise 16-bit levels.
-#[derive(Clone, Copy)]
-pub struct Input<'a> {
-    pub columns: usize,
-    pub floats: &'a [f32],
-    pub levels: &'a [i16],
-    /// The value of one level, for each row.
-    pub steps: &'a [f32],
-}
-
-/// Columns of 16 halves from a KV block, and memory that is worth prefetching meanwhile.
-#[derive(Clone, Copy, Default)]
-pub struct Strip<'a> {
-    pub columns: &'a [[f16; PANEL]],
-    pub upcoming: &'a [[f16; PANEL]],
-}
-
-/// Rows that start `stride` apart.
-pub struct Strided<T> {
-    pub values: T,
-    pub stride: usize,
 }
 
 impl Isa {
@@ -77,7 +53,7 @@ impl Isa {
         }
     }
 
-    /// Adds to each of up to [`TILE`] rows of `out` the strips, end to end, times that of `input`.
+    /// Adds to each of up to `TILE` rows of `out` the strips, end to end, times that of `input`.
     pub(super) fn accumulate(
         self,
         strips: &[Strip],
@@ -97,9 +73,10 @@ impl Isa {
 #[cfg(test)]
 mod tests {
     use anchorite_model::Format;
+    use half::f16;
 
     use super::*;
-    use crate::{panel, vector};
+    use crate::{operands::TILE, panel, vector};
 
     fn random(rng: &mut fastrand::Rng, len: usize) -> Vec<f32> {
         (0..len).map(|_| 2.0 * rng.f32() - 1.0).collect()

@@ -13,6 +13,7 @@ mod experts;
 mod isa;
 mod linear;
 pub mod logits;
+mod operands;
 mod operations;
 mod paced;
 pub mod panel;

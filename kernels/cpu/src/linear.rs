@@ -11,7 +11,8 @@ use anchorite_model::{
 use crate::{
     MAX_ROWS,
     buffer::Buffer,
-    isa::{Input, Isa},
+    isa::Isa,
+    operands::Input,
     paced::{BYTE_COST, PacedPool},
     vector,
 };

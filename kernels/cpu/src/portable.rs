@@ -6,7 +6,7 @@ use anchorite_model::{
 };
 
 use crate::{
-    isa::{Input, Strided, Strip},
+    operands::{Input, Strided, Strip},
     panel,
 };
 

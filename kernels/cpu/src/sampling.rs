@@ -15,7 +15,7 @@ impl Scratch {
     /// `None` if the logits are not all numbers, or no token is left to choose.
     pub fn answer(&mut self, logits: &[f32], action: &Action) -> Option<Scored> {
         let (token, alternatives) = match *action {
-            Action::Shelve(_) => return None,
+            Action::Save(_) => return None,
             Action::Score { token, alternatives } => (token, Some(alternatives)),
             Action::Choose(ref choice) => (self.choose(logits, choice)?, choice.alternatives),
         };

@@ -31,11 +31,11 @@ struct Softmax {
     }
 
     // Where the tile has too few queries, its last one fills in.
-    DEVICE Softmax(const Engine& engine, const Stage& stage, const Tile& tile, u32 kv_head,
+    DEVICE Softmax(const EngineParams& engine, const OpParams& op, const Tile& tile, u32 kv_head,
                    u32 first) {
         const u32 lane = threadIdx.x % WARP, group = engine.heads / engine.kv_heads;
         squares = EXACT ? SQUARES : engine.head_dim / 16;
-        window = stage.window;
+        window = op.window;
         all_queries = engine.queries;
         scale = 1.4426950408889634f * rsqrtf(engine.head_dim);
 #pragma unroll
@@ -118,7 +118,7 @@ struct Softmax {
     }
 };
 
-static DEVICE const u32* table_of(const Engine& engine, const Tile& tile) {
+static DEVICE const u32* table_of(const EngineParams& engine, const Tile& tile) {
     const u32 row = tile.first_query / (engine.heads / engine.kv_heads);
     return engine.input + plan_of(engine).rows.get(engine, row).table + tile.first_page;
 }
@@ -126,7 +126,7 @@ static DEVICE const u32* table_of(const Engine& engine, const Tile& tile) {
 // A block takes a tile of 64 queries. It copies the next pages to shared memory while its warps
 // work on the present ones.
 template <u32 SQUARES, bool EXACT>
-static DEVICE void prefill(const Engine& engine, const Stage& stage) {
+static DEVICE void prefill(const EngineParams& engine, const OpParams& op) {
     constexpr u32 PAGES = 16 / SQUARES;
     __shared__ uint4 staged[2][PAGES][2 * SQUARES * WARP];
     const List<Tile> tiles = plan_of(engine).prefill;
@@ -135,13 +135,13 @@ static DEVICE void prefill(const Engine& engine, const Stage& stage) {
         const Tile tile = tiles.get(engine, item / engine.kv_heads);
         const u32 kv_head = item % engine.kv_heads;
         const u32* table = table_of(engine, tile);
-        Softmax<SQUARES, EXACT> softmax(engine, stage, tile, kv_head, first);
+        Softmax<SQUARES, EXACT> softmax(engine, op, tile, kv_head, first);
         const auto start_copies = [&](u32 round) {
 #pragma unroll
             for (u32 page = 0; page < PAGES; page++) {
                 // Past the tile's end, where no query looks, its last page fills in.
                 const u32 block = table[min(round * PAGES + page, tile.pages - 1)];
-                const auto from = reinterpret_cast<uint4*>(keys_of(engine, stage, block, kv_head));
+                const auto from = reinterpret_cast<uint4*>(keys_of(engine, op, block, kv_head));
                 for (u32 at = threadIdx.x; at < 2 * softmax.squares * WARP; at += ATTENTION_THREADS)
                     start_copy(&staged[round % 2][page][at], from + at);
             }
@@ -170,14 +170,14 @@ static DEVICE void prefill(const Engine& engine, const Stage& stage) {
     }
 }
 
-static DEVICE float* partial_of(const Engine& engine, u32 tile, u32 kv_head, u32 query) {
+static DEVICE float* partial_of(const EngineParams& engine, u32 tile, u32 kv_head, u32 query) {
     const u32 index = (tile * engine.kv_heads + kv_head) * WARP_QUERIES + query;
     return engine.partials + index * (engine.head_dim + TRAILER);
 }
 
 // A warp takes one span of a decoding row's pages, straight from global memory.
 template <u32 SQUARES, bool EXACT>
-static DEVICE void decode(const Engine& engine, const Stage& stage) {
+static DEVICE void decode(const EngineParams& engine, const OpParams& op) {
     const List<Tile> tiles = plan_of(engine).decode;
     const u32 lane = threadIdx.x % WARP, warps = gridDim.x * blockDim.x / WARP;
     const u32 first_item = (blockIdx.x * blockDim.x + threadIdx.x) / WARP;
@@ -185,9 +185,9 @@ static DEVICE void decode(const Engine& engine, const Stage& stage) {
         const u32 index = item / engine.kv_heads, kv_head = item % engine.kv_heads;
         const Tile tile = tiles.get(engine, index);
         const u32* table = table_of(engine, tile);
-        Softmax<SQUARES, EXACT> softmax(engine, stage, tile, kv_head, 0);
+        Softmax<SQUARES, EXACT> softmax(engine, op, tile, kv_head, 0);
         for (u32 page = 0, block = table[0]; page < tile.pages; page++) {
-            const uint4* from = reinterpret_cast<uint4*>(keys_of(engine, stage, block, kv_head));
+            const uint4* from = reinterpret_cast<uint4*>(keys_of(engine, op, block, kv_head));
             block = table[min(page + 1, tile.pages - 1)];
             // Where registers allow, all of a page's loads are in flight together.
             uint4 loaded[2 * SQUARES];
@@ -211,12 +211,12 @@ static DEVICE void decode(const Engine& engine, const Stage& stage) {
     }
 }
 
-KERNEL(prefill_64, ATTENTION_THREADS) { prefill<4, true>(engine, stage); }
-KERNEL(prefill_128, ATTENTION_THREADS) { prefill<8, true>(engine, stage); }
-KERNEL(prefill_any, ATTENTION_THREADS) { prefill<16, false>(engine, stage); }
-KERNEL(decode_64, ATTENTION_THREADS) { decode<4, true>(engine, stage); }
-KERNEL(decode_128, ATTENTION_THREADS) { decode<8, true>(engine, stage); }
-KERNEL(decode_any, ATTENTION_THREADS) { decode<16, false>(engine, stage); }
+KERNEL(prefill_64, ATTENTION_THREADS) { prefill<4, true>(engine, op); }
+KERNEL(prefill_128, ATTENTION_THREADS) { prefill<8, true>(engine, op); }
+KERNEL(prefill_any, ATTENTION_THREADS) { prefill<16, false>(engine, op); }
+KERNEL(decode_64, ATTENTION_THREADS, 5) { decode<4, true>(engine, op); }
+KERNEL(decode_128, ATTENTION_THREADS) { decode<8, true>(engine, op); }
+KERNEL(decode_any, ATTENTION_THREADS) { decode<16, false>(engine, op); }
 
 // Joins the spans of one decoding row (blockIdx.x) and head (blockIdx.y).
 // A thread takes two dimensions.

@@ -8,7 +8,7 @@ constexpr u32 PAGE = 16;  // Tokens in a KV block.
 constexpr u32 NONE = ~0u;
 
 // The same for every launch of an engine.
-struct Engine {
+struct EngineParams {
     u32 layers, hidden, heads, kv_heads, head_dim, vocab, logit_stride, rope_tables;
     const float* frequencies;  // Of each RoPE table in turn.
     const u16* embedding;
@@ -21,14 +21,14 @@ struct Engine {
     u16* cache;
     float* partials;
     float* logits;
-    float* shelves;
+    float* saved_logits;
     float* values;
     u32* shortlists;
     u32* answers;
 };
 
 // What differs from one operation to the next. A vector that the layer lacks is null.
-struct Stage {
+struct OpParams {
     u32 layer, window, rope_table, intermediate;
     float epsilon, qk_epsilon;
     const float *norm_weight, *bias, *query_norm_weight, *key_norm_weight;
@@ -37,7 +37,7 @@ struct Stage {
 template <class T>
 struct List {
     u32 at, count;  // `at` counts words of the input.
-    DEVICE const T& get(const Engine& engine, u32 index) const {
+    DEVICE const T& get(const EngineParams& engine, u32 index) const {
         return reinterpret_cast<const T*>(engine.input + at)[index];
     }
 };
@@ -59,7 +59,7 @@ struct Split {
     u32 row, first_tile, spans;
 };
 
-struct Ask;
+struct Request;
 
 // Graphs have fixed grids, so kernels read here how much of them to use.
 struct Plan {
@@ -67,10 +67,10 @@ struct Plan {
     List<u32> outputs;
     List<Tile> prefill, decode;
     List<Split> splits;
-    List<Ask> asks;
+    List<Request> requests;
 };
 
-static DEVICE const Plan& plan_of(const Engine& engine) {
+static DEVICE const Plan& plan_of(const EngineParams& engine) {
     return *reinterpret_cast<const Plan*>(engine.input);
 }
 
@@ -106,8 +106,8 @@ static DEVICE T block_reduce(T value, T neutral, Join join) {
 }
 
 // A KV block holds, for each layer and then each KV head, a page of keys and a page of values.
-static DEVICE u16* keys_of(const Engine& engine, const Stage& stage, u32 block, u32 kv_head) {
-    const u64 page = ((u64)block * engine.layers + stage.layer) * engine.kv_heads + kv_head;
+static DEVICE u16* keys_of(const EngineParams& engine, const OpParams& op, u32 block, u32 kv_head) {
+    const u64 page = ((u64)block * engine.layers + op.layer) * engine.kv_heads + kv_head;
     return engine.cache + page * 2 * PAGE * engine.head_dim;
 }
 

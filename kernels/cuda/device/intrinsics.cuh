@@ -5,7 +5,7 @@
 // After the name: the most threads in a block, and perhaps how many blocks should fit an SM.
 #define KERNEL(name, ...)                                     \
     extern "C" __global__ void __launch_bounds__(__VA_ARGS__) \
-        name(const __grid_constant__ Engine engine, const __grid_constant__ Stage stage)
+        name(const __grid_constant__ EngineParams engine, const __grid_constant__ OpParams op)
 
 typedef unsigned short u16;
 typedef unsigned int u32;

@@ -30,7 +30,7 @@ KERNEL(embed, 1024) {
 }
 
 // Adds the last product to a row of the residual. Its RMS norm is this block's row of the operand.
-static DEVICE void add_and_norm(const Engine& engine, const Stage& stage, u32 row) {
+static DEVICE void add_and_norm(const EngineParams& engine, const OpParams& op, u32 row) {
     float4* residual = reinterpret_cast<float4*>(engine.residual + row * engine.hidden);
     const float4* added = reinterpret_cast<const float4*>(engine.product + row * engine.hidden);
     float squares = 0;
@@ -40,25 +40,25 @@ static DEVICE void add_and_norm(const Engine& engine, const Stage& stage, u32 ro
         residual[at] = sum;
         squares += sum.x * sum.x + sum.y * sum.y + sum.z * sum.z + sum.w * sum.w;
     }
-    const float scale = rsqrtf(block_reduce(squares, 0.f, Sum{}) / engine.hidden + stage.epsilon);
+    const float scale = rsqrtf(block_reduce(squares, 0.f, Sum{}) / engine.hidden + op.epsilon);
     uint2* normed = reinterpret_cast<uint2*>(engine.operand + blockIdx.x * engine.hidden);
     for (u32 at = threadIdx.x; at < engine.hidden / 4; at += blockDim.x) {
         const float4 sum = residual[at];
-        const float4 weight = reinterpret_cast<const float4*>(stage.norm_weight)[at];
+        const float4 weight = reinterpret_cast<const float4*>(op.norm_weight)[at];
         normed[at] = pack_bf16({sum.x * scale * weight.x, sum.y * scale * weight.y,
                                 sum.z * scale * weight.z, sum.w * scale * weight.w});
     }
 }
 
 KERNEL(add_norm, 1024) {
-    if (blockIdx.x < plan_of(engine).rows.count) add_and_norm(engine, stage, blockIdx.x);
+    if (blockIdx.x < plan_of(engine).rows.count) add_and_norm(engine, op, blockIdx.x);
 }
 
 // As `add_norm`, but gathers the rows that get logits.
 KERNEL(output_norm, 1024) {
     const List<u32> outputs = plan_of(engine).outputs;
     if (blockIdx.x < outputs.count)
-        add_and_norm(engine, stage, outputs.get(engine, blockIdx.x));
+        add_and_norm(engine, op, outputs.get(engine, blockIdx.x));
 }
 
 // Bias, QK norm and RoPE. Keeps the queries, and writes keys and values to their page.
@@ -72,13 +72,13 @@ KERNEL(store_kv, 128) {
     const Row row = plan.rows.get(engine, blockIdx.x);
     const float* projected = engine.product + (blockIdx.x * all_heads + head) * dim;
     const auto biased = [&](u32 at) {
-        return projected[at] + (stage.bias ? stage.bias[head * dim + at] : 0);
+        return projected[at] + (op.bias ? op.bias[head * dim + at] : 0);
     };
     const u32 block = engine.input[row.table + row.position / PAGE], slot = row.position % PAGE;
 
     if (head >= engine.heads + engine.kv_heads) {
         const u32 kv_head = head - engine.heads - engine.kv_heads;
-        u16* values = keys_of(engine, stage, block, kv_head) + PAGE * dim;
+        u16* values = keys_of(engine, op, block, kv_head) + PAGE * dim;
         for (u32 at = lane; at < dim; at += WARP) {
             u16* square = values + at / 16 * 256;
             square[place_in_square(slot, at % 16)] = pack_f16(biased(at), 0);
@@ -90,22 +90,22 @@ KERNEL(store_kv, 128) {
     }
 
     const bool is_query = head < engine.heads;
-    const float* norm_weight = is_query ? stage.query_norm_weight : stage.key_norm_weight;
+    const float* norm_weight = is_query ? op.query_norm_weight : op.key_norm_weight;
     float scale = 1;
     if (norm_weight) {
         float squares = 0;
         for (u32 at = lane; at < dim; at += WARP) squares += biased(at) * biased(at);
-        scale = rsqrtf(warp_reduce(squares, Sum{}) / dim + stage.qk_epsilon);
+        scale = rsqrtf(warp_reduce(squares, Sum{}) / dim + op.qk_epsilon);
     }
     const auto normed = [&](u32 at) {
         return biased(at) * scale * (norm_weight ? norm_weight[at] : 1);
     };
     u16* to = is_query ? engine.queries + (blockIdx.x * engine.heads + head) * dim
-                       : keys_of(engine, stage, block, head - engine.heads);
+                       : keys_of(engine, op, block, head - engine.heads);
     const auto place = [&](u32 at) {
         return is_query ? at : at / 16 * 256 + place_in_square(at % 16, slot);
     };
-    const u32 table = blockIdx.x * engine.rope_tables + stage.rope_table;
+    const u32 table = blockIdx.x * engine.rope_tables + op.rope_table;
     const float* rope_cos_sin = engine.rope_cos_sin + table * dim;
     for (u32 at = lane; at < half; at += WARP) {
         const float low = normed(at), high = normed(half + at);
@@ -120,7 +120,7 @@ static DEVICE float gated(float gate, float up) { return gate / (1 + expf(-gate)
 
 // A thread takes four columns.
 KERNEL(swiglu, 256) {
-    const u32 at = blockIdx.y * blockDim.x + threadIdx.x, width = stage.intermediate / 4;
+    const u32 at = blockIdx.y * blockDim.x + threadIdx.x, width = op.intermediate / 4;
     if (blockIdx.x >= plan_of(engine).rows.count || at >= width) return;
     const float4* gates = reinterpret_cast<const float4*>(engine.product) + blockIdx.x * 2 * width;
     const float4 gate = gates[at], up = gates[width + at];

@@ -1,4 +1,4 @@
-// Answers an ask as kernels/cpu/src/sampling.rs does, with a block for each.
+// Answers a request as kernels/cpu/src/sampling.rs does, with a block for each.
 //
 // Nothing is sorted. Each token has a key that orders it by value, and a search over keys finds
 // where a running total passes a target. Weights are summed as integers, so that the order in
@@ -16,12 +16,12 @@ struct Bias {
     float bias;
 };
 
-enum Action : u32 { SHELVE, SCORE, CHOOSE };
+enum Action : u32 { SAVE, SCORE, CHOOSE };
 
-struct Ask {
+struct Request {
     Action action;
-    u32 from_shelf, source;
-    u32 target;        // The shelf to fill, or the token to score.
+    u32 from_saved, source;
+    u32 target;        // The slot to save in, or the token to score.
     u32 alternatives;  // NONE for no log probabilities at all.
     // The word of `answers` that gets the token or NONE. Then come its log probability, and each
     // alternative with its own.
@@ -95,7 +95,7 @@ struct Shortlist {
     }
 };
 
-static DEVICE Shortlist shortlist(const Engine& engine, const float* values, float floor) {
+static DEVICE Shortlist shortlist(const EngineParams& engine, const float* values, float floor) {
     __shared__ u32 count;
     u32* tokens = engine.shortlists + blockIdx.x * engine.vocab;
     if (threadIdx.x == 0) count = 0;
@@ -108,7 +108,7 @@ static DEVICE Shortlist shortlist(const Engine& engine, const float* values, flo
 }
 
 // A value that the largest `count` all reach: each thread's largest is a different token.
-static DEVICE float floor_for(const Engine& engine, const float* values, u32 count) {
+static DEVICE float floor_for(const EngineParams& engine, const float* values, u32 count) {
     if (count > blockDim.x) return -LARGEST;
     float most = -LARGEST;
     each_below(engine.vocab, [&](u32 token) { most = fmaxf(most, values[token]); });
@@ -138,53 +138,56 @@ static DEVICE u32 draw_in_order(const float* weights, u32 length, u64 left) {
     return start;
 }
 
-static DEVICE u32 draw(const Engine& engine, const Ask& ask, float* values, float most) {
-    const bool limited = ask.top_k > 0 && ask.top_k < engine.vocab;
-    const bool ranked = limited || ask.top_p != 1;
-    const float scale = fminf(1 / ask.temperature, LARGEST);
-    const u64 fraction = (u64)ask.fraction_high << 32 | ask.fraction_low;
+static DEVICE u32 draw(const EngineParams& engine, const Request& request, float* values,
+                       float most) {
+    const bool limited = request.top_k > 0 && request.top_k < engine.vocab;
+    const bool ranked = limited || request.top_p != 1;
+    const float scale = fminf(1 / request.temperature, LARGEST);
+    const u64 fraction = (u64)request.fraction_high << 32 | request.fraction_low;
     u64 total = 0;
     each_below(engine.vocab, [&](u32 token) {
         const float weight = expf((values[token] - most) * scale);
-        values[token] = weight >= (ranked ? 0 : ask.min_p) ? weight : 0;
+        values[token] = weight >= (ranked ? 0 : request.min_p) ? weight : 0;
         total += mass_of(values[token]);
     });
     total = block_reduce(total, 0ull, Sum{});
     if (!ranked) return draw_in_order(values, engine.vocab, __umul64hi(fraction, total));
 
     // Without `top_k`: even all together, the tokens below this weigh less than `top_p` leaves out.
-    const float slight = (1 - ask.top_p) * total * 0x1p-41f / engine.vocab;
-    const float least = fmaxf(SMALLEST, limited ? floor_for(engine, values, ask.top_k) : slight);
+    const float slight = (1 - request.top_p) * total * 0x1p-41f / engine.vocab;
+    const float least =
+        fmaxf(SMALLEST, limited ? floor_for(engine, values, request.top_k) : slight);
     const Shortlist list = shortlist(engine, values, least);
     u64 floor = key_of(least, NONE);
     if (limited) {
-        floor = list.seek(floor, false, ask.top_k);
+        floor = list.seek(floor, false, request.top_k);
         total = list.mass_from(floor);
     }
-    floor = Most{}(floor, key_of(ask.min_p, NONE));
-    floor = list.seek(floor, true, Most{}(1ull, (u64)ceil((double)ask.top_p * total)));
+    floor = Most{}(floor, key_of(request.min_p, NONE));
+    floor = list.seek(floor, true, Most{}(1ull, (u64)ceil((double)request.top_p * total)));
     return token_of(list.seek(floor, true, __umul64hi(fraction, list.mass_from(floor)) + 1));
 }
 
-static DEVICE u32 choose(const Engine& engine, const Ask& ask, const float* logits) {
+static DEVICE u32 choose(const EngineParams& engine, const Request& request, const float* logits) {
     float* values = engine.values + blockIdx.x * engine.vocab;
     each_below(engine.vocab, [&](u32 token) { values[token] = logits[token]; });
     __syncthreads();
-    each_below(ask.counts.count, [&](u32 at) {
-        const Counted seen = ask.counts.get(engine, at);
+    each_below(request.counts.count, [&](u32 at) {
+        const Counted seen = request.counts.get(engine, at);
         float& value = values[seen.token];
-        value = value > 0 ? value / ask.repetition : value * ask.repetition;
-        if (seen.count > 0) value -= ask.presence + ask.frequency * seen.count;
+        value = value > 0 ? value / request.repetition : value * request.repetition;
+        if (seen.count > 0) value -= request.presence + request.frequency * seen.count;
     });
     __syncthreads();
-    each_below(ask.biases.count, [&](u32 at) {
-        values[ask.biases.get(engine, at).token] += ask.biases.get(engine, at).bias;
+    each_below(request.biases.count, [&](u32 at) {
+        values[request.biases.get(engine, at).token] += request.biases.get(engine, at).bias;
     });
     __syncthreads();
     u64 best = 0;
     each_below(engine.vocab, [&](u32 token) {
-        const u32 word = token / 32 < ask.mask.count ? ask.mask.get(engine, token / 32) : 0;
-        const bool allowed = (!ask.masked || word >> token % 32 & 1) && values[token] >= -LARGEST;
+        const u32 word = token / 32 < request.mask.count ? request.mask.get(engine, token / 32) : 0;
+        const bool allowed =
+            (!request.masked || word >> token % 32 & 1) && values[token] >= -LARGEST;
         // Adding 0 gives both zeros one key.
         values[token] = allowed ? values[token] + 0.f : __uint_as_float(0xff800000);
         best = Most{}(best, key_of(values[token], token));
@@ -193,21 +196,23 @@ static DEVICE u32 choose(const Engine& engine, const Ask& ask, const float* logi
     const float most = values[token];
     __syncthreads();  // Every thread has `most` before `draw` overwrites it.
     if (!(fabsf(most) <= LARGEST)) return NONE;
-    return ask.temperature > 0 ? draw(engine, ask, values, most) : token;
+    return request.temperature > 0 ? draw(engine, request, values, most) : token;
 }
 
-static DEVICE void report(const Engine& engine, const Ask& ask, const float* logits, u32 token) {
+static DEVICE void report(const EngineParams& engine, const Request& request, const float* logits,
+                          u32 token) {
     float most = -LARGEST, sum = 0;
     each_below(engine.vocab, [&](u32 at) { most = fmaxf(most, logits[at]); });
     most = block_reduce(most, -LARGEST, Most{});
     each_below(engine.vocab, [&](u32 at) { sum += expf(logits[at] - most); });
     const float total = most + logf(block_reduce(sum, 0.f, Sum{}));
-    u32* answer = engine.answers + ask.answer;
+    u32* answer = engine.answers + request.answer;
     if (threadIdx.x == 0) answer[1] = __float_as_uint(logits[token] - total);
-    if (ask.alternatives == 0) return;
-    const Shortlist list = shortlist(engine, logits, floor_for(engine, logits, ask.alternatives));
+    if (request.alternatives == 0) return;
+    const Shortlist list =
+        shortlist(engine, logits, floor_for(engine, logits, request.alternatives));
     u64 last = ~0ull;
-    for (u32 rank = 0; rank < ask.alternatives; rank++) {
+    for (u32 rank = 0; rank < request.alternatives; rank++) {
         u64 next = 0;
         list.each([&](u64 key, float) { next = key < last ? Most{}(next, key) : next; });
         last = block_reduce(next, 0ull, Most{});
@@ -219,21 +224,22 @@ static DEVICE void report(const Engine& engine, const Ask& ask, const float* log
 
 // Needs two warps at least.
 KERNEL(sample, 1024, 1) {
-    const List<Ask> asks = plan_of(engine).asks;
-    if (blockIdx.x >= asks.count) return;
-    const Ask ask = asks.get(engine, blockIdx.x);
-    const float* logits = ask.from_shelf ? engine.shelves + (u64)ask.source * engine.vocab
-                                         : engine.logits + ask.source * engine.logit_stride;
+    const List<Request> requests = plan_of(engine).requests;
+    if (blockIdx.x >= requests.count) return;
+    const Request request = requests.get(engine, blockIdx.x);
+    const float* logits = request.from_saved
+        ? engine.saved_logits + (u64)request.source * engine.vocab
+        : engine.logits + request.source * engine.logit_stride;
     u32 token = NONE;
-    if (ask.action == SHELVE) {
-        float* shelf = engine.shelves + (u64)ask.target * engine.vocab;
-        each_below(engine.vocab, [&](u32 at) { shelf[at] = logits[at]; });
+    if (request.action == SAVE) {
+        float* slot = engine.saved_logits + (u64)request.target * engine.vocab;
+        each_below(engine.vocab, [&](u32 at) { slot[at] = logits[at]; });
     } else {
         u32 broken = 0;
         each_below(engine.vocab, [&](u32 at) { broken += !(fabsf(logits[at]) <= LARGEST); });
         if (block_reduce(broken, 0u, Sum{}) == 0)
-            token = ask.action == SCORE ? ask.target : choose(engine, ask, logits);
+            token = request.action == SCORE ? request.target : choose(engine, request, logits);
     }
-    if (threadIdx.x == 0) engine.answers[ask.answer] = token;
-    if (token != NONE && ask.alternatives != NONE) report(engine, ask, logits, token);
+    if (threadIdx.x == 0) engine.answers[request.answer] = token;
+    if (token != NONE && request.alternatives != NONE) report(engine, request, logits, token);
 }

@@ -10,7 +10,7 @@ pub const WARP_QUERIES: usize = 16;
 pub const BLOCK_QUERIES: usize = WARP_QUERIES * ATTENTION_THREADS / WARP;
 pub const TRAILER: usize = 2;
 
-pub const SHELVE: u32 = 0;
+pub const SAVE: u32 = 0;
 pub const SCORE: u32 = 1;
 pub const CHOOSE: u32 = 2;
 
@@ -32,12 +32,12 @@ macro_rules! plain {
 }
 
 plain! {
-    struct Engine {
+    struct EngineParams {
         layers, hidden, heads, kv_heads, head_dim, vocab, logit_stride, rope_tables: u32;
         frequencies, embedding, input, residual, operand, product, rope_cos_sin, queries, cache: u64;
-        partials, logits, shelves, values, shortlists, answers: u64;
+        partials, logits, saved_logits, values, shortlists, answers: u64;
     }
-    struct Stage {
+    struct OpParams {
         layer, window, rope_table, intermediate: u32;
         epsilon, qk_epsilon: f32;
         norm_weight, bias, query_norm_weight, key_norm_weight: u64;
@@ -46,9 +46,9 @@ plain! {
     struct Row { token, position, table, last: u32; }
     struct Tile { first_query, queries, first_page, pages: u32; }
     struct Split { row, first_tile, spans: u32; }
-    struct Plan { rows, outputs, prefill, decode, splits, asks: List; }
-    struct Ask {
-        action, from_shelf, source, target, alternatives, answer: u32;
+    struct Plan { rows, outputs, prefill, decode, splits, requests: List; }
+    struct Request {
+        action, from_saved, source, target, alternatives, answer: u32;
         top_k, fraction_high, fraction_low, masked: u32;
         temperature, top_p, min_p, repetition, presence, frequency: f32;
         counts, biases, mask: List;

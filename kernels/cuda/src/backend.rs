@@ -4,12 +4,12 @@ use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 
 use anchorite_model::{
     Backend, Batch, Checkpoint, Description, Limits, MAX_OUTPUTS,
-    sampling::{Action, Ask, Logits, Scored},
+    sampling::{Action, Logits, LogitsRequest, Scored},
 };
 
 use crate::{
     Weights,
-    model::Model,
+    model::DeviceModel,
     operations::launch_step,
     plan::{MAX_ROWS, PREFILL_ROWS, Packed, Shape},
     reader::Reader,
@@ -19,7 +19,7 @@ use crate::{
 pub struct Cuda {
     graphs: BTreeMap<Shape, Graph>,
     reader: Reader,
-    pub(crate) model: Model,
+    pub(crate) model: DeviceModel,
     pub(crate) stream: Arc<Stream>,
     packed: Packed,
     /// Blocks that are written but not yet on the device, and their bytes.
@@ -31,7 +31,7 @@ impl Cuda {
     /// From then on the driver is asked only to copy, zero, launch a graph and wait.
     pub fn start(weights: Weights, lanes: usize, lane_bytes: u64) -> io::Result<Self> {
         let stream = Arc::new(Stream::new(&weights.gpu)?);
-        let model = Model::new(&stream, weights, lanes, lane_bytes)?;
+        let model = DeviceModel::new(&stream, weights, lanes, lane_bytes)?;
         let reader = Reader::spawn(&stream)?;
         let (graphs, packed, arriving) = Default::default();
         let mut cuda = Self { graphs, reader, model, stream, packed, arriving };
@@ -63,7 +63,7 @@ impl Cuda {
         let (mut batch, mut block) = (Batch::default(), Vec::new());
         batch.push(&[0], 0, &[0], 1);
         let action = Action::Score { token: 0, alternatives: 1 };
-        self.step(&batch, &[Ask { logits: Logits::Output(0), action }], &mut || 1)?;
+        self.step(&batch, &[LogitsRequest { logits: Logits::Output(0), action }], &mut || 1)?;
         self.read_blocks(&[0], &mut |_, bytes| block = bytes.into())?;
         self.write_block(0, &block)?;
         self.deliver_blocks()?;
@@ -121,14 +121,16 @@ impl Backend for Cuda {
     fn step(
         &mut self,
         batch: &Batch,
-        asks: &[Ask],
+        requests: &[LogitsRequest],
         checkpoint: Checkpoint,
     ) -> io::Result<Vec<Option<Scored>>> {
         let vocab = self.description().vocab;
-        let shelves = self.model.buffers.shelves.bytes / (4 * vocab);
+        let saved_logits = self.model.buffers.saved_logits.bytes / (4 * vocab);
         if !(batch.fits(vocab, self.blocks(), MAX_ROWS)
-            && asks.len() <= MAX_OUTPUTS
-            && asks.iter().all(|ask| ask.fits(vocab, batch.outputs().len(), shelves)))
+            && requests.len() <= MAX_OUTPUTS
+            && requests
+                .iter()
+                .all(|request| request.fits(vocab, batch.outputs().len(), saved_logits)))
         {
             return Err(invalid("malformed batch"));
         }
@@ -136,9 +138,9 @@ impl Backend for Cuda {
         self.stream.gpu.bind()?;
         checkpoint();
         self.deliver_blocks()?;
-        let Model { weights, kernels, buffers, .. } = &self.model;
+        let DeviceModel { weights, kernels, buffers, .. } = &self.model;
         let shape =
-            self.packed.pack(&weights.layout.description, kernels.decode_warps(), batch, asks);
+            self.packed.pack(&weights.layout.description, kernels.decode_warps(), batch, requests);
         let answers = buffers.answers.part(0, 4 * self.packed.answer_words)?;
         // SAFETY: whether or not the launch succeeds, the read waits for the stream.
         unsafe { self.stream.start_upload(buffers.input, self.packed.bytes()) }?;
@@ -193,17 +195,17 @@ impl Backend for Cuda {
         self.stream.zero(self.model.buffers.cache.part(block as usize * each, each)?)
     }
 
-    fn erase_shelf(&mut self, shelf: u32) -> io::Result<()> {
+    fn erase_saved_logits(&mut self, slot: u32) -> io::Result<()> {
         let each = 4 * self.description().vocab;
-        self.stream.zero(self.model.buffers.shelves.part(shelf as usize * each, each)?)
+        self.stream.zero(self.model.buffers.saved_logits.part(slot as usize * each, each)?)
     }
 
-    fn wipe(&mut self, blocks: Range<u32>, shelves: Range<u32>) -> io::Result<()> {
+    fn wipe(&mut self, blocks: Range<u32>, saved_logits: Range<u32>) -> io::Result<()> {
         self.deliver_blocks()?;
         let (description, buffers) = (self.description(), &self.model.buffers);
         for (span, range, each) in [
             (buffers.cache, blocks, description.block_bytes()),
-            (buffers.shelves, shelves, 4 * description.vocab),
+            (buffers.saved_logits, saved_logits, 4 * description.vocab),
         ] {
             self.stream.zero(span.part(range.start as usize * each, range.len() * each)?)?;
         }

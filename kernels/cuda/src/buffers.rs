@@ -43,7 +43,7 @@ impl Footprint {
 /// `device/common.cuh` says what the kernels keep in each.
 pub struct Buffers {
     pub cache: Span,
-    pub shelves: Span,
+    pub saved_logits: Span,
     pub input: Span,
     pub residual: Span,
     pub operand: Span,
@@ -58,7 +58,7 @@ pub struct Buffers {
     pub workspace: Span,
     /// KV blocks, side by side for one copy.
     pub transit: Span,
-    /// Every buffer but the cache and the shelves: nothing in these outlasts a step.
+    /// Every buffer but the cache and the saved logits: nothing in these outlasts a step.
     pub working: Vec<Span>,
 }
 
@@ -74,7 +74,7 @@ impl Buffers {
         let (lanes, block_bytes) = (lanes.max(1), description.block_bytes());
         let lane_blocks = lane_bytes.min(MAX_KV_BYTES / lanes as u64) as usize / block_bytes;
         let cache = allocate("the KV pool", lanes * lane_blocks * block_bytes)?;
-        let shelves = allocate("logits", lanes * MAX_OUTPUTS * vocab * 4)?;
+        let saved_logits = allocate("logits", lanes * MAX_OUTPUTS * vocab * 4)?;
         let partials = plan::max_decode_tiles(description, MAX_OUTPUTS, MAX_DECODE_WARPS)
             * description.kv_heads
             * WARP_QUERIES;
@@ -83,7 +83,7 @@ impl Buffers {
             |bytes| allocate("working memory", bytes).inspect(|&span| working.push(span));
         Ok(Self {
             cache,
-            shelves,
+            saved_logits,
             input: take(plan::max_input_bytes(description, lanes, lane_blocks))?,
             residual: take(MAX_ROWS * hidden * 4)?,
             operand: take(MAX_ROWS * hidden.max(intermediate).max(description.query_width()) * 2)?,

@@ -5,7 +5,7 @@ use std::{io, sync::Arc};
 use anchorite_model::{Description, MAX_OUTPUTS};
 
 use crate::{
-    abi::{ATTENTION_THREADS, Engine, Stage, WARP},
+    abi::{ATTENTION_THREADS, EngineParams, OpParams, WARP},
     module::Module,
     plan::{self, MAX_DECODE_WARPS, Shape},
     stream::Stream,
@@ -28,11 +28,15 @@ pub struct Kernels {
     module: Module,
     multiprocessors: usize,
     description: Description,
-    engine: Engine,
+    engine: EngineParams,
 }
 
 impl Kernels {
-    pub fn load(stream: Arc<Stream>, description: Description, engine: Engine) -> io::Result<Self> {
+    pub fn load(
+        stream: Arc<Stream>,
+        description: Description,
+        engine: EngineParams,
+    ) -> io::Result<Self> {
         let multiprocessors = stream.gpu.multiprocessors();
         Ok(Self { module: Module::load(stream)?, multiprocessors, description, engine })
     }
@@ -42,13 +46,13 @@ impl Kernels {
         (8 * self.multiprocessors).min(MAX_DECODE_WARPS)
     }
 
-    pub fn launch(&self, kernel: Kernel, shape: Shape, stage: Stage) -> io::Result<()> {
-        let (name, blocks, threads) = self.grid(kernel, shape, stage);
-        self.module.launch(&name, blocks, threads, self.engine, stage)
+    pub fn launch(&self, kernel: Kernel, shape: Shape, op: OpParams) -> io::Result<()> {
+        let (name, blocks, threads) = self.grid(kernel, shape, op);
+        self.module.launch(&name, blocks, threads, self.engine, op)
     }
 
     /// The kernel's name, its blocks, and the threads in each.
-    fn grid(&self, kernel: Kernel, shape: Shape, stage: Stage) -> (String, [usize; 2], usize) {
+    fn grid(&self, kernel: Kernel, shape: Shape, op: OpParams) -> (String, [usize; 2], usize) {
         let description @ &Description { hidden, heads, kv_heads, head_dim, vocab, .. } =
             &self.description;
         let (rows, outputs) = (shape.rows, shape.outputs());
@@ -78,13 +82,13 @@ impl Kernels {
             }
             Kernel::MergeSpans => ("merge_spans".into(), [outputs, heads], threads(head_dim / 2)),
             Kernel::SwiGlu => {
-                let intermediate = stage.intermediate as usize;
+                let intermediate = op.intermediate as usize;
                 let threads = threads(intermediate / 4).min(256);
                 ("swiglu".into(), [rows, intermediate.div_ceil(4 * threads)], threads)
             }
             Kernel::Sample => {
-                let asks = if rows == 0 { MAX_OUTPUTS } else { outputs };
-                ("sample".into(), [asks, 1], threads(vocab / 8))
+                let requests = if rows == 0 { MAX_OUTPUTS } else { outputs };
+                ("sample".into(), [requests, 1], threads(vocab / 8))
             }
         }
     }

@@ -6,7 +6,7 @@ use anchorite_model::layout::{Matrix, MlpWeights};
 
 use crate::{
     Weights,
-    abi::Engine,
+    abi::EngineParams,
     blas::{Blas, Operands},
     buffers::{Buffers, logit_stride},
     kernels::Kernels,
@@ -14,7 +14,7 @@ use crate::{
     stream::{Buffer, Span, Stream},
 };
 
-pub struct Model {
+pub struct DeviceModel {
     pub kernels: Kernels,
     blas: Blas,
     pub buffers: Buffers,
@@ -22,7 +22,7 @@ pub struct Model {
     pub weights: Weights,
 }
 
-impl Model {
+impl DeviceModel {
     pub fn new(
         stream: &Arc<Stream>,
         weights: Weights,
@@ -33,7 +33,7 @@ impl Model {
         let buffers = Buffers::new(&weights.layout, lanes, lane_bytes, |what, bytes| {
             Ok(allocations.push_mut(Buffer::new(&stream.gpu, what, bytes)?).span)
         })?;
-        let engine = Engine {
+        let engine = EngineParams {
             layers: description.layers.len() as u32,
             hidden: description.hidden as u32,
             heads: description.heads as u32,
@@ -53,7 +53,7 @@ impl Model {
             cache: buffers.cache.address,
             partials: buffers.partials.address,
             logits: buffers.logits.address,
-            shelves: buffers.shelves.address,
+            saved_logits: buffers.saved_logits.address,
             values: buffers.values.address,
             shortlists: buffers.shortlists.address,
             answers: buffers.answers.address,

@@ -4,7 +4,7 @@ use std::{ffi::CString, io, ptr, sync::Arc};
 
 use cudarc::driver::sys as cu;
 
-use crate::abi::{Engine, Stage};
+use crate::abi::{EngineParams, OpParams};
 use crate::driver::call;
 use crate::stream::Stream;
 
@@ -36,15 +36,15 @@ impl Module {
         name: &str,
         blocks: [usize; 2],
         threads: usize,
-        mut engine: Engine,
-        mut stage: Stage,
+        mut engine: EngineParams,
+        mut op: OpParams,
     ) -> io::Result<()> {
         let ([x, y], threads) = (blocks.map(|count| count as u32), threads as u32);
         let (name, stream) = (CString::new(name)?, self.stream.handle()?);
         let (mut function, extra) = (ptr::null_mut(), ptr::null_mut());
-        let mut arguments = [(&raw mut engine).cast(), (&raw mut stage).cast()];
+        let mut arguments = [(&raw mut engine).cast(), (&raw mut op).cast()];
         let arguments = arguments.as_mut_ptr();
-        // SAFETY: every kernel takes an `Engine` and a `Stage`, which the launch copies.
+        // SAFETY: every kernel takes an `EngineParams` and a `OpParams`, which the launch copies.
         unsafe {
             call!(cu::cuModuleGetFunction(&mut function, self.handle, name.as_ptr()))?;
             call!(cu::cuLaunchKernel(function, x, y, 1, threads, 1, 1, 0, stream, arguments, extra))
@@ -64,7 +64,7 @@ impl crate::Gpu {
     /// Has a kernel read a null pointer, which ruins the context. The error is that fault.
     pub fn provoke_fault(&self) -> io::Result<()> {
         let module = Module::load(Arc::new(Stream::new(self)?))?;
-        module.launch("embed", [1, 1], 32, Engine::default(), Stage::default())?;
+        module.launch("embed", [1, 1], 32, EngineParams::default(), OpParams::default())?;
         module.stream.wait()
     }
 }

@@ -11,31 +11,31 @@ use anchorite_model::{
 };
 
 use crate::{
-    abi::Stage,
+    abi::OpParams,
     kernels::Kernel,
-    model::Model,
+    model::DeviceModel,
     plan::Shape,
     weights::{Weights, no_experts},
 };
 
 /// Launches all that a step of this shape does, from the embedding to sampling.
-pub fn launch_step(model: &mut Model, shape: Shape) -> io::Result<()> {
+pub fn launch_step(model: &mut DeviceModel, shape: Shape) -> io::Result<()> {
     let layout = model.weights.layout.clone();
     let mut step = Step { model, shape };
     if shape.rows > 0 {
         anchorite_model::forward(&layout, &mut step)?;
     }
-    step.launch(Kernel::Sample, Stage::default())
+    step.launch(Kernel::Sample, OpParams::default())
 }
 
 struct Step<'a> {
-    model: &'a mut Model,
+    model: &'a mut DeviceModel,
     shape: Shape,
 }
 
 impl Step<'_> {
-    fn launch(&self, kernel: Kernel, stage: Stage) -> io::Result<()> {
-        self.model.kernels.launch(kernel, self.shape, stage)
+    fn launch(&self, kernel: Kernel, op: OpParams) -> io::Result<()> {
+        self.model.kernels.launch(kernel, self.shape, op)
     }
 
     fn multiply(&mut self, matrix: &Matrix) -> io::Result<()> {
@@ -45,16 +45,16 @@ impl Step<'_> {
 
 impl Operations for Step<'_> {
     fn embed(&mut self, _embedding: &Matrix) -> io::Result<()> {
-        self.launch(Kernel::Embed, Stage::default())
+        self.launch(Kernel::Embed, OpParams::default())
     }
 
     fn project_qkv(&mut self, norm: Norm, qkv: &Matrix) -> io::Result<()> {
-        self.launch(Kernel::AddNorm, Stage::norm(&self.model.weights, norm))?;
+        self.launch(Kernel::AddNorm, OpParams::norm(&self.model.weights, norm))?;
         self.multiply(qkv)
     }
 
     fn store_kv(&mut self, layer: &AttentionWeights) -> io::Result<()> {
-        self.launch(Kernel::StoreKv, Stage::attention(&self.model.weights, layer))
+        self.launch(Kernel::StoreKv, OpParams::attention(&self.model.weights, layer))
     }
 
     /// A graph's sizes are fixed, so the output rows are gathered only by the last norm.
@@ -63,19 +63,19 @@ impl Operations for Step<'_> {
     }
 
     fn attend(&mut self, layer: &AttentionWeights) -> io::Result<()> {
-        let stage = Stage::attention(&self.model.weights, layer);
+        let op = OpParams::attention(&self.model.weights, layer);
         if self.shape.prefill {
-            self.launch(Kernel::Prefill, stage)?;
+            self.launch(Kernel::Prefill, op)?;
         }
-        self.launch(Kernel::Decode, stage)?;
-        self.launch(Kernel::MergeSpans, stage)?;
+        self.launch(Kernel::Decode, op)?;
+        self.launch(Kernel::MergeSpans, op)?;
         self.multiply(&layer.out)
     }
 
     fn dense_mlp(&mut self, norm: Norm, mlp: &DenseMlp) -> io::Result<()> {
-        self.launch(Kernel::AddNorm, Stage::norm(&self.model.weights, norm))?;
+        self.launch(Kernel::AddNorm, OpParams::norm(&self.model.weights, norm))?;
         self.multiply(&mlp.gate_up)?;
-        self.launch(Kernel::SwiGlu, Stage::mlp(mlp.down.columns))?;
+        self.launch(Kernel::SwiGlu, OpParams::mlp(mlp.down.columns))?;
         self.multiply(&mlp.down)
     }
 
@@ -84,18 +84,18 @@ impl Operations for Step<'_> {
     }
 
     fn logits(&mut self, norm: Norm, output: &Matrix) -> io::Result<()> {
-        self.launch(Kernel::OutputNorm, Stage::norm(&self.model.weights, norm))?;
+        self.launch(Kernel::OutputNorm, OpParams::norm(&self.model.weights, norm))?;
         self.model.multiply(*output, self.shape.outputs(), self.model.buffers.logits)
     }
 }
 
-impl Stage {
+impl OpParams {
     pub fn norm(weights: &Weights, norm: Norm) -> Self {
         Self { norm_weight: weights.vector(norm.weight), epsilon: norm.epsilon, ..Self::default() }
     }
 
     pub fn attention(weights: &Weights, layer: &AttentionWeights) -> Self {
-        let mut stage = Self {
+        let mut op = Self {
             layer: layer.layer as u32,
             window: layer.window as u32,
             rope_table: layer.rope_table as u32,
@@ -103,11 +103,11 @@ impl Stage {
             ..Self::default()
         };
         if let Some([query, key]) = layer.qk_norms {
-            stage.query_norm_weight = weights.vector(query.weight);
-            stage.key_norm_weight = weights.vector(key.weight);
-            stage.qk_epsilon = query.epsilon;
+            op.query_norm_weight = weights.vector(query.weight);
+            op.key_norm_weight = weights.vector(key.weight);
+            op.qk_epsilon = query.epsilon;
         }
-        stage
+        op
     }
 
     pub fn mlp(intermediate: usize) -> Self {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anchorite_model::{
     BLOCK_TOKENS, Batch, Description, MAX_OUTPUTS,
-    sampling::{Action, Ask, Choice, Logits, MAX_BIASES, Scored},
+    sampling::{Action, Choice, Logits, LogitsRequest, MAX_BIASES, Scored},
 };
 use bytemuck::Pod;
 
@@ -53,18 +53,18 @@ pub fn max_input_bytes(description: &Description, lanes: usize, lane_blocks: usi
     let tiles = max_prefill_tiles(description, MAX_ROWS)
         + max_decode_tiles(description, MAX_OUTPUTS, MAX_DECODE_WARPS);
     let pairs = description.vocab.min(description.context) + description.vocab.min(MAX_BIASES);
-    let ask = size_of::<abi::Ask>() + 8 * pairs + 4 * description.vocab.div_ceil(32);
+    let request = size_of::<abi::Request>() + 8 * pairs + 4 * description.vocab.div_ceil(32);
     size_of::<Plan>()
         + MAX_ROWS * size_of::<Row>()
         + MAX_ROWS.min(lanes * MAX_OUTPUTS) * 4 * table
         + tiles * size_of::<Tile>()
-        + MAX_OUTPUTS * (4 + size_of::<Split>() + ask)
+        + MAX_OUTPUTS * (4 + size_of::<Split>() + request)
 }
 
 #[derive(Default)]
 pub struct Packed {
     words: Vec<u32>,
-    /// For each ask, where its answer starts and how many alternatives it has.
+    /// For each request, where its answer starts and how many alternatives it has.
     answers: Vec<(usize, u32)>,
     pub answer_words: usize,
 }
@@ -74,13 +74,13 @@ impl Packed {
         bytemuck::cast_slice(&self.words)
     }
 
-    /// The batch and the asks must fit their bounds. Decoding is split among about `warps` warps.
+    /// The batch and the requests must fit their bounds. Decoding is split among about `warps` warps.
     pub fn pack(
         &mut self,
         description: &Description,
         warps: usize,
         batch: &Batch,
-        asks: &[Ask],
+        requests: &[LogitsRequest],
     ) -> Shape {
         self.words.clear();
         self.answers.clear();
@@ -110,19 +110,20 @@ impl Packed {
         // The longest start first, so that none is left to finish alone.
         prefill.sort_by_key(|tile| std::cmp::Reverse(tile.pages));
         let (decode, splits) = split(description, warps, &decoding);
-        let asks: Vec<_> = asks.iter().map(|ask| self.ask(description.vocab, ask)).collect();
+        let requests: Vec<_> =
+            requests.iter().map(|request| self.request(description.vocab, request)).collect();
         let plan = Plan {
             rows: self.append(&rows),
             outputs: self.append(batch.outputs()),
             prefill: self.append(&prefill),
             decode: self.append(&decode),
             splits: self.append(&splits),
-            asks: self.append(&asks),
+            requests: self.append(&requests),
         };
         self.words[header.at as usize..tables.at as usize]
             .copy_from_slice(bytemuck::cast_slice(&[plan]));
 
-        let needed = if rows.is_empty() { 0 } else { rows.len().max(asks.len()) };
+        let needed = if rows.is_empty() { 0 } else { rows.len().max(requests.len()) };
         let padded = PREFILL_ROWS.into_iter().find(|&rows| rows >= needed).unwrap_or(MAX_ROWS);
         let prefill = !prefill.is_empty();
         Shape { prefill, rows: if prefill { padded } else { needed } }
@@ -148,34 +149,34 @@ impl Packed {
         list
     }
 
-    fn ask(&mut self, vocab: usize, ask: &Ask) -> abi::Ask {
-        let plain = |action, target| abi::Ask { action, target, ..Default::default() };
-        let (packed, alternatives) = match &ask.action {
-            Action::Shelve(shelf) => (plain(abi::SHELVE, *shelf), None),
+    fn request(&mut self, vocab: usize, request: &LogitsRequest) -> abi::Request {
+        let plain = |action, target| abi::Request { action, target, ..Default::default() };
+        let (packed, alternatives) = match &request.action {
+            Action::Save(slot) => (plain(abi::SAVE, *slot), None),
             Action::Score { token, alternatives } => {
                 (plain(abi::SCORE, *token), Some(*alternatives))
             }
             Action::Choose(choice) => (self.choice(vocab, choice), choice.alternatives),
         };
-        let (from_shelf, source) = match ask.logits {
+        let (from_saved, source) = match request.logits {
             Logits::Output(index) => (0, index),
-            Logits::Shelf(shelf) => (1, shelf),
+            Logits::Saved(slot) => (1, slot),
         };
         let count = alternatives.map(|count| vocab.min(count.into()));
         let (answer, alternatives) = (self.answer_words, count.map_or(NONE, |count| count as u32));
         self.answers.push((answer, alternatives));
         self.answer_words += count.map_or(1, |count| 2 + 2 * count);
-        abi::Ask { from_shelf, source, alternatives, answer: answer as u32, ..packed }
+        abi::Request { from_saved, source, alternatives, answer: answer as u32, ..packed }
     }
 
-    fn choice(&mut self, vocab: usize, choice: &Choice) -> abi::Ask {
+    fn choice(&mut self, vocab: usize, choice: &Choice) -> abi::Request {
         let mut biases = BTreeMap::<u32, f32>::new();
         choice.bias.iter().for_each(|&(token, bias)| *biases.entry(token).or_default() += bias);
         let biases: Vec<_> = biases.iter().map(|(&token, bias)| [token, bias.to_bits()]).collect();
         let counts: Vec<_> = choice.counts.iter().map(|(&token, &count)| [token, count]).collect();
         let mask = choice.mask.unwrap_or_default();
         let fraction = (choice.fraction * 2f64.powi(64)) as u64;
-        abi::Ask {
+        abi::Request {
             action: abi::CHOOSE,
             top_k: choice.top_k,
             fraction_high: (fraction >> 32) as u32,

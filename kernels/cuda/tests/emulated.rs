@@ -13,7 +13,7 @@ use anchorite_cuda::{Cuda, Footprint, Gpu, SharedWeights, Weights};
 use anchorite_loader::testing;
 use anchorite_model::{
     Backend, Batch,
-    sampling::{Action, Ask, Logits},
+    sampling::{Action, Logits, LogitsRequest},
 };
 use anchorite_protocol::{Device, Precision};
 
@@ -58,7 +58,7 @@ fn step(cuda: &mut Cuda, tokens: &[u32]) -> io::Result<()> {
     let mut batch = Batch::default();
     batch.push(tokens, 0, &[0, 1, 2], 1);
     let action = Action::Score { token: 1, alternatives: 2 };
-    cuda.step(&batch, &[Ask { logits: Logits::Output(0), action }], &mut || 1).map(drop)
+    cuda.step(&batch, &[LogitsRequest { logits: Logits::Output(0), action }], &mut || 1).map(drop)
 }
 
 #[track_caller]

@@ -2,7 +2,7 @@
 
 use std::{io, ops::Range};
 
-use crate::sampling::{Ask, Scored};
+use crate::sampling::{LogitsRequest, Scored};
 use crate::{BLOCK_TOKENS, Description};
 
 /// The most tokens of one step that get logits.
@@ -43,7 +43,7 @@ pub trait Backend {
     fn step(
         &mut self,
         batch: &Batch,
-        asks: &[Ask],
+        requests: &[LogitsRequest],
         checkpoint: Checkpoint,
     ) -> io::Result<Vec<Option<Scored>>>;
 
@@ -56,10 +56,10 @@ pub trait Backend {
 
     fn erase_block(&mut self, block: u32) -> io::Result<()>;
 
-    fn erase_shelf(&mut self, shelf: u32) -> io::Result<()>;
+    fn erase_saved_logits(&mut self, slot: u32) -> io::Result<()>;
 
-    /// Erases these blocks and shelves, and all that earlier steps left in working memory.
-    fn wipe(&mut self, blocks: Range<u32>, shelves: Range<u32>) -> io::Result<()>;
+    /// Erases these blocks and saved logits, and all that earlier steps left in working memory.
+    fn wipe(&mut self, blocks: Range<u32>, saved_logits: Range<u32>) -> io::Result<()>;
 }
 
 /// One token of a step.

@@ -10,7 +10,7 @@ pub type Candidate = (u32, f32);
 /// The most entries in a choice's `bias`.
 pub const MAX_BIASES: usize = 4096;
 
-pub struct Ask<'a> {
+pub struct LogitsRequest<'a> {
     pub logits: Logits,
     pub action: Action<'a>,
 }
@@ -21,12 +21,12 @@ pub enum Logits {
     Output(u32),
     /// Of an earlier step, by the slot that they were saved in. Each cell of an engine has
     /// [`crate::MAX_OUTPUTS`] slots.
-    Shelf(u32),
+    Saved(u32),
 }
 
 pub enum Action<'a> {
     /// Keeps the logits in this slot, until the cell has sent the grammar's mask for them.
-    Shelve(u32),
+    Save(u32),
     Score {
         token: u32,
         alternatives: u8,
@@ -62,17 +62,17 @@ pub struct Scored {
     pub alternatives: Vec<Candidate>,
 }
 
-impl Ask<'_> {
+impl LogitsRequest<'_> {
     /// Whether every index is within these bounds.
-    pub fn fits(&self, vocab: usize, outputs: usize, shelves: usize) -> bool {
+    pub fn fits(&self, vocab: usize, outputs: usize, saved_logits: usize) -> bool {
         let known = |token: &u32| (*token as usize) < vocab;
         let source = match self.logits {
             Logits::Output(index) => (index as usize) < outputs,
-            Logits::Shelf(shelf) => (shelf as usize) < shelves,
+            Logits::Saved(slot) => (slot as usize) < saved_logits,
         };
         source
             && match &self.action {
-                Action::Shelve(shelf) => (*shelf as usize) < shelves,
+                Action::Save(slot) => (*slot as usize) < saved_logits,
                 Action::Score { token, .. } => known(token),
                 Action::Choose(Choice { counts, bias, .. }) => {
                     counts.keys().next_back().is_none_or(known)

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use anchorite_api::{Context, Exchange, Model, Route};
 use anchorite_wire::engine::{Event, Finish, Scored};
-use anchorite_wire::model::ModelText;
+use anchorite_wire::model::ModelMetadata;
 
 macro_rules! data {
     ($name:literal) => {
@@ -21,7 +21,7 @@ static MODELS: LazyLock<[Arc<Model>; 4]> = LazyLock::new(|| {
         (pieces, data!("templates/like_mistral_tools.jinja")),
     ];
     families.map(|(tokenizer, template)| {
-        let text = ModelText {
+        let text = ModelMetadata {
             tokenizer_json: tokenizer.into(),
             tokenizer_config_json: br#"{"bos_token": "<s>", "eos_token": "</s>"}"#.into(),
             chat_template: Some(template.into()),

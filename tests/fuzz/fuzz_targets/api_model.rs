@@ -1,12 +1,12 @@
 #![no_main]
 
 use anchorite_api::Model;
-use anchorite_wire::model::ModelText;
+use anchorite_wire::model::ModelMetadata;
 
 // The input stands for one of the three files that a cell reads.
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some((&pick, bytes)) = bytes.split_first() else { return };
-    let mut text = ModelText {
+    let mut text = ModelMetadata {
         tokenizer_json: include_bytes!("../../../enclave/api/tests/data/tokenizer_bytes.json").into(),
         tokenizer_config_json: Vec::new(),
         chat_template: None,

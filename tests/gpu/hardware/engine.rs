@@ -14,7 +14,7 @@ use anchorite_cuda::{Cuda, Gpu, Weights};
 use anchorite_loader::testing::Uniform;
 use anchorite_model::{
     BLOCK_TOKENS, Backend, Batch,
-    sampling::{Action, Ask, Choice, Logits},
+    sampling::{Action, Choice, Logits, LogitsRequest},
 };
 use anchorite_sys::{SealedMap, WritableMap};
 use anyhow::{Context, Result, bail};
@@ -184,7 +184,7 @@ fn batch(sequences: usize, start: usize, rows: usize) -> Batch {
 
 fn step(cuda: &mut Cuda, batch: &Batch, (temperature, top_p): Sampling) -> Result<()> {
     let counts = &BTreeMap::new();
-    let ask = |output| Ask {
+    let request = |output| LogitsRequest {
         logits: Logits::Output(output),
         action: Action::Choose(Choice {
             temperature,
@@ -201,6 +201,6 @@ fn step(cuda: &mut Cuda, batch: &Batch, (temperature, top_p): Sampling) -> Resul
             alternatives: None,
         }),
     };
-    let asks: Vec<_> = (0..batch.outputs().len() as u32).map(ask).collect();
-    Ok(cuda.step(batch, &asks, &mut || 1).map(drop)?)
+    let requests: Vec<_> = (0..batch.outputs().len() as u32).map(request).collect();
+    Ok(cuda.step(batch, &requests, &mut || 1).map(drop)?)
 }

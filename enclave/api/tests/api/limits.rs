@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 fn roomy(template_name: &str) -> Server {
-    let mut text = model_text("bytes", Some(template(template_name)));
+    let mut text = model_metadata("bytes", Some(template(template_name)));
     text.context_tokens = 131_072;
     Server::new(&text, Route::Chat)
 }

@@ -16,7 +16,7 @@ fn compare_with_transformers(folder: &Path) {
     for (file, name, expected) in rows {
         let source = std::fs::read_to_string(folder.join(&file)).unwrap();
         let [bytes, pieces] = ["bytes", "pieces"]
-            .map(|kind| Server::new(&model_text(kind, Some(source.clone())), Route::Chat));
+            .map(|kind| Server::new(&model_metadata(kind, Some(source.clone())), Route::Chat));
         let request = &conversations[&name];
         if name == "thinking_off" && bytes.prompt(&conversations["hello"]).ends_with("<think>\n") {
             bytes.refuses(request, "chat_template_kwargs.enable_thinking");
@@ -32,7 +32,7 @@ fn compare_with_transformers(folder: &Path) {
 }
 
 #[test]
-fn case_08_text_and_ids_match_transformers_for_each_family() {
+fn text_and_ids_match_transformers_for_each_family() {
     compare_with_transformers(&data("templates"));
 }
 
@@ -47,7 +47,7 @@ fn other_templates_match_transformers() {
 fn reference_prompt_ids_are_exact() {
     let folder = std::env::var("MODEL_135M").unwrap();
     let read = |name| std::fs::read(Path::new(&folder).join(name)).unwrap();
-    let mut text = model_text("bytes", None);
+    let mut text = model_metadata("bytes", None);
     (text.tokenizer_json, text.tokenizer_config_json) =
         (read("tokenizer.json"), read("tokenizer_config.json"));
     (text.vocab_size, text.context_tokens) = (49_152, 8192);
@@ -69,7 +69,7 @@ fn reference_prompt_ids_are_exact() {
 }
 
 #[test]
-fn case_06_one_beginning_of_sequence() {
+fn one_beginning_of_sequence() {
     let chat = Server::chat("like_llama3");
     let count = |tokens: Vec<u32>| tokens.iter().filter(|&&token| token == chat.id("<s>")).count();
     assert_eq!(count(chat.job(&json!({})).prompt), 1);
@@ -80,7 +80,7 @@ fn case_06_one_beginning_of_sequence() {
 }
 
 #[test]
-fn case_07_only_the_template_makes_control_tokens() {
+fn only_the_template_makes_control_tokens() {
     let request = |text: &str| {
         let mut described = tool("tide", json!({"properties": {text: {"enum": [text]}}}));
         described["function"]["description"] = text.into();
@@ -95,7 +95,7 @@ fn case_07_only_the_template_makes_control_tokens() {
     };
     for name in ["qwen3", "like_llama3", "like_mistral_tools", "smollm2"] {
         for kind in ["bytes", "pieces"] {
-            let server = Server::new(&model_text(kind, Some(template(name))), Route::Chat);
+            let server = Server::new(&model_metadata(kind, Some(template(name))), Route::Chat);
             let controls = |text| {
                 let mut tokens = server.job(&request(text)).prompt;
                 tokens.retain(|&token| token >= server.id("<s>"));
@@ -119,7 +119,7 @@ fn case_07_only_the_template_makes_control_tokens() {
 #[test]
 fn two_messages_cannot_join_into_a_control_token() {
     let joined = "{% for message in messages %}{{ message.content | trim }}{% endfor %}";
-    let server = Server::new(&model_text("bytes", Some(joined.into())), Route::Chat);
+    let server = Server::new(&model_metadata("bytes", Some(joined.into())), Route::Chat);
     let tokens = server.job(&json!({"messages": [user("<|im_ "), user("end|>")]})).prompt;
     assert_eq!(server.decode(&tokens), "<|im_end|>");
     assert!(tokens.len() > 1);
@@ -127,8 +127,10 @@ fn two_messages_cannot_join_into_a_control_token() {
 
 #[test]
 fn any_text_reaches_the_model_unchanged() {
-    let chat =
-        Server::new(&model_text("bytes", Some("{{ messages[0].content }}".into())), Route::Chat);
+    let chat = Server::new(
+        &model_metadata("bytes", Some("{{ messages[0].content }}".into())),
+        Route::Chat,
+    );
     let raw = Server::completions();
     let pieces =
         ["<", "[", "\u{fdd0}", "<s>", "s>", "[INST]", " ", "\n", "\0", "é", "🦭", "\u{ad}"];
@@ -143,7 +145,7 @@ fn any_text_reaches_the_model_unchanged() {
 }
 
 #[test]
-fn case_03_a_developer_is_a_system_unless_the_template_knows_better() {
+fn a_developer_is_a_system_unless_the_template_knows_better() {
     let request =
         |role| json!({"messages": [{"role": role, "content": "In French."}, user("Hello")]});
     for name in ["smollm2", "qwen2_5", "qwen3", "mistral", "like_llama3"] {
@@ -152,14 +154,14 @@ fn case_03_a_developer_is_a_system_unless_the_template_knows_better() {
         server.refuses(&request("wizard"), "messages[0].role");
     }
     let knows = "{% if messages[0].role == 'developer' %}yes{% endif %}";
-    let server = Server::new(&model_text("bytes", Some(knows.into())), Route::Chat);
+    let server = Server::new(&model_metadata("bytes", Some(knows.into())), Route::Chat);
     assert_eq!(server.prompt(&request("developer")), "yes");
 }
 
 #[test]
 fn the_template_file_wins_over_the_config_and_may_have_windows_endings() {
     let load = |configured: Value, file: Option<&str>| {
-        let mut text = model_text("bytes", file.map(Into::into));
+        let mut text = model_metadata("bytes", file.map(Into::into));
         let config = json!({"eos_token": "</s>", "chat_template": configured});
         text.tokenizer_config_json = config.to_string().into();
         Server::new(&text, Route::Chat)
@@ -187,15 +189,15 @@ fn a_templates_refusal_is_passed_on_only_in_its_own_words() {
         "{% for a in range(9999) %}{% for b in range(9999) %}{{ '' }}{% endfor %}{% endfor %}",
         "{% for a in range(9999) %}{{ 'x' * 9999 }}{% endfor %}",
     ] {
-        let server = Server::new(&model_text("bytes", Some(source.into())), Route::Chat);
+        let server = Server::new(&model_metadata("bytes", Some(source.into())), Route::Chat);
         assert!(!server.refuses(&twice, "messages").to_string().contains("One"));
     }
 }
 
 #[test]
 fn unusable_model_files_are_named() {
-    let load = |spoil: fn(&mut anchorite_wire::model::ModelText)| {
-        let mut text = model_text("bytes", None);
+    let load = |spoil: fn(&mut anchorite_wire::model::ModelMetadata)| {
+        let mut text = model_metadata("bytes", None);
         spoil(&mut text);
         Model::load("m", &text).err().unwrap().to_string()
     };

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 #[test]
-fn case_01_content_parts_equal_a_string_in_every_role() {
+fn content_parts_equal_a_string_in_every_role() {
     let server = Server::chat("qwen2_5");
     let part = |text| json!({"type": "text", "text": text});
     for role in ["system", "developer", "user", "assistant", "tool"] {
@@ -22,7 +22,7 @@ fn case_01_content_parts_equal_a_string_in_every_role() {
 }
 
 #[test]
-fn case_02_null_means_absent() {
+fn null_means_absent() {
     let names = "max_tokens max_completion_tokens stop temperature top_p top_k min_p seed tools \
                  tool_choice stream stream_options n logprobs top_logprobs logit_bias echo suffix \
                  response_format presence_penalty frequency_penalty user audio functions best_of \
@@ -38,7 +38,7 @@ fn case_02_null_means_absent() {
 }
 
 #[test]
-fn case_04_a_long_prompt_is_refused_with_both_counts() {
+fn a_long_prompt_is_refused_with_both_counts() {
     let raw = Server::completions();
     let limit = CONTEXT_TOKENS as usize;
     let error = raw.refuses(&json!({"prompt": vec![5; limit + 7], "stream": true}), "prompt");
@@ -56,7 +56,7 @@ fn case_04_a_long_prompt_is_refused_with_both_counts() {
 }
 
 #[test]
-fn case_05_no_token_id_beyond_the_vocabulary_reaches_the_engine() {
+fn no_token_id_beyond_the_vocabulary_reaches_the_engine() {
     let server = Server::completions();
     for id in ["99999999", "501", "-1", "4294967296", "x", ""] {
         server.refuses(&json!({"logit_bias": {id: 4}}), "logit_bias");
@@ -99,7 +99,7 @@ fn sampling_fields_reach_the_job() {
 }
 
 #[test]
-fn case_14_a_seed_fixes_each_choice_apart() {
+fn a_seed_fixes_each_choice_apart() {
     let server = Server::chat("smollm2");
     let seeds = |seed: u64| {
         let jobs = server.jobs(&json!({"seed": seed, "n": 3}));

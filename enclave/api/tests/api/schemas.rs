@@ -9,7 +9,7 @@ fn ok_schema() -> Value {
 }
 
 #[test]
-fn case_15_a_model_that_prefers_whitespace_still_finishes() {
+fn a_model_that_prefers_whitespace_still_finishes() {
     let server = Server::chat("smollm2");
     for blanks in [["\n", " ", "\t"], [" ", "\n", "\r"], ["\t", "\n", " "]] {
         let blanks = blanks.map(|blank| server.encode(blank)[0]);
@@ -24,7 +24,7 @@ fn case_15_a_model_that_prefers_whitespace_still_finishes() {
 }
 
 #[test]
-fn case_15_costly_schemas_are_refused() {
+fn costly_schemas_are_refused() {
     let server = Server::chat("smollm2");
     let chain: Value = (0..3000)
         .map(|i| (format!("d{i}"), json!({"$ref": format!("#/$defs/d{}", i + 1)})))

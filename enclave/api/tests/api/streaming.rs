@@ -30,7 +30,7 @@ fn a_reply_has_openais_shape() {
 }
 
 #[test]
-fn case_09_characters_that_span_tokens_arrive_whole() {
+fn characters_that_span_tokens_arrive_whole() {
     let server = Server::chat("smollm2");
     let text = "🦭 鱻 𓅓";
     assert_eq!(server.answer(&json!({}), text).text(), (text, "stop"));
@@ -52,7 +52,7 @@ fn any_tokens_read_as_the_tokenizer_decodes_them() {
 
 #[test]
 fn sentencepiece_replies_lose_only_their_padding() {
-    let text = model_text("pieces", Some(template("mistral")));
+    let text = model_metadata("pieces", Some(template("mistral")));
     let reply = Server::new(&text, Route::Chat).say(&json!({}), "the 🦭  tide\n");
     assert_eq!(reply.answer(0).content, "the 🦭  tide\n");
     let reply = Server::new(&text, Route::Completions).say(&json!({}), "the tide");
@@ -60,7 +60,7 @@ fn sentencepiece_replies_lose_only_their_padding() {
 }
 
 #[test]
-fn case_10_no_part_of_a_stop_string_is_sent() {
+fn no_part_of_a_stop_string_is_sent() {
     let server = Server::chat("smollm2");
     for (stop, said, expected) in [
         (json!(["4, 5, 6"]), "3, 4, 5, 6, 7", "3, "),
@@ -94,7 +94,7 @@ fn any_stop_string_cuts_where_it_first_occurs() {
 }
 
 #[test]
-fn case_11_the_usage_chunk_comes_only_when_asked_for() {
+fn the_usage_chunk_comes_only_when_asked_for() {
     for server in [Server::chat("smollm2"), Server::completions()] {
         let has_choice = |chunk: &Value| chunk["choices"].as_array().unwrap().len() == 1;
         for options in [json!(null), json!({}), json!({"include_usage": false})] {
@@ -172,7 +172,7 @@ fn thinking_comes_back_apart_from_the_answer() {
 
 #[test]
 fn a_template_may_open_the_thinking_itself() {
-    let server = Server::new(&model_text("bytes", Some("Go<think>\n\n".into())), Route::Chat);
+    let server = Server::new(&model_metadata("bytes", Some("Go<think>\n\n".into())), Route::Chat);
     let answer = server.answer(&json!({}), "Hm.</think>Yes");
     assert_eq!((&*answer.reasoning, &*answer.content), ("Hm.", "Yes"));
     server.refuses(&json!({"reasoning_effort": "none"}), "reasoning_effort");

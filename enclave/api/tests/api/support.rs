@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anchorite_api::{Action, Context, Exchange, Model, Route};
 use anchorite_wire::engine::{Event, Finish, JobSpec, Scored};
-use anchorite_wire::model::ModelText;
+use anchorite_wire::model::ModelMetadata;
 use serde_json::{Value, json};
 
 pub const CONTEXT: Context = Context { id: [7; 16], created: 1_709_251_199, seed: 99 };
@@ -21,8 +21,8 @@ pub fn read_json(path: &Path) -> Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
 }
 
-pub fn model_text(tokenizer: &str, template: Option<String>) -> ModelText {
-    ModelText {
+pub fn model_metadata(tokenizer: &str, template: Option<String>) -> ModelMetadata {
+    ModelMetadata {
         tokenizer_json: std::fs::read(data(&format!("tokenizer_{tokenizer}.json"))).unwrap(),
         tokenizer_config_json: br#"{"bos_token": {"content": "<s>"}, "eos_token": "</s>"}"#.into(),
         chat_template: template,
@@ -46,14 +46,14 @@ pub struct Server {
 
 impl Server {
     pub fn chat(template_name: &str) -> Self {
-        Self::new(&model_text("bytes", Some(template(template_name))), Route::Chat)
+        Self::new(&model_metadata("bytes", Some(template(template_name))), Route::Chat)
     }
 
     pub fn completions() -> Self {
-        Self::new(&model_text("bytes", None), Route::Completions)
+        Self::new(&model_metadata("bytes", None), Route::Completions)
     }
 
-    pub fn new(text: &ModelText, route: Route) -> Self {
+    pub fn new(text: &ModelMetadata, route: Route) -> Self {
         let tokenizer = tokenizers::Tokenizer::from_bytes(&text.tokenizer_json).unwrap();
         Self { model: Arc::new(Model::load("org/tiny", text).unwrap()), route, tokenizer }
     }

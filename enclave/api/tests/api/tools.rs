@@ -16,7 +16,7 @@ fn tools() -> Value {
 }
 
 #[test]
-fn case_12_several_calls_have_their_own_indices_and_ids() {
+fn several_calls_have_their_own_indices_and_ids() {
     let said = [tagged("tide", BREST), tagged("tide", AWKWARD), tagged("time", "{}")].join("\n");
     for name in ["qwen2_5", "qwen3", "smollm2"] {
         let answer = Server::chat(name).answer(&tools(), &said);
@@ -106,7 +106,7 @@ fn mistral_calls_are_a_list() {
         Server::chat("like_mistral_tools").answer(&tools(), &format!("[TOOL_CALLS]{calls}"));
     assert_eq!(answer.calls(), expected);
     let pieces =
-        Server::new(&model_text("pieces", Some(template("like_mistral_tools"))), Route::Chat);
+        Server::new(&model_metadata("pieces", Some(template("like_mistral_tools"))), Route::Chat);
     let reply = pieces.say(&tools(), &format!("[TOOL_CALLS] {calls}"));
     assert_eq!(reply.answer(0).calls(), expected);
 }
@@ -189,7 +189,7 @@ fn whatever_the_masks_allow_reads_as_valid_calls() {
     ]);
     for name in ["qwen3", "like_llama3", "like_mistral_tools"] {
         for kind in ["bytes", "pieces"] {
-            let server = Server::new(&model_text(kind, Some(template(name))), Route::Chat);
+            let server = Server::new(&model_metadata(kind, Some(template(name))), Route::Chat);
             for _ in 0..15 {
                 let request =
                     json!({"tools": tools, "tool_choice": "required", "stream": rng.bool()});

@@ -37,12 +37,13 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Finds the job a shelf, and room for its tokens beside those of the running ones.
+    /// Finds the job a slot for saved logits, and room for its tokens beside those of the running ones.
     fn make_room(&mut self, sequence: &mut Sequence) -> bool {
         loop {
-            let is_free = |&shelf: &u32| self.running.iter().all(|job| job.shelf != shelf);
-            if let Some(shelf) = self.shelves.clone().find(is_free) {
-                sequence.shelf = shelf;
+            let is_free =
+                |&logits_slot: &u32| self.running.iter().all(|job| job.logits_slot != logits_slot);
+            if let Some(logits_slot) = self.saved_logits.clone().find(is_free) {
+                sequence.logits_slot = logits_slot;
                 sequence.reuse(&mut self.pool);
                 let needed = self.running.iter().chain([&*sequence]).map(Sequence::blocks_needed);
                 if needed.sum::<usize>() <= self.pool.available() {

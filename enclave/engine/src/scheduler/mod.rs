@@ -14,7 +14,7 @@ use std::{
 
 use anchorite_model::{
     Backend, Batch,
-    sampling::{Ask, Logits, Scored},
+    sampling::{Logits, LogitsRequest, Scored},
 };
 use anchorite_wire::engine::{BLOCK_TOKENS, Event, Finish, JobId, ToEngine};
 
@@ -26,7 +26,7 @@ use crate::{
     sequence::{Chunk, Phase, Sequence},
 };
 
-pub use self::planning::Room;
+pub use self::planning::StepBudget;
 
 /// Far above any quota that a cell enforces.
 const MAX_WAITING: usize = 4096;
@@ -36,7 +36,7 @@ pub struct Scheduler {
     export_blocks: bool,
     retention: Duration,
     pool: Blocks,
-    pub shelves: Range<u32>,
+    pub saved_logits: Range<u32>,
     /// Oldest first.
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,
@@ -53,13 +53,13 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(
         blocks: Range<u32>,
-        shelves: Range<u32>,
+        saved_logits: Range<u32>,
         export_blocks: bool,
         retention: Duration,
     ) -> Self {
         Self {
             pool: Blocks::new(blocks),
-            shelves,
+            saved_logits,
             export_blocks,
             retention,
             running: Vec::new(),
@@ -107,8 +107,9 @@ impl Scheduler {
         match message {
             ToEngine::Generate(job) => {
                 self.jobs += 1;
-                let (model, room) = (backend.description(), self.pool.capacity() * BLOCK_TOKENS);
-                let mut sequence = Sequence::new(*job, model.vocab, model.context, room);
+                let (model, pool_tokens) =
+                    (backend.description(), self.pool.capacity() * BLOCK_TOKENS);
+                let mut sequence = Sequence::new(*job, model.vocab, model.context, pool_tokens);
                 if self.waiting.len() >= MAX_WAITING {
                     sequence.phase = Phase::Finished(Finish::Failed);
                 }
@@ -144,15 +145,15 @@ impl Scheduler {
 
     fn use_masks(&mut self, backend: &mut dyn Backend, pace: &mut impl Pace) -> io::Result<()> {
         let ready = |job: &Sequence| job.shelved && job.mask.is_some();
-        let ask = |job| Ask {
+        let request = |job| LogitsRequest {
             action: Sequence::action(job, job.computed - 1),
-            logits: Logits::Shelf(job.shelf),
+            logits: Logits::Saved(job.logits_slot),
         };
-        let asks: Vec<_> = self.running.iter().filter(|job| ready(job)).map(ask).collect();
-        if asks.is_empty() {
+        let requests: Vec<_> = self.running.iter().filter(|job| ready(job)).map(request).collect();
+        if requests.is_empty() {
             return Ok(());
         }
-        let answers = backend.step(&Batch::default(), &asks, &mut || pace.checkpoint())?;
+        let answers = backend.step(&Batch::default(), &requests, &mut || pace.checkpoint())?;
         for (sequence, answer) in self.running.iter_mut().filter(|job| ready(job)).zip(answers) {
             let event = sequence.take(sequence.computed - 1, answer);
             self.outbox.progress(sequence.id, event)?;
@@ -196,19 +197,19 @@ impl Scheduler {
         Ok(Some(block))
     }
 
-    /// Adds an ask for each output that `plan` added.
-    pub fn ask<'a>(&'a self, asks: &mut Vec<Ask<'a>>) {
+    /// Adds a request for each output that `plan` added.
+    pub fn add_requests<'a>(&'a self, requests: &mut Vec<LogitsRequest<'a>>) {
         for sequence in &self.running {
             let Some(Chunk { rows, outputs }) = sequence.chunk else { continue };
             let end = sequence.computed + rows;
             for position in end - outputs..end {
-                let logits = Logits::Output(asks.len() as u32);
-                asks.push(Ask { logits, action: sequence.action(position) });
+                let logits = Logits::Output(requests.len() as u32);
+                requests.push(LogitsRequest { logits, action: sequence.action(position) });
             }
         }
     }
 
-    /// Takes the answers to those asks, and no more.
+    /// Takes the answers to those requests, and no more.
     pub fn absorb(&mut self, answers: &mut impl Iterator<Item = Option<Scored>>) -> io::Result<()> {
         for sequence in &mut self.running {
             let Some(Chunk { rows, outputs }) = sequence.chunk.take() else { continue };

@@ -12,13 +12,13 @@ use crate::sequence::{Chunk, Sequence};
 const CHOICES_BESIDE_A_PROMPT: usize = 8;
 
 /// What is left of a step, for prompts.
-pub struct Room {
+pub struct StepBudget {
     /// A row far into a prompt counts as several, so that all steps take about as long.
     rows: usize,
     outputs: usize,
 }
 
-impl Room {
+impl StepBudget {
     pub fn beside(decoding: usize, limits: Limits) -> Self {
         let rows = if decoding == 0 { limits.rows } else { limits.prefill_beside_decode };
         Self { rows, outputs: MAX_OUTPUTS - decoding }
@@ -46,13 +46,13 @@ impl Scheduler {
         &mut self,
         backend: &mut dyn Backend,
         batch: &mut Batch,
-        room: &mut Room,
+        budget: &mut StepBudget,
     ) -> io::Result<()> {
         let those = |wanted: fn(&Sequence) -> bool| -> Vec<_> {
             (0..self.running.len()).filter(|&index| wanted(&self.running[index])).collect()
         };
         let (decoding, prompts) = (those(Sequence::is_decoding), those(Sequence::is_prefilling));
-        let first = self.plan_prompts(prompts, backend.description(), room);
+        let first = self.plan_prompts(prompts, backend.description(), budget);
         self.plan_decoding(decoding, first);
 
         while let Some(index) = self.running.iter().position(Sequence::lacks_block) {
@@ -74,7 +74,7 @@ impl Scheduler {
         &mut self,
         mut prompts: Vec<usize>,
         model: &Description,
-        room: &mut Room,
+        budget: &mut StepBudget,
     ) -> Option<Owner> {
         // Another job may just have computed the same prompt.
         prompts.iter().for_each(|&index| self.running[index].reuse(&mut self.pool));
@@ -84,7 +84,7 @@ impl Scheduler {
         prompts.sort_by_key(|&index| self.running[index].owner != first);
         for index in prompts {
             let prompt = &mut self.running[index];
-            prompt.chunk = room.take(prompt, model, overtakes && prompt.owner != first);
+            prompt.chunk = budget.take(prompt, model, overtakes && prompt.owner != first);
         }
         Some(first)
     }

@@ -28,7 +28,8 @@ impl Scheduler {
         since.map(|since| since + self.retention)
     }
 
-    /// Erases the blocks and shelves that may not be kept past `until`. Returns true if the caller
+    /// Erases the blocks and saved logits that may not be kept past `until`.
+    /// Returns true if the caller
     /// must erase working memory too.
     pub fn wipe(&mut self, backend: &mut dyn Backend, until: Instant) -> io::Result<bool> {
         let retention = self.retention;
@@ -37,9 +38,11 @@ impl Scheduler {
         if self.residue_since.take_if(|since| expired(*since)).is_none() {
             return Ok(false);
         }
-        let in_use = |shelf| self.running.iter().any(|job| job.shelved && job.shelf == shelf);
-        let mut unused = self.shelves.clone().filter(|&shelf| !in_use(shelf));
-        unused.try_for_each(|shelf| backend.erase_shelf(shelf))?;
+        let in_use = |logits_slot| {
+            self.running.iter().any(|job| job.shelved && job.logits_slot == logits_slot)
+        };
+        let mut unused = self.saved_logits.clone().filter(|&logits_slot| !in_use(logits_slot));
+        unused.try_for_each(|logits_slot| backend.erase_saved_logits(logits_slot))?;
         Ok(true)
     }
 }

@@ -4,10 +4,12 @@ mod sharing;
 #[path = "../support/mod.rs"]
 mod support;
 
-use std::io::Write;
-use std::{sync::mpsc, time::Duration};
+use std::{io::Write, sync::mpsc, time::Duration};
 
-use anchorite_engine::{Pace, Settings, Unpaced};
+use anchorite_engine::{
+    Pace,
+    testing::{Settings, Unpaced},
+};
 use anchorite_protocol::Precision::{Bf16, Q4, Q8};
 use anchorite_wire::engine::*;
 use support::*;

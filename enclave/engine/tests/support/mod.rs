@@ -10,7 +10,10 @@ use std::{
     time::Duration,
 };
 
-use anchorite_engine::{Pace, Settings, Unpaced};
+use anchorite_engine::{
+    Pace,
+    testing::{Settings, Unpaced},
+};
 use anchorite_loader::testing;
 use anchorite_protocol::{Device, Precision};
 use anchorite_wire::{engine::*, frame};
@@ -89,7 +92,8 @@ pub fn with_paced<T>(
 ) -> (T, io::Result<()>) {
     let (ours, theirs) = UnixStream::pair().unwrap();
     thread::scope(|scope| {
-        let engine = scope.spawn(|| anchorite_engine::serve(weights, settings, theirs, pace));
+        let engine =
+            scope.spawn(|| anchorite_engine::testing::serve(weights, settings, theirs, pace));
         let mut cell = Cell::new(ours);
         let value = test(&mut cell);
         drop(cell);

@@ -4,16 +4,16 @@ use std::{convert::Infallible, os::fd::OwnedFd, time::Duration};
 
 use anchorite_attester::Target;
 use anchorite_wire::{
-    control::Role,
     gpu::{Compare, Compared, Hold},
     link::Link,
+    role::Role,
     socket::{self, Packet},
 };
 use anyhow::{Context, Result, bail, ensure};
 use tokio::time;
 
 use super::Starter;
-use crate::{child::Child, model::Model};
+use crate::{child::Child, model::SealedModel};
 
 pub struct Holder {
     _process: Child,
@@ -28,7 +28,7 @@ impl Holder {
     pub(super) async fn start(
         starter: &Starter<'_>,
         target: &Target,
-        model: &Model,
+        model: &SealedModel,
         interval: Duration,
     ) -> Result<Self> {
         let hold = Packet::with_descriptors(Hold, [model.weights.try_clone()?]);

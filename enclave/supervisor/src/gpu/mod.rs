@@ -9,11 +9,11 @@ use std::{convert::Infallible, os::fd::OwnedFd, rc::Rc, sync::Arc, time::Duratio
 use anchorite_attester::{Card, Target};
 use anchorite_protocol::{Isolation, SandboxLayer};
 use anchorite_wire::{
-    control::Role,
     frame::Message,
-    gpu::{Compute, Driver, Found, Memory, Probe, Reach, Started},
+    gpu::{Compute, Driver, Found, GpuAccess, Memory, Probe, Started},
     host::{RosterRefusal, Setup, Tenant},
     link::Link,
+    role::Role,
     socket::Packet,
 };
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -22,11 +22,12 @@ use pool::{Pool, Slot};
 use tokio::{task, time};
 
 use crate::{
-    child::{Child, GpuPost, Post, Spawner},
-    model::Model,
+    child::{Child, Spawner},
+    model::SealedModel,
+    spec::{ChildSpec, GpuSpec},
 };
 
-pub use pool::Berth;
+pub use pool::GpuReservation;
 
 /// NVIDIA's limit in confidential mode, where each context needs its own encrypted channels.
 const MAX_CONTEXTS: u16 = 18;
@@ -72,7 +73,7 @@ impl Gpu {
         mut driver: Driver,
         card: Card,
         spawner: &Spawner,
-        model: &Model,
+        model: &SealedModel,
         setup: &Setup,
     ) -> Result<Self> {
         // The loader's cache can name any folder, and a confined process reads only those it is given.
@@ -132,13 +133,18 @@ impl Gpu {
         }
     }
 
-    pub fn target(&self, berth: &Berth) -> &Target {
-        &self.card.targets[berth.slot]
+    pub fn target(&self, reservation: &GpuReservation) -> &Target {
+        &self.card.targets[reservation.slot]
     }
 
-    /// Makes a post into one on the GPU.
-    pub fn post(&self, post: Post, berth: &Berth, model: &Model) -> Post {
-        on_gpu(post, &self.driver, self.target(berth), model)
+    /// Gives a child the GPU, or the MIG instance, that is reserved for it.
+    pub fn on_device(
+        &self,
+        spec: ChildSpec,
+        reservation: &GpuReservation,
+        model: &SealedModel,
+    ) -> ChildSpec {
+        on_gpu(spec, &self.driver, self.target(reservation), model)
     }
 
     pub fn shared_copy(&self) -> Option<&OwnedFd> {
@@ -177,25 +183,25 @@ impl Gpu {
     }
 }
 
-fn weights(model: &Model, holder: Option<&Holder>) -> Result<Vec<OwnedFd>> {
+fn weights(model: &SealedModel, holder: Option<&Holder>) -> Result<Vec<OwnedFd>> {
     let all = [&model.weights].into_iter().chain(holder.map(|holder| &holder.copy));
     Ok(all.map(OwnedFd::try_clone).collect::<Result<_, _>>()?)
 }
 
-fn on_gpu(post: Post, driver: &Driver, target: &Target, model: &Model) -> Post {
-    let reach = Reach { libraries: driver.libraries.clone(), devices: target.nodes.clone() };
+fn on_gpu(spec: ChildSpec, driver: &Driver, target: &Target, model: &SealedModel) -> ChildSpec {
+    let reach = GpuAccess { libraries: driver.libraries.clone(), devices: target.nodes.clone() };
     let resident = model.weight_bytes + HOST_MEMORY;
-    Post {
-        gpu: Some(GpuPost { uuid: target.uuid.clone(), reach }),
+    ChildSpec {
+        gpu: Some(GpuSpec { uuid: target.uuid.clone(), reach }),
         // CUDA reserves far more addresses than it uses, so only a cgroup can limit its memory.
         memory_bytes: None,
-        resident_bytes: Some(post.resident_bytes.map_or(resident, |own| own.min(resident))),
-        ..post
+        resident_bytes: Some(spec.resident_bytes.map_or(resident, |own| own.min(resident))),
+        ..spec
     }
 }
 
 /// Ample for a context and one pass over the weights, on a GPU that 17 others keep busy.
-pub fn copying_time(model: &Model) -> Duration {
+pub fn copying_time(model: &SealedModel) -> Duration {
     Duration::from_secs(120 + model.weight_bytes / (100 << 20))
 }
 
@@ -217,7 +223,7 @@ pub async fn started(link: &Link, uuid: &str, wait: Duration) -> Result<Packet<F
 struct Starter<'a> {
     driver: &'a Driver,
     spawner: &'a Spawner,
-    model: &'a Model,
+    model: &'a SealedModel,
 }
 
 impl Starter<'_> {
@@ -227,8 +233,8 @@ impl Starter<'_> {
         target: &Target,
         order: Packet<M>,
     ) -> Result<(Child, Link, Packet<Found>)> {
-        let post = on_gpu(role.into(), self.driver, target, self.model);
-        let (process, link) = self.spawner.start(post).await?;
+        let spec = on_gpu(role.into(), self.driver, target, self.model);
+        let (process, link) = self.spawner.start(spec).await?;
         link.send::<M>(order).await?;
         let found = started(&link, &target.uuid, copying_time(self.model)).await;
         Ok((process, link, found.context("cannot use the GPU")?))

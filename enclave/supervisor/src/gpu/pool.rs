@@ -20,7 +20,7 @@ pub struct Pool {
 }
 
 /// An engine's part of a slot. Drop it only once the process has ended.
-pub struct Berth {
+pub struct GpuReservation {
     pool: Rc<Pool>,
     pub slot: usize,
     bytes: u64,
@@ -39,35 +39,39 @@ impl Pool {
     }
 
     /// Holds what `waiting` returns for as long as it waits for room.
-    pub async fn acquire<T>(self: &Rc<Self>, bytes: u64, waiting: impl Fn() -> T) -> Berth {
+    pub async fn acquire<T>(
+        self: &Rc<Self>,
+        bytes: u64,
+        waiting: impl Fn() -> T,
+    ) -> GpuReservation {
         let (_turn, mut sign) = (self.turn.lock().await, None);
         loop {
-            if let Some(berth) = self.take(bytes) {
-                return berth;
+            if let Some(reservation) = self.take(bytes) {
+                return reservation;
             }
             sign.get_or_insert_with(&waiting);
             self.freed.notified().await;
         }
     }
 
-    /// Returns when all who asked earlier have their berths.
+    /// Returns when all who asked earlier have their reservations.
     pub async fn let_others_pass(&self) {
         drop(self.turn.lock().await);
     }
 
     /// The smallest slot that has room, which leaves the larger for those who need them.
-    fn take(self: &Rc<Self>, bytes: u64) -> Option<Berth> {
+    fn take(self: &Rc<Self>, bytes: u64) -> Option<GpuReservation> {
         let has_room = |&slot: &usize| {
             let (used, contexts) = self.taken[slot].get();
             bytes <= self.slots[slot].bytes - used && contexts < self.slots[slot].contexts
         };
         let slot = (0..self.slots.len()).filter(has_room).min_by_key(|&at| self.slots[at].bytes)?;
         self.taken[slot].update(|(used, contexts)| (used + bytes, contexts + 1));
-        Some(Berth { pool: self.clone(), slot, bytes })
+        Some(GpuReservation { pool: self.clone(), slot, bytes })
     }
 }
 
-impl Drop for Berth {
+impl Drop for GpuReservation {
     fn drop(&mut self) {
         self.pool.taken[self.slot].update(|(used, contexts)| (used - self.bytes, contexts - 1));
         self.pool.freed.notify_one();
@@ -110,7 +114,10 @@ mod tests {
     fn each_instance_takes_one_engine_and_the_smallest_that_fits_goes_first() {
         let pool = pool(&[(40, 1), (10, 1), (20, 1)]);
         let berths = [15, 15, 15, 5].map(|bytes| pool.take(bytes));
-        assert_eq!(berths.map(|berth| Some(berth?.slot)), [Some(2), Some(0), None, Some(1)]);
+        assert_eq!(
+            berths.map(|reservation| Some(reservation?.slot)),
+            [Some(2), Some(0), None, Some(1)]
+        );
     }
 
     #[test]

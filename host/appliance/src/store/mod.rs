@@ -16,28 +16,29 @@ use object_store::{ObjectStore, local::LocalFileSystem, path::Path, prefix::Pref
 pub use tenant::TenantStore;
 
 use crate::{
-    board::Board,
     config::{Config, StoreConfig},
+    status::LiveStatus,
 };
 
 /// A running appliance's store. All that is done for one tenant goes through one [`TenantStore`].
 pub struct Store {
     objects: Arc<dyn ObjectStore>,
-    board: Board,
+    live_status: LiveStatus,
     tenants: Mutex<HashMap<TenantId, Arc<TenantStore>>>,
 }
 
 impl Store {
     /// For the start of an appliance, when nothing else writes to its folder.
-    pub fn open(config: &Config, board: Board) -> Result<Self> {
+    pub fn open(config: &Config, live_status: LiveStatus) -> Result<Self> {
         if let StoreConfig::Folder(folder) = config.store() {
             remove_unfinished_writes(&config.folder.join(folder));
         }
-        Ok(Self { objects: connect(config)?, board, tenants: Mutex::default() })
+        Ok(Self { objects: connect(config)?, live_status, tenants: Mutex::default() })
     }
 
     pub fn of(&self, tenant: TenantId) -> Arc<TenantStore> {
-        let new = || Arc::new(TenantStore::new(self.objects.clone(), tenant, self.board.clone()));
+        let new =
+            || Arc::new(TenantStore::new(self.objects.clone(), tenant, self.live_status.clone()));
         let mut tenants = self.tenants.lock().unwrap_or_else(PoisonError::into_inner);
         tenants.entry(tenant).or_insert_with(new).clone()
     }
@@ -45,7 +46,7 @@ impl Store {
 
 /// Deletes all of a tenant's blocks, when no appliance runs.
 pub async fn purge(config: Config, tenant: TenantId) -> Result<()> {
-    Ok(TenantStore::new(connect(&config)?, tenant, Board::default()).delete_all().await?)
+    Ok(TenantStore::new(connect(&config)?, tenant, LiveStatus::default()).delete_all().await?)
 }
 
 fn connect(config: &Config) -> Result<Arc<dyn ObjectStore>> {

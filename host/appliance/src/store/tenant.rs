@@ -15,7 +15,7 @@ use object_store::{Error, ObjectStore, ObjectStoreExt, path::Path};
 use tokio::sync::{Notify, RwLock};
 
 use super::is_block;
-use crate::board::Board;
+use crate::status::LiveStatus;
 
 /// Replicas write to one bucket, so a listing goes out of date.
 const LISTING_LIFE: Duration = Duration::from_secs(60);
@@ -71,7 +71,7 @@ impl Index {
 pub struct TenantStore {
     store: Arc<dyn ObjectStore>,
     tenant: TenantId,
-    board: Board,
+    live_status: LiveStatus,
     folder: Path,
     index: Mutex<Index>,
     write_ended: Notify,
@@ -81,10 +81,10 @@ pub struct TenantStore {
 }
 
 impl TenantStore {
-    pub fn new(store: Arc<dyn ObjectStore>, tenant: TenantId, board: Board) -> Self {
+    pub fn new(store: Arc<dyn ObjectStore>, tenant: TenantId, live_status: LiveStatus) -> Self {
         let (index, write_ended, listing, writes) = Default::default();
         let folder = tenant.to_string().into();
-        Self { store, tenant, board, folder, index, write_ended, listing, writes }
+        Self { store, tenant, live_status, folder, index, write_ended, listing, writes }
     }
 
     fn index(&self) -> MutexGuard<'_, Index> {
@@ -123,7 +123,8 @@ impl TenantStore {
         let (evicted, quota) = loop {
             let ended = self.write_ended.notified();
             // A tenant that was removed meanwhile gets no more blocks.
-            let quota = self.board.tenant(self.tenant, |it| it.cache.host_storage.quota_bytes);
+            let quota =
+                self.live_status.tenant(self.tenant, |it| it.cache.host_storage.quota_bytes);
             let Some(quota) = quota else { return Ok(()) };
             if let Some(evicted) = self.index().reserve(&path, size, quota) {
                 break (evicted, quota);
@@ -183,7 +184,7 @@ impl TenantStore {
     }
 
     fn show(&self, bytes: u64) {
-        self.board.tenant(self.tenant, |tenant| tenant.cache.host_storage.bytes = bytes);
+        self.live_status.tenant(self.tenant, |tenant| tenant.cache.host_storage.bytes = bytes);
     }
 
     /// Every write waits for the first listing. A later one holds up only the write that makes it.
@@ -246,12 +247,13 @@ mod tests {
              [[tenant]]\nname = 'ann'\npublic_key = '{}'",
             "ab".repeat(32)
         );
-        let (config, board) = (Config::from_file(config.as_bytes()).unwrap(), Board::default());
-        board.set_tenants(&config);
+        let (config, live_status) =
+            (Config::from_file(config.as_bytes()).unwrap(), LiveStatus::default());
+        live_status.set_tenants(&config);
         let slow =
             ThrottleConfig { wait_put_per_call: Duration::from_millis(20), ..Default::default() };
         let store = Arc::new(ThrottledStore::new(InMemory::new(), slow));
-        Arc::new(TenantStore::new(store, config.tenants[0].id(), board))
+        Arc::new(TenantStore::new(store, config.tenants[0].id(), live_status))
     }
 
     async fn put(store: Arc<TenantStore>, name: u8) {
@@ -267,7 +269,7 @@ mod tests {
             assert!(store.list().await.unwrap().len() <= 3);
         }
         assert_eq!(store.list().await.unwrap().len(), 3);
-        assert_eq!(store.board.status().tenants[0].cache.host_storage.bytes, 1000);
+        assert_eq!(store.live_status.status().tenants[0].cache.host_storage.bytes, 1000);
     }
 
     #[tokio::test]

@@ -61,7 +61,7 @@ impl Inputs {
             tools.push(Input::GpuTools);
         }
         self.fetch(&[&shipped[..], &tools].concat())?;
-        let program = prebuilt.map_or_else(|| Program::build(self, flavour.simulated), Ok)?;
+        let program = prebuilt.map_or_else(|| Program::build(self, flavour), Ok)?;
         let kernel = Kernel::build(self).context("cannot build the kernel")?;
 
         let work = tempfile::tempdir_in(&self.places.cache).context("cannot write in the cache")?;

@@ -11,6 +11,7 @@ use anchorite_text::Hex;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
+use super::Flavour;
 use crate::{
     inputs::{Input, Inputs},
     system::{read, run, run_for_text},
@@ -49,9 +50,12 @@ impl Program {
         Ok(Self { bytes, origin: None })
     }
 
-    /// Only a `simulated` image's program has the simulator in it.
-    pub fn build(inputs: &Inputs, simulated: bool) -> Result<Self> {
-        let features = if simulated { "--features=simulator" } else { "--features=" };
+    /// The simulator and the CUDA backend are linked only into the flavours that use them.
+    pub fn build(inputs: &Inputs, flavour: &Flavour) -> Result<Self> {
+        let wanted =
+            [flavour.simulated.then_some("simulator"), flavour.gpu.as_ref().map(|_| "cuda")];
+        let features =
+            &format!("--features={}", Vec::from_iter(wanted.into_iter().flatten()).join(","));
         let (source, cache) = (&inputs.places.source, &inputs.places.cache);
         let rust = Rust::find(source, &inputs.recipe.rustc)?;
         // This step alone may use the network, so it keeps the user's environment.

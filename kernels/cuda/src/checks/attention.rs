@@ -45,9 +45,9 @@ fn qk_norm_rope_and_the_kv_write_match_the_cpu() {
         product[config.qkv_width() - 1] = -1e9;
         let mut cache = vec![UNTOUCHED; rig.buffers().cache.bytes / 2];
         rig.put(rig.buffers().cache, &vec![f16::from_f32(UNTOUCHED); cache.len()]);
-        rig.launch(&[Kernel::Embed], &batch, Stage::default());
+        rig.launch(&[Kernel::Embed], &batch, OpParams::default());
         rig.put(rig.buffers().product, &product);
-        rig.launch(&[Kernel::StoreKv], &batch, rig.attention_stage(LAYER));
+        rig.launch(&[Kernel::StoreKv], &batch, rig.attention_params(LAYER));
 
         let (rope_cos_sin, mut queries) =
             (rig.get(rig.buffers().rope_cos_sin, 7 * dim), Vec::new());
@@ -109,7 +109,7 @@ fn prefill_and_decode_attention_match_the_cpu() {
             let queries = halves(random(2, batch.rows().len() * config.query_width(), 6.0));
             rig.put(rig.buffers().queries, &queries);
             let kernels = [Kernel::Prefill, Kernel::Decode, Kernel::MergeSpans];
-            rig.launch(&kernels, &batch, rig.attention_stage(LAYER));
+            rig.launch(&kernels, &batch, rig.attention_params(LAYER));
 
             let (queries, mut expected) = (widen(&queries), Vec::new());
             let mut queries = queries.chunks(config.head_dim);

@@ -15,7 +15,7 @@ use bytemuck::Pod;
 
 use crate::{
     Cuda, Gpu, Weights,
-    abi::Stage,
+    abi::OpParams,
     buffers::Buffers,
     kernels::Kernel,
     plan::{Packed, Shape},
@@ -140,19 +140,19 @@ impl Rig {
         values
     }
 
-    fn attention_stage(&self, layer: usize) -> Stage {
-        Stage::attention(&self.cuda.model.weights, &self.layout.layers[layer].attention)
+    fn attention_params(&self, layer: usize) -> OpParams {
+        OpParams::attention(&self.cuda.model.weights, &self.layout.layers[layer].attention)
     }
 
     fn operand(&self, count: usize) -> Vec<f32> {
         self.get(self.buffers().operand, count).into_iter().map(half::bf16::to_f32).collect()
     }
 
-    fn launch(&self, kernels: &[Kernel], batch: &Batch, stage: Stage) -> Shape {
+    fn launch(&self, kernels: &[Kernel], batch: &Batch, op: OpParams) -> Shape {
         let (mut packed, loaded) = (Packed::default(), &self.cuda.model.kernels);
         let shape = packed.pack(&self.layout.description, loaded.decode_warps(), batch, &[]);
         self.put(self.buffers().input, packed.bytes());
-        kernels.iter().for_each(|&kernel| loaded.launch(kernel, shape, stage).unwrap());
+        kernels.iter().for_each(|&kernel| loaded.launch(kernel, shape, op).unwrap());
         self.cuda.stream.wait().unwrap();
         shape
     }

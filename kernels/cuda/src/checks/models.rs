@@ -170,11 +170,11 @@ fn blocks_cross_in_batches_and_a_wipe_leaves_nothing() {
         |rig: &Rig, span: Span| rig.get::<u32>(span, span.bytes / 4).iter().all(|&word| word == 0);
     assert!(blank(&rig, rig.buffers().transit) && !blank(&rig, rig.buffers().residual));
 
-    rig.put(rig.buffers().shelves, &[1f32; 3 * SMALL.vocab]);
+    rig.put(rig.buffers().saved_logits, &[1f32; 3 * SMALL.vocab]);
     rig.cuda.wipe(3..7, 1..2).unwrap();
     assert!(rig.buffers().working.iter().all(|&span| blank(&rig, span)));
-    let shelves = rig.get::<f32>(rig.buffers().shelves, 3 * SMALL.vocab);
-    assert_eq!(shelves, [[1.0; SMALL.vocab], [0.0; SMALL.vocab], [1.0; SMALL.vocab]].concat());
+    let saved_logits = rig.get::<f32>(rig.buffers().saved_logits, 3 * SMALL.vocab);
+    assert_eq!(saved_logits, [[1.0; SMALL.vocab], [0.0; SMALL.vocab], [1.0; SMALL.vocab]].concat());
     let left =
         |block| if (3..7).contains(&block) { vec![0; SMALL.block_bytes()] } else { content(block) };
     assert!(read(&mut rig.cuda).into_iter().eq((0..BLOCKS as u32).map(left)));

@@ -22,7 +22,7 @@ fn embedding_matches_the_cpu() {
     for (config, rig) in Rig::each_shape() {
         let batch = batch_of(&[(0, 3, 0), (config.context - 2, 2, 0)]);
         rig.put(rig.buffers().residual, &random(1, 5 * config.hidden, 1.0));
-        rig.launch(&[Kernel::Embed], &batch, Stage::default());
+        rig.launch(&[Kernel::Embed], &batch, OpParams::default());
         let rows = batch.rows().iter();
         let embedded =
             rows.clone().flat_map(|row| row_of(&rig, &rig.layout.embedding, row.token as usize));
@@ -55,7 +55,7 @@ fn residual_and_norm_match_the_cpu() {
             rig.put(rig.buffers().residual, &residual);
             rig.put(rig.buffers().product, &added);
             let norm = rig.layout.layers[1].attention_norm;
-            rig.launch(&[kernel], &batch, Stage::norm(&rig.cuda.model.weights, norm));
+            rig.launch(&[kernel], &batch, OpParams::norm(&rig.cuda.model.weights, norm));
             let (mut sums, mut normed) = (residual.clone(), Vec::new());
             for at in rows.iter().map(|&row| row as usize * hidden) {
                 vector::add_scaled(&mut sums[at..][..hidden], &added[at..], 1.0);
@@ -77,7 +77,7 @@ fn swiglu_matches_the_cpu() {
         let mut product = random(1, 3 * 2 * intermediate, 8.0);
         product[..2].copy_from_slice(&[-200.0, 200.0]);
         rig.put(rig.buffers().product, &product);
-        rig.launch(&[Kernel::SwiGlu], &batch_of(&[(0, 3, 0)]), Stage::mlp(intermediate));
+        rig.launch(&[Kernel::SwiGlu], &batch_of(&[(0, 3, 0)]), OpParams::mlp(intermediate));
         let mut expected = Vec::new();
         for row in product.chunks_mut(2 * intermediate) {
             let (gates, ups) = row.split_at_mut(intermediate);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anchorite_cpu::sampling::Scratch;
-use anchorite_model::sampling::{Action, Ask, Choice, Logits, Scored};
+use anchorite_model::sampling::{Action, Choice, Logits, LogitsRequest, Scored};
 
 use super::*;
 
@@ -36,10 +36,10 @@ fn compare<'a>(
     logits: &[f32],
     actions: impl IntoIterator<Item = Action<'a>>,
 ) -> Vec<Option<u32>> {
-    rig.put(rig.buffers().shelves, logits);
-    let ask = |action| Ask { logits: Logits::Shelf(0), action };
-    let asks: Vec<_> = actions.into_iter().map(ask).collect();
-    let answers = rig.cuda.step(&Batch::default(), &asks, &mut || 1).unwrap();
+    rig.put(rig.buffers().saved_logits, logits);
+    let request = |action| LogitsRequest { logits: Logits::Saved(0), action };
+    let requests: Vec<_> = actions.into_iter().map(request).collect();
+    let answers = rig.cuda.step(&Batch::default(), &requests, &mut || 1).unwrap();
     let parts = |scored: &Option<Scored>| {
         let others = scored.iter().flat_map(|scored| scored.alternatives.clone());
         let (mut tokens, mut logprobs): (Vec<u32>, Vec<f32>) = others.unzip();
@@ -47,9 +47,9 @@ fn compare<'a>(
         logprobs.extend(scored.iter().flat_map(|scored| scored.logprob));
         (tokens, logprobs)
     };
-    for (index, (ask, answer)) in asks.iter().zip(&answers).enumerate() {
+    for (index, (request, answer)) in requests.iter().zip(&answers).enumerate() {
         let (got, expected) =
-            (parts(answer), parts(&Scratch::default().answer(logits, &ask.action)));
+            (parts(answer), parts(&Scratch::default().answer(logits, &request.action)));
         assert_eq!(got.0, expected.0, "ask {index} differs from the CPU's");
         assert_close("a log probability", &got.1, &expected.1, 1e-5, 2e-5);
     }
@@ -60,7 +60,7 @@ fn compare<'a>(
 #[ignore = "needs a driver"]
 fn every_mix_of_settings_chooses_as_the_cpu_does() {
     let mut rng = fastrand::Rng::with_seed(1);
-    for (vocab, rounds, asks) in [(1, 1, 8), (41, 2, 64), (1003, 4, 64), (151_936, 2, 8)] {
+    for (vocab, rounds, requests) in [(1, 1, 8), (41, 2, 64), (1003, 4, 64), (151_936, 2, 8)] {
         let mut rig = rig_for(vocab);
         for round in 0..rounds {
             // As in a real model, a few tokens hold most of the weight. Odd rounds are full of ties.
@@ -91,9 +91,9 @@ fn every_mix_of_settings_chooses_as_the_cpu_does() {
                     alternatives: [None, Some(0), Some(5), Some(20)][rng.usize(..4)],
                 })
             };
-            let mut tokens = compare(&mut rig, &logits, (0..asks).map(choice));
+            let mut tokens = compare(&mut rig, &logits, (0..requests).map(choice));
             tokens.dedup();
-            assert!(vocab == 1 || tokens.len() > asks / 3, "the settings hardly matter");
+            assert!(vocab == 1 || tokens.len() > requests / 3, "the settings hardly matter");
         }
     }
 }
@@ -137,6 +137,6 @@ fn extremes_and_broken_logits_are_answered_as_the_cpu_does() {
         logits[200] = broken;
         assert_eq!(compare(&mut rig, &logits, [score(1), Action::Choose(plain(0.5))]), [None; 2]);
     }
-    let stray = [Ask { logits: Logits::Shelf(64), action: score(0) }];
+    let stray = [LogitsRequest { logits: Logits::Saved(64), action: score(0) }];
     assert!(rig.cuda.step(&Batch::default(), &stray, &mut || 1).is_err());
 }

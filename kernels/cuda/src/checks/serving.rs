@@ -5,7 +5,7 @@ mod support;
 
 use std::os::unix::net::UnixStream;
 
-use anchorite_engine::{Member, Unpaced};
+use anchorite_engine::{Member, testing::Unpaced};
 use anchorite_wire::engine::{Finish, JobSpec, Sampling, ToEngine};
 
 use self::support::{Cell, HOUR, ROOMY, Reply, greedy, prompt, with_engine};

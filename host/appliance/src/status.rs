@@ -119,9 +119,9 @@ struct State {
 }
 
 #[derive(Clone, Default)]
-pub struct Board(Arc<Mutex<State>>);
+pub struct LiveStatus(Arc<Mutex<State>>);
 
-impl Board {
+impl LiveStatus {
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -38,7 +38,7 @@ pub struct Hardware {
 }
 
 /// What to start.
-pub struct Cast {
+pub struct DemoPlan {
     pub model: String,
     pub precision: Precision,
     pub hardware: Hardware,
@@ -60,19 +60,19 @@ pub struct Tenant {
 }
 
 /// An appliance that is ready.
-pub struct Stage {
+pub struct DemoAppliance {
     pub booted: Booted,
     pub endpoint: Endpoint,
     pub policy_file: PathBuf,
     pub tenants: Vec<Tenant>,
 }
 
-impl Cast {
+impl DemoPlan {
     /// Starts everything, runs `show`, and stops in order: at once, or on a signal if it `keeps_serving`.
     pub async fn perform(
         self,
         keeps_serving: bool,
-        show: impl AsyncFnOnce(&Stage) -> Result<()>,
+        show: impl AsyncFnOnce(&DemoAppliance) -> Result<()>,
     ) -> Result<()> {
         let mut stop = Stop::listen()?;
         let scratch;
@@ -93,7 +93,7 @@ impl Cast {
         let (mut appliance, booted) = started?;
 
         let serving = async {
-            show(&self.stage(&config, &folder, booted).await?).await?;
+            show(&self.demo(&config, &folder, booted).await?).await?;
             if keeps_serving { Err(appliance.failure().await) } else { Ok(()) }
         };
         let outcome = stop.or(serving).await;
@@ -146,7 +146,7 @@ impl Cast {
         })
     }
 
-    async fn stage(&self, config: &Config, folder: &Path, booted: Booted) -> Result<Stage> {
+    async fn demo(&self, config: &Config, folder: &Path, booted: Booted) -> Result<DemoAppliance> {
         let endpoint: Endpoint = booted.address.to_string().parse().map_err(anyhow::Error::msg)?;
         let policy_file = folder.join("policy.toml");
         let seed = PolicySeed {
@@ -194,7 +194,7 @@ impl Cast {
                 api_key,
             });
         }
-        Ok(Stage { booted, endpoint, policy_file, tenants })
+        Ok(DemoAppliance { booted, endpoint, policy_file, tenants })
     }
 }
 

@@ -1,0 +1,65 @@
+//! The tokenizer and chat template, loaded only once the tenant has authenticated.
+
+use std::{error::Error, io, os::fd::OwnedFd, rc::Rc, sync::Arc};
+
+use anchorite_api::Model;
+use anchorite_sys::SealedMap;
+use anchorite_wire::{frame, model::ModelMetadata};
+use tokio::{sync::OnceCell, task};
+
+use crate::{blocking::run_blocking_and_scrub, failure::Failure};
+
+struct Loaded {
+    model: Arc<Model>,
+    kv_layout: String,
+}
+
+struct Source {
+    name: String,
+    file: SealedMap,
+    loaded: OnceCell<Loaded>,
+}
+
+#[derive(Clone)]
+pub struct LazyTokenizer(Rc<Source>);
+
+impl LazyTokenizer {
+    pub fn new(memfd: OwnedFd, name: &str) -> io::Result<Self> {
+        Ok(Self(Rc::new(Source {
+            name: name.into(),
+            file: SealedMap::new(memfd)?,
+            loaded: OnceCell::new(),
+        })))
+    }
+
+    /// Loads while the client is busy verifying.
+    pub fn warm_up(&self) {
+        let tokenizer = self.clone();
+        task::spawn_local(async move { drop(tokenizer.model().await) });
+    }
+
+    pub async fn model(&self) -> Result<Arc<Model>, Failure> {
+        // The cause comes from the model's files, and holds no tenant's text.
+        let broken = |cause: &dyn Error| {
+            Failure::new(
+                500,
+                "model_failed",
+                format!("the model's tokenizer did not load: {cause}"),
+            )
+        };
+        let load = || async {
+            let (metadata, _) = frame::read::<ModelMetadata>(&mut &self.0.file[..])
+                .map_err(|cause| broken(&cause))?;
+            let (name, kv_layout) = (self.0.name.clone(), metadata.kv_layout.clone());
+            let model = run_blocking_and_scrub(move || Model::load(&name, &metadata)).await?;
+            let model = model.map_err(|cause| broken(&cause))?;
+            Ok::<_, Failure>(Loaded { model: Arc::new(model), kv_layout })
+        };
+        Ok(self.0.loaded.get_or_try_init(load).await?.model.clone())
+    }
+
+    /// Known before any job starts, and so before any block exists.
+    pub fn kv_layout(&self) -> &str {
+        self.0.loaded.get().map_or("", |loaded| &loaded.kv_layout)
+    }
+}
