@@ -26,6 +26,7 @@ for route in archive git; do
         anchorite demo --once --model "$SCRATCH/model"
 done
 
+"$SCRATCH/archive/bin/anchorite-tenant" keygen --out "$SCRATCH/tenant.key"
 bash -c 'source "$0" && complete -p anchorite' "$SCRATCH/archive/share/bash-completion/completions/anchorite"
 conda_tool kubernetes-helm 4.2
 helm lint --quiet "$SCRATCH/archive/share/anchorite/images/helm/anchorite"

@@ -90,6 +90,22 @@ mod tests {
     }
 
     #[test]
+    fn each_kind_of_value_reads_as_the_toml_crate_reads_it() {
+        #[derive(Debug, PartialEq, serde::Deserialize)]
+        #[serde(rename_all = "lowercase")]
+        enum Kind {
+            Word,
+            Text(String),
+            Table { numbers: Vec<i64>, part: Option<f64>, on: bool },
+        }
+        let text = "a = 'word'\nb.text = \"\\u00e9\"\nc.table = { numbers = [], on = false }\n\
+                    [d.table]\nnumbers = [-1_000, +7, 0xff, 0o7, 0b11]\npart = 1_0e-1\non = true";
+        let ours: std::collections::BTreeMap<String, Kind> = from_toml(text.as_bytes()).unwrap();
+        assert_eq!((ours.len(), ours), (4, toml::from_str(text).unwrap()));
+        assert!(from_toml::<toml::Table>(b"a = 99999999999999999999").is_err());
+    }
+
+    #[test]
     fn every_version_up_to_the_newest_is_read() {
         assert!((0..6).filter(|&found| check_version("files", found, 3).is_ok()).eq([1, 2, 3]));
         let error = |newest| check_version("files", 9, newest).unwrap_err().to_string();

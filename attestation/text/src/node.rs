@@ -5,9 +5,15 @@
 
 use serde::{
     Deserializer,
-    de::{DeserializeSeed, Error, IntoDeserializer, MapAccess, SeqAccess, Visitor},
+    de::{
+        DeserializeSeed, Error, IntoDeserializer, MapAccess, SeqAccess, Visitor,
+        value::MapAccessDeserializer,
+    },
 };
-use toml::{Spanned, de::DeValue};
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
 
 use crate::TextError;
 
@@ -38,7 +44,6 @@ impl<'a> Deserializer<'a> for Node<'a> {
 
     fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, TextError> {
         let child = |spanned| Self::child(self.file, spanned, |value| value);
-        let key = |spanned| Self::child(self.file, spanned, DeValue::String);
         match self.value {
             DeValue::String(text) => visitor.visit_str(&text),
             DeValue::Datetime(date) => visitor.visit_string(date.to_string()),
@@ -55,10 +60,7 @@ impl<'a> Deserializer<'a> for Node<'a> {
                 }
             }
             DeValue::Array(items) => visitor.visit_seq(Items(items.into_iter().map(child))),
-            DeValue::Table(table) => {
-                let entries = table.into_iter().map(|(name, value)| (key(name), child(value)));
-                visitor.visit_map(Entries { entries, value: None })
-            }
+            DeValue::Table(table) => visitor.visit_map(Entries::of(self.file, table)),
         }
     }
 
@@ -80,9 +82,13 @@ impl<'a> Deserializer<'a> for Node<'a> {
         variants: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, TextError> {
-        match self.value.as_str() {
-            Some(word) => visitor.visit_enum(word.into_deserializer()),
-            None => Err(TextError::new(format!("expected one of: {}", variants.join(", ")))),
+        match self.value {
+            DeValue::String(word) => visitor.visit_enum(word.into_deserializer()),
+            // A variant with contents is a table whose one key names it.
+            DeValue::Table(table) if table.len() == 1 => {
+                visitor.visit_enum(MapAccessDeserializer::new(Entries::of(self.file, table)))
+            }
+            _ => Err(TextError::new(format!("expected exactly one of: {}", variants.join(", ")))),
         }
     }
 
@@ -106,13 +112,20 @@ impl<'a, I: Iterator<Item = Node<'a>>> SeqAccess<'a> for Items<I> {
     }
 }
 
-struct Entries<'a, I> {
-    entries: I,
+struct Entries<'a> {
+    file: &'a [u8],
+    entries: <DeTable<'a> as IntoIterator>::IntoIter,
     /// Of the key that was read last.
     value: Option<Node<'a>>,
 }
 
-impl<'a, I: Iterator<Item = (Node<'a>, Node<'a>)>> MapAccess<'a> for Entries<'a, I> {
+impl<'a> Entries<'a> {
+    fn of(file: &'a [u8], table: DeTable<'a>) -> Self {
+        Self { file, entries: table.into_iter(), value: None }
+    }
+}
+
+impl<'a> MapAccess<'a> for Entries<'a> {
     type Error = TextError;
 
     fn next_key_seed<S: DeserializeSeed<'a>>(
@@ -120,8 +133,8 @@ impl<'a, I: Iterator<Item = (Node<'a>, Node<'a>)>> MapAccess<'a> for Entries<'a,
         seed: S,
     ) -> Result<Option<S::Value>, TextError> {
         let Some((key, value)) = self.entries.next() else { return Ok(None) };
-        self.value = Some(value);
-        key.read(seed).map(Some)
+        self.value = Some(Node::child(self.file, value, |value| value));
+        Node::child(self.file, key, DeValue::String).read(seed).map(Some)
     }
 
     fn next_value_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<S::Value, TextError> {

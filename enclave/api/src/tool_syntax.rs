@@ -44,18 +44,26 @@ const MISTRAL: ToolSyntax = ToolSyntax {
     short_ids: true,
 };
 
+const ALL: [&ToolSyntax; 3] = [&TAGGED, &MISTRAL, &LLAMA];
+
 impl ToolSyntax {
     /// The syntax in which `prompt` holds a call of the tool `name`, if it is one that we read.
     pub fn of_call(prompt: &str, name: &str) -> Option<&'static Self> {
         let without_blanks = |text: &str| text.replace(char::is_whitespace, "");
         let prompt = without_blanks(prompt);
-        [&TAGGED, &MISTRAL, &LLAMA].into_iter().find(|syntax| {
+        ALL.into_iter().find(|syntax| {
             let mut calls = syntax
                 .openers
                 .iter()
                 .map(|(opener, lead)| [opener, lead, name, syntax.between].concat());
             calls.any(|call| prompt.contains(&without_blanks(&call)))
         })
+    }
+
+    /// For a template that replays no calls: the syntax whose tag its `prompt` tells the model to use.
+    pub fn of_instructions(prompt: &str) -> Option<&'static Self> {
+        ALL.into_iter()
+            .find(|syntax| syntax.openers(true).iter().any(|(tag, _)| prompt.contains(tag)))
     }
 
     /// The openers to look for. Beside a JSON answer, one that is itself JSON would be ambiguous.

@@ -185,17 +185,12 @@ impl Layout {
     }
 
     pub fn read(weights: &[u8]) -> io::Result<Self> {
-        let read = || {
-            let header = weights.strip_prefix(MAGIC).ok_or("they have no header")?;
-            let (format, description) =
-                postcard::from_bytes(header).map_err(|error| error.to_string())?;
-            let layout = Self::new(description, format)?;
-            let fits = layout.bytes <= weights.len() && weights.as_ptr().cast::<f32>().is_aligned();
-            fits.then_some(layout).ok_or(String::from("they are cut short, or not aligned"))
-        };
-        read().map_err(|cause| {
-            io::Error::new(io::ErrorKind::InvalidData, format!("malformed packed weights: {cause}"))
-        })
+        let header = weights.strip_prefix(MAGIC).and_then(|rest| postcard::from_bytes(rest).ok());
+        header
+            .and_then(|(format, description)| Self::new(description, format).ok())
+            .filter(|layout| layout.bytes <= weights.len())
+            .filter(|_| weights.as_ptr().cast::<f32>().is_aligned())
+            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "malformed packed weights"))
     }
 }
 

@@ -99,7 +99,10 @@ fn device<'a>(
     if let Some(mode) = device.mode().transpose() {
         judge.record(mode.map(|mode| format!("GPU's signed mode: {mode}")));
     }
-    judge.record(device.firmware_id().map(|id| format!("GPU firmware id: {id}")));
+    match device.firmware_id() {
+        Err(refusal @ Refusal::Malformed(_)) => return Err(refusal),
+        outcome => judge.record(outcome.map(|id| format!("GPU firmware id: {id}"))),
+    }
     Ok(device)
 }
 

@@ -71,24 +71,35 @@ impl Template {
         Ok(Some(template))
     }
 
-    /// Has the template write a sample call, to see whether it presents tools, and in which syntax.
+    /// Renders a sample conversation, to see whether the template presents tools, and in which syntax.
     fn own_tool_syntax(&self) -> Option<&'static ToolSyntax> {
-        let (name, description, id) = ("sample_tool", "Sample description", "c00000000");
-        let parameters = json!({"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]});
-        let tool = json!({"name": name, "description": description, "parameters": parameters});
-        let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": {"a": "b"}}});
+        let (name, argument, id) = ("sample_tool", "sample_argument", "c00000000");
+        let properties = json!({"a": {"type": "string", "description": "A"}});
+        let parameters = json!({"type": "object", "properties": properties, "required": ["a"]});
+        let tool = json!({"name": name, "description": "B", "parameters": parameters});
+        let function = json!({"name": name, "arguments": {"a": argument}});
+        let call = json!({"id": id, "type": "function", "function": function});
         let messages = json!([
-            {"role": "user", "content": "Call it."},
+            {"role": "user", "content": "C"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "Done.", "tool_call_id": id},
+            {"role": "tool", "content": "D", "tool_call_id": id},
         ]);
-        let variables = Map::from_iter([
-            ("messages".into(), messages),
-            ("tools".into(), json!([{"type": "function", "function": tool}])),
-            ("add_generation_prompt".into(), true.into()),
-        ]);
-        let prompt = self.render(variables, 0, "").ok().filter(|it| it.contains(description))?;
-        ToolSyntax::of_call(&prompt, name)
+        let render = |tools: Value| {
+            let variables = Map::from_iter([
+                ("messages".into(), messages.clone()),
+                ("tools".into(), tools),
+                ("add_generation_prompt".into(), true.into()),
+            ]);
+            self.render(variables, 0, "").ok()
+        };
+        let prompt = render(json!([{"type": "function", "function": tool}]))?;
+        if render(Value::Null).as_ref() == Some(&prompt) {
+            None
+        } else if prompt.contains(argument) {
+            ToolSyntax::of_call(&prompt, name)
+        } else {
+            ToolSyntax::of_instructions(&prompt)
+        }
     }
 
     pub fn special_token<'a>(config: &'a Value, name: &str) -> Option<&'a str> {
