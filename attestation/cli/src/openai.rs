@@ -51,7 +51,7 @@ pub struct Piece {
     pub arrived: Instant,
     pub text: String,
     pub logprobs: Value,
-    /// With its padding.
+    /// The event's size, with its padding.
     pub wire_bytes: usize,
 }
 

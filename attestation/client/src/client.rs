@@ -58,7 +58,7 @@ pub enum Notice<'a> {
 struct Ready {
     connection: Attested,
     keys: Arc<TenantKeys>,
-    /// Those that admitted it.
+    /// The verdicts under which it was admitted. A new policy replaces them, and so retires it.
     verdicts: Arc<Verdicts>,
     name_index: ServerNameIndex,
     lent: Instant,

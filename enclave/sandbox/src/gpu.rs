@@ -48,7 +48,7 @@ const READ_AT_START: &[&str] = &[
 
 pub type Rule = (PathBuf, BitFlags<AccessFs>);
 
-/// Those that exist, with each folder before what it holds.
+/// The rules for the paths that exist, with each folder before what it holds.
 pub fn rules(reach: &GpuAccess) -> Vec<Rule> {
     let own = PathBuf::from(format!("/proc/{}", std::process::id()));
     let read = READ_AT_START.iter().map(PathBuf::from).chain([own]).chain(reach.libraries.clone());

@@ -63,7 +63,7 @@ pub const STARTING: &[Allow] = &[
     (SYS_seccomp, &[]),
 ];
 
-/// For good.
+/// The calls that stay allowed once CUDA has started.
 pub const RUNNING: &[Allow] = &[
     // NVIDIA's resource manager, and unified memory. Seccomp cannot look inside their arguments.
     (SYS_ioctl, &[(1, 0xff00, (b'F' as c_int) << 8)]),
@@ -90,9 +90,9 @@ pub const RUNNING: &[Allow] = &[
 /// nothing else to open for writing.
 pub const REOPENING: &[Allow] = &[
     (SYS_openat, &[(2, !O_CLOEXEC, O_RDWR)]),
-    // It opens no node that it cannot look at first.
+    // The driver calls `stat` on each device node before it opens it.
     (SYS_stat, &[]),
     (SYS_newfstatat, &[]),
-    // It names each new thread, and fails if it cannot.
+    // The driver names each new thread, and fails if it cannot.
     (SYS_openat, &[(2, !O_CLOEXEC, O_WRONLY | O_CREAT | O_TRUNC)]),
 ];

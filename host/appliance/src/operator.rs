@@ -32,7 +32,7 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Operator {
     path: PathBuf,
-    /// As it was at the start.
+    /// The config as it was when the appliance started.
     pub config: Config,
     /// The file as it was last read, if it is watched.
     watched: Option<Vec<u8>>,

@@ -68,7 +68,7 @@ impl Stream {
         Ok(Self { gpu: gpu.clone(), handle })
     }
 
-    /// For a call on this thread.
+    /// Binds the context to this thread, and returns the stream for a call into the driver.
     pub fn handle(&self) -> io::Result<cu::CUstream> {
         self.gpu.bind().map(|()| self.handle)
     }

@@ -72,7 +72,7 @@ pub struct Rules<'a> {
 /// Takes the lines of any number of logs, in any order.
 pub struct Audit<'a> {
     rules: Rules<'a>,
-    /// With the reason, for one that is refused.
+    /// Each signing key that has been seen, with the reason if its attestation was refused.
     meters: BTreeMap<Account, Option<String>>,
     statements: BTreeMap<Account, BTreeMap<u64, Statement>>,
     pub findings: Findings,
