@@ -27,7 +27,7 @@ merged=$TOOLS/merged-source
 rm -rf "$merged/attestation" && mkdir -p "$merged"
 git ls-files -z --cached --others --exclude-standard | xargs -0 cp --parents --target-directory "$merged"
 (
-    cd "$merged/attestation"
+    cd "$merged/attestation" || exit
     cp -r evidence/src verify/src/formats
     mv verify/src/formats/{lib,mod}.rs
     find verify/src/formats -name '*.rs' -exec sed -i 's/\bcrate::/anchorite_evidence::/' {} +
