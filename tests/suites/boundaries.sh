@@ -37,8 +37,9 @@ lacks cpu-guest '^anchorite-cuda '
 linked anchorite-tenant >"$SCRATCH/tenant"
 for pattern in "${not_for_the_tenant[@]}"; do lacks tenant "$pattern"; done
 
-# The control: `anchorite` has both sides in it, so every pattern must find something there.
-linked anchorite >"$SCRATCH/everything"
+# The control: `anchorite` has both sides in it, and its tests other cryptography, so every pattern
+# must find something there.
+linked anchorite --edges dev >"$SCRATCH/everything"
 for pattern in "${not_for_the_guest[@]}" "$other_cryptography" "${not_for_the_tenant[@]}"; do
     lacks everything "$pattern" 2>/dev/null && { echo "$pattern matches nothing" >&2; exit 1; }
 done
