@@ -116,7 +116,7 @@ fn attack(attack: Attack, control: &OwnedFd, vault: &OwnedFd) -> io::Result<Vec<
             socket::send(control, Packet::with_descriptors(routed, [vault.try_clone()?]))?;
         }
         Attack::TakeTwoEngines => {
-            (0..2).try_for_each(|_| socket::send(control, FromCell::WantEngine))?
+            (0..2).try_for_each(|_| socket::send(control, FromCell::WantEngine(0)))?
         }
         Attack::FloodTheHardware => {
             (0..100_000).try_for_each(|_| socket::send(control, attest()))?

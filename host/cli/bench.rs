@@ -72,7 +72,7 @@ impl Bench {
         let Self { hardware, tenants, isolation, .. } = self;
         let usual = if hardware.device == Device::Cuda { Precision::Bf16 } else { Precision::Q8 };
         let plan = DemoPlan {
-            model: self.model.clone(),
+            models: vec![self.model.clone()],
             precision: self.precision.unwrap_or(usual),
             hardware,
             tenants,

@@ -12,6 +12,7 @@ use std::process::ExitCode;
 
 use anchorite_files::note;
 use anchorite_host::log;
+use anchorite_protocol::{Device, Precision};
 use anchorite_tenant::{Passed, run_to_exit};
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
@@ -43,7 +44,12 @@ enum Command {
 
 async fn run(command: Command) -> Result<Passed> {
     match command {
-        Command::ForTenants(command) => return command.run(Command::command).await,
+        Command::ForTenants(command) => {
+            let check = |files: &[u8]| {
+                anchorite_host::check_model(files, Precision::Bf16, Device::Cpu).map(drop)
+            };
+            return command.run(Command::command, &check).await;
+        }
         Command::Doctor(doctor) => return doctor.run(),
         Command::Launch(launch) => launch.run().await?,
         Command::Tenant(tenant) => tenant.run().await?,

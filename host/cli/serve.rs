@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 
 use anchorite_files::{self as files, Readers, one_line};
 use anchorite_host::{
-    Booted, Ending, Operator,
+    Booted, BootedModel, Ending, Operator,
     config::{Config, Quotas},
     log::Code,
 };
@@ -31,7 +31,7 @@ pub fn policy_seed(booted: &Booted) -> Result<PolicySeed> {
     Ok(PolicySeed {
         simulated_root: Some(simulator.root()),
         measurements: vec![simulator.measurement()],
-        model_digests: vec![booted.model_digest],
+        model_digests: booted.models.iter().map(|model| model.digest).collect(),
         ..PolicySeed::default()
     })
 }
@@ -78,20 +78,25 @@ impl Serve {
         if booted.simulator.is_some() {
             Code::Simulated.log(SIMULATED_WARNING.trim_start_matches("warning: "));
         }
-        let Booted { address, model_name, model_digest, sandbox, simulator } = booted;
-        Code::Ready.log(format_args!("serving {model_name} on {address}"));
+        let (Booted { address, models, sandbox, simulator }, names) =
+            (booted, booted.model_names());
+        Code::Ready.log(format_args!("serving {names} on {address}"));
         let root = simulator.as_ref().map(|simulator| simulator.root());
         let measurement =
             simulator.as_ref().map(|simulator| simulator.measurement().launch_digest());
         if self.json {
             let ready = json!({
-                "endpoint": format!("https://{address}"), "model": model_name, "model_digest": model_digest,
+                "endpoint": format!("https://{address}"), "model": models[0].name, "model_digest": models[0].digest,
+                "models": models,
                 "sandbox": sandbox, "simulated_root": root, "measurement": measurement,
             });
             say!("{ready}");
             return Ok(());
         }
-        say!("model digest:   {model_digest} ({})", config.precision());
+        for BootedModel { name, precision, digest, .. } in models {
+            let name = if models.len() > 1 { format!(" {name}") } else { String::new() };
+            say!("model digest:   {digest} ({precision}){name}");
+        }
         say!(
             "sandbox:        {}",
             sandbox.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
@@ -102,7 +107,7 @@ impl Serve {
         for tenant in &config.tenants {
             say!("tenant:         {} {}", tenant.id(), tenant.name);
         }
-        say!("Serving {model_name} on https://{address}");
+        say!("Serving {names} on https://{address}");
         Ok(())
     }
 }

@@ -38,7 +38,7 @@ fn print(status: &Status) -> Result<()> {
         "Anchorite {} is {}. Model: {}. Up for {uptime}.",
         status.release,
         status.phase,
-        status.model
+        if status.models.len() > 1 { status.models.join(", ") } else { status.model.clone() }
     );
     if let Some(cause) = &status.cannot_attest {
         say!("It cannot attest, and so takes no traffic from a balancer: {cause}.");

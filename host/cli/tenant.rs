@@ -45,6 +45,9 @@ pub struct Add {
     /// fixed-size or none [default: fixed-size]
     #[arg(long, value_name = "KIND")]
     traffic_shaping: Option<TrafficShaping>,
+    /// The name of a model that it may use. May be repeated [default: all]
+    #[arg(long, value_name = "NAME")]
+    model: Vec<String>,
     /// A quota of its own. May be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = setting)]
     quota: Vec<Setting>,
@@ -128,6 +131,7 @@ impl Add {
         ] {
             editor.set(index, key, value.map(Into::into));
         }
+        editor.set(index, "models", (!self.model.is_empty()).then(|| self.model.iter().collect()));
         set_quotas(&mut editor, index, &self.quota)?;
         let id = self.public_key.tenant_id();
         self.file
@@ -233,7 +237,7 @@ fn list(config: &Config, json: bool) -> Result<()> {
             json!({
                 "name": tenant.name, "id": tenant.id(), "public_key": tenant.public_key, "suspended": tenant.suspended,
                 "isolation": entry.terms.isolation, "wipe_delay_ms": entry.terms.wipe_delay_ms,
-                "traffic_shaping": entry.terms.traffic_shaping, "quota": quota,
+                "traffic_shaping": entry.terms.traffic_shaping, "quota": quota, "models": tenant.models,
             })
         });
         say!("{}", json!({"tenants": tenants.collect::<Vec<_>>()}));

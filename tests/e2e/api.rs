@@ -113,7 +113,7 @@ async fn a_cell_speaks_http2_and_answers_mistakes_in_openais_shape() {
         ("GET", "/v1/models/tiny", String::new(), 200),
         ("GET", "/v1/models/other", String::new(), 404),
         ("GET", CHAT, String::new(), 405),
-        ("POST", "/v1/embeddings", "{}".into(), 404),
+        ("POST", "/v1/images/generations", "{}".into(), 404),
         ("POST", CHAT, "{".into(), 400),
         ("POST", CHAT, " ".repeat(MAX_BODY_BYTES + 1), 413),
     ] {

@@ -238,6 +238,9 @@ fn files_holding(folder: &Path, marker: &str) -> Vec<String> {
 async fn what_a_tenant_sends_is_in_no_log_metric_status_or_file() {
     const MARKER: &str = "zq7marker7qz";
     let (mut rig, port) = monitored("log = 'json'\ntimers.usage = '50ms'");
+    rig.add_encoders();
+    rig.restart().await;
+    use_other_routes(&rig.client(0), MARKER).await;
     let (client, said) =
         (rig.client(0), || with(prompt(&MARKER.repeat(20), 40), json!({"ignore_eos": false})));
     let schema = |schema| json!({"response_format": {"type": "json_schema", "json_schema": {"name": MARKER, "schema": schema}}});

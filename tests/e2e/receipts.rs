@@ -202,7 +202,7 @@ async fn a_receipt_with_any_field_spoilt_is_refused() {
         changed.pointer_mut(object).unwrap()["note"] = "unsigned words".into();
         assert_refused(&judge(&changed), "damaged");
     }
-    assert_refused(&judge(&with(genuine, json!({"version": 2}))), "version 1, not 2");
+    assert_refused(&judge(&with(genuine, json!({"version": 2}))), "has version 2");
 }
 
 #[tokio::test]

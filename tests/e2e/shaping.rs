@@ -81,5 +81,5 @@ async fn the_host_cannot_have_reports_often_enough_to_show_single_requests() {
     rig.stop(Signal::TERM).await;
     let check = "usage check usage.jsonl --policy policy.toml --closed --json";
     let bills = text(&anchorite(rig.folder.path(), check).stdout).replace(' ', "");
-    assert_eq!(bills.matches("\"requests\":4").count(), 2, "nothing is lost: {bills}");
+    assert_eq!(bills.matches("{\"requests\":4").count(), 2, "nothing is lost: {bills}");
 }

@@ -3,13 +3,17 @@
 use std::{fs, process::Command, time::Duration};
 
 use anchorite_client::Error;
+use anchorite_loader::testing::{random_model, tiny_config};
 use anchorite_protocol::{Device, Isolation, WeightPlacement};
 use anchorite_verify::Refusal;
 use serde_json::{Value, json};
 
 use crate::{
     machine::{GIB, GPU, Machine, assert_no_boot, open_nodes},
-    support::{PROGRAM, Rig, ask, cached, call, choices, processes, prompt, stream, text, until},
+    support::{
+        PROGRAM, Rig, ask, cached, call, choices, processes, prompt, stream, text, until,
+        use_other_routes, with,
+    },
 };
 
 const WARM: &str = "wipe_delay = '1m'";
@@ -49,6 +53,24 @@ async fn two_tenants_chat_on_the_attested_gpu_each_in_its_own_context() {
         }
     }
     assert_ne!(rig.process("engine", Some(0)).unwrap(), rig.process("engine", Some(1)).unwrap());
+}
+
+#[tokio::test]
+#[ignore = "needs the emulator"]
+async fn two_chat_models_run_on_the_gpu_and_encoders_on_the_cpu_beside_it() {
+    let mut rig = Machine { tenants: &[WARM], ..Machine::default() }.prepare();
+    rig.add_model("other", &random_model(&tiny_config(), 9, "BF16", 1));
+    rig.add_encoders();
+    rig.start();
+    let client = rig.client(0);
+    let other = ask(&client, &with(prompt("hi", 2), json!({"model": "other"}))).await;
+    assert_ne!(other["choices"], ask(&client, &prompt("hi", 2)).await["choices"]);
+    use_other_routes(&client, "high water").await;
+    let engines =
+        processes::family(rig.pid()).into_iter().filter(|it| it.command.contains(" engine "));
+    let mut nodes: Vec<_> = engines.map(|engine| open_nodes(engine.pid).len()).collect();
+    nodes.sort();
+    assert_eq!(nodes, [0, 0, 3, 3]);
 }
 
 #[tokio::test]

@@ -82,13 +82,13 @@ def weights(name: str) -> Iterator[float]:
     def step(state: int) -> int:
         return (state * 6364136223846793005 + 1) % 2**64
 
-    state = SEED
+    state, is_gain = SEED, name.lower().endswith("norm.weight")
     for letter in name.encode():
         state = step(state ^ letter)
     while True:
         state = step(state)
         byte = state >> 56
-        yield (0.5 + byte // 2 / 128 if name.endswith("norm.weight") else (byte - 128) / 512)
+        yield 0.5 + byte // 2 / 128 if is_gain else (byte - 128) / 512
 
 
 def logits(config: dict[str, Any]) -> list[list[float]]:

@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use crate::{
     machine::{AML_RAN, INJECT_TABLE, change, claims, console, prepare, write_hostile_table},
     support::{
-        Plan, Rig, anchorite, ask, cached, call, choices, prompt, stream, text, until, with,
+        Plan, Rig, anchorite, ask, cached, call, choices, prompt, stream, text, until,
+        use_other_routes, with,
     },
 };
 
@@ -24,9 +25,11 @@ async fn tenants_are_served_kept_apart_and_remembered_across_a_reboot() {
     let tenants = vec![Some(""), Some(""), None, Some(SMALL_ENGINE)];
     let mut rig = prepare("simulated", INJECT_TABLE, Plan { tenants, ..Plan::default() });
     widen_the_model(&rig);
+    rig.add_encoders();
     write_hostile_table(&rig);
     rig.start();
     let first_answer = two_tenants_verify_and_chat(&rig).await;
+    use_other_routes(&rig.client(1), "high water").await;
     the_measurement_is_the_one_that_a_tenant_computes(&rig);
     tenants_are_added_without_a_reboot(&mut rig).await;
     an_engine_past_its_memory_limit_dies_alone(&rig).await;

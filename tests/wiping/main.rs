@@ -29,9 +29,9 @@ use crate::{
     support::{
         Plan, Rig, ask, call,
         direct::Direct,
-        endless, processes, prompt,
+        endless, eventually, post, processes, prompt,
         store::{list, rig_and_store},
-        stream, token_for, until, with,
+        stream, token_for, until, use_other_routes, with,
     },
 };
 
@@ -52,6 +52,7 @@ fn main() -> ExitCode {
         control_with_a_long_wipe_delay_the_plaintext_is_still_there,
         a_finished_request_is_wiped_while_another_user_streams_on,
         control_with_a_long_wipe_delay_a_busy_engine_keeps_it,
+        the_other_routes_leave_nothing_after_the_wipe_delay,
         the_key_is_in_its_cell_alone_and_gone_when_the_lease_expires,
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
@@ -192,6 +193,43 @@ async fn a_finished_request_is_wiped_while_another_user_streams_on() {
 
 async fn control_with_a_long_wipe_delay_a_busy_engine_keeps_it() {
     assert!(left_in_a_busy_tenant("wipe_delay = '10m'").await.contains("kv in its engine"));
+}
+
+async fn the_other_routes_leave_nothing_after_the_wipe_delay() {
+    let (mut rig, store) = readable_rig("timers.cell_idle = '10m'\ntimers.hang = '10m'", "");
+    rig.add_encoders();
+    rig.restart().await;
+    let (client, mut needles) = (rig.client(0), needles(&rig, &prompt(&MARKER.repeat(2), 4)));
+    let embed =
+        |count| json!({"model": "embedder", "input": vec![MARKER; count], "normalize": false});
+    let vector = post(&client, "/v1/embeddings", &embed(1)).await.1["data"][0]["embedding"].take();
+    let vector: Vec<f32> = serde_json::from_value(vector).unwrap();
+    needles.push(("vector", vector[..8].iter().flat_map(|value| value.to_le_bytes()).collect()));
+
+    // The control: while batches are under way, the search finds them.
+    let (busy, batch) = (client.clone(), embed(2048));
+    let batches = tokio::spawn(async move {
+        loop {
+            post(&busy, "/v1/embeddings", &batch).await;
+        }
+    });
+    let mut during = BTreeSet::new();
+    eventually("the search finds a batch", async || {
+        during.extend(search(&rig, &store, &needles).await);
+        ["tokens in its engine", "vector in its cell"]
+            .iter()
+            .all(|place| during.contains(*place))
+            .then_some(())
+    })
+    .await;
+    assert!(during.iter().all(|place| place.contains(" in its ")), "{during:?}");
+    batches.abort();
+
+    use_other_routes(&client, MARKER).await;
+    let cell = rig.process("cell", Some(0));
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    assert_eq!(search(&rig, &store, &needles).await, BTreeSet::new());
+    assert_eq!(rig.process("cell", Some(0)), cell, "the cell was wiped, not replaced");
 }
 
 async fn the_key_is_in_its_cell_alone_and_gone_when_the_lease_expires() {

@@ -21,6 +21,9 @@ pub struct Chat {
     target: Target,
     #[command(flatten)]
     usage: Usage,
+    /// Which of the tenant's models answers [default: the first that can]
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
     /// The longest reply, in tokens
     #[arg(long, value_name = "N", default_value_t = 1024)]
     max_tokens: u32,
@@ -32,7 +35,8 @@ impl Chat {
         client.join_lease();
         let boot = client.verify().await?;
         follow_key_file(&client, self.target.key);
-        let (model, at_terminal) = (&boot.claims().model.name, io::stdin().is_terminal());
+        let model = self.model.as_ref().unwrap_or(&boot.claims().model.name);
+        let at_terminal = io::stdin().is_terminal();
         if at_terminal {
             note!("Verified {}, which serves {model}. Ctrl-D ends the chat.", self.target.url);
         }

@@ -91,7 +91,12 @@ pub enum EvidenceCommand {
 
 impl Command {
     /// `program` describes the whole command line, of which these commands may be only a part.
-    pub async fn run(self, program: fn() -> clap::Command) -> Result<Passed> {
+    /// `check_model` is the appliance's loader, in a program that has one.
+    pub async fn run(
+        self,
+        program: fn() -> clap::Command,
+        check_model: anchorite_models::Check<'_>,
+    ) -> Result<Passed> {
         match self {
             Self::Verify(verify) => return verify.run().await,
             Self::Evidence(EvidenceCommand::Check(check)) => return check.run(),
@@ -102,7 +107,7 @@ impl Command {
             Self::Keygen(keygen) => keygen.run()?,
             Self::Token(token) => token.run()?,
             Self::Policy(PolicyCommand::Init(init)) => init.run()?,
-            Self::Digest(digest) => digest.run()?,
+            Self::Digest(digest) => digest.run(check_model)?,
             Self::Proxy(proxy) => proxy.run().await?,
             Self::Chat(chat) => chat.run().await?,
             Self::Key(key) => key.run().await?,

@@ -7,7 +7,7 @@ use std::{
 
 use anchorite_client::{DEFAULT_USER, TenantKeys};
 use anchorite_files::{self as files, Readers};
-use anchorite_models::ModelFiles;
+use anchorite_models::{Check, ModelFiles};
 use anchorite_protocol::{Grant, Isolation, Precision, Token};
 use anchorite_text::Span;
 use anyhow::{Result, ensure};
@@ -65,7 +65,7 @@ impl MakeToken {
 
 #[derive(clap::Args)]
 pub struct Digest {
-    /// A Hugging Face id or a folder
+    /// A Hugging Face id, with or without @REVISION, or a folder
     #[arg(value_name = "ID_OR_DIR")]
     model: String,
     /// How the appliance stores the weights
@@ -74,8 +74,9 @@ pub struct Digest {
 }
 
 impl Digest {
-    pub fn run(self) -> Result<()> {
-        say!("{}", ModelFiles::find(&self.model, Path::new(""))?.digest(self.precision)?);
+    /// `check` can refuse the model before its weights are fetched.
+    pub fn run(self, check: Check) -> Result<()> {
+        say!("{}", ModelFiles::find(&self.model, Path::new(""), check)?.digest(self.precision)?);
         Ok(())
     }
 }

@@ -37,5 +37,5 @@ fn main() -> ExitCode {
         anchorite_wipe::wipe_freed_memory();
     }
     let streams = command.streams();
-    run_to_exit(command.run(program), streams, |cause| note!("error: {cause}"))
+    run_to_exit(command.run(program, &|_| Ok(())), streams, |cause| note!("error: {cause}"))
 }

@@ -80,15 +80,22 @@ impl Check {
 
         let Some(folder) = &self.evidence else {
             let bytes = files::read_at_most(&self.file, MAX_FILE_BYTES)?;
-            let is_reply = || Transcript::of(&bytes).is_ok_and(|reply| reply.receipt().is_some());
-            let record = Record::from_json(&bytes);
+            let is_reply =
+                || Transcript::of(&bytes).is_ok_and(|reply| reply.receipt_any().is_some());
+            let record = Record::from_json_any(&bytes);
             ensure!(record.is_ok() || !is_reply(), "{} is a reply, and needs --evidence", name());
             return Ok(record.with_context(name)?.check(texts, &policy, at));
         };
         let (reply, mut evidence) = (read_reply(&self.file)?, Files::new());
-        let receipt = reply.receipt().unwrap_or(Err(Flaw::Missing)).with_context(name)?;
+        let receipt = reply.receipt_any().unwrap_or(Err(Flaw::Missing)).with_context(name)?;
         read_folder(folder, "", &mut evidence)?;
-        Ok(receipt::check(&receipt, &evidence, Texts { reply: Some(&reply), ..texts }, &policy, at))
+        Ok(receipt::check_any(
+            &receipt,
+            &evidence,
+            Texts { reply: Some(&reply), ..texts },
+            &policy,
+            at,
+        ))
     }
 }
 

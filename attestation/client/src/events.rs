@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{
     Error,
-    sse::{DONE, Line, Lines},
+    sse::{DONE, Line, Lines, MESSAGE_STOP_DATA},
 };
 
 const MAX_LINE_BYTES: usize = 8 << 20;
@@ -67,14 +67,14 @@ impl Events {
             let frame = self.body.frame().await.ok_or(Error::Truncated)??;
             frame.data_ref().map(|piece| self.splitter.push(piece)).transpose()?;
         };
-        if data == DONE {
+        if data == DONE || data == MESSAGE_STOP_DATA {
             // Reading to the end frees the connection for the next call.
             while let Some(Ok(_)) = self.body.frame().await {}
             return Ok(None);
         }
         let chunk: Value =
             serde_json::from_slice(&data).or(Err(Error::Malformed("an event stream")))?;
-        if chunk.get("error").is_some() {
+        if chunk["error"].is_object() || chunk["error"].is_string() {
             Err(Error::from_json(503, &chunk))
         } else {
             Ok(Some(chunk))

@@ -4,6 +4,9 @@ use anchorite_protocol::receipt::RECEIPT_COMMENT;
 
 /// The data of the event that ends a stream which is whole.
 pub const DONE: &[u8] = b"[DONE]";
+/// The name and the data of the event that ends one of Anthropic's instead.
+pub const MESSAGE_STOP: &[u8] = b"message_stop";
+pub const MESSAGE_STOP_DATA: &[u8] = br#"{"type":"message_stop"}"#;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Line<'a> {
@@ -12,6 +15,8 @@ pub enum Line<'a> {
     /// An empty comment, which hides the length of an event.
     Padding,
     Receipt(&'a [u8]),
+    /// Names the event whose data follows.
+    Name(&'a [u8]),
     /// `spaced` says that a space followed the colon. A cell always writes one.
     Data {
         data: &'a [u8],
@@ -33,6 +38,8 @@ impl<'a> Line<'a> {
             Self::Data { data: spaced.unwrap_or(rest), spaced: spaced.is_some() }
         } else if let Some(receipt) = content.strip_prefix(RECEIPT_COMMENT.as_bytes()) {
             Self::Receipt(receipt)
+        } else if let Some(name) = content.strip_prefix(b"event: ") {
+            Self::Name(name)
         } else if content == b":" {
             Self::Padding
         } else {

@@ -1,5 +1,6 @@
 //! Finds a model's files, and streams them as the archive that the guest hashes and loads.
 
+mod extras;
 mod hub;
 mod progress;
 mod shards;
@@ -16,58 +17,99 @@ use anchorite_protocol::{
 };
 use anyhow::{Context, Result, ensure};
 
-use crate::shards::weight_files;
+use crate::{
+    extras::extra_files,
+    hub::{ModelId, Repository},
+    shards::weight_files,
+};
+
+/// Judges a model by an archive that holds all but its weights.
+pub type Check<'a> = &'a dyn Fn(&[u8]) -> Result<()>;
+
+/// More than any loader takes before the weights.
+const MAX_DESCRIPTION_BYTES: u64 = 128 << 20;
 
 pub struct ModelFiles {
-    /// The Hugging Face id, or the folder's name.
+    /// The Hugging Face id without any revision, or the folder's name.
     pub name: String,
     pub folder: PathBuf,
     entries: Vec<Entry>,
 }
 
 impl ModelFiles {
-    /// `model` is a folder, relative to `base`, or else a Hugging Face id. This may download.
-    pub fn find(model: &str, base: &Path) -> Result<Self> {
+    /// `model` is a folder, relative to `base`, or else a Hugging Face id. This may download, but
+    /// no weights unless `check` passes.
+    pub fn find(model: &str, base: &Path, check: Check) -> Result<Self> {
         let path = base.join(model);
         if path.is_dir() {
             let whole =
                 if path.file_name().is_some() { path.clone() } else { path.canonicalize()? };
             let name =
                 whole.file_name().map_or("model".into(), |name| name.to_string_lossy().into());
-            return Self::in_folder(name, path);
+            return Self::described(name, path, check)?.with_weights();
         }
         ensure!(
             !path.exists(),
             "the model {} is a file; give the folder that holds config.json",
             path.display()
         );
-        ensure!(
-            hub::is_id(model),
-            "there is no model folder {}, and that is no Hugging Face id (OWNER/NAME)",
-            path.display()
-        );
-        let folder = hub::fetch(model)
-            .with_context(|| format!("`{model}` is not a folder, and cannot be downloaded"))?;
-        Self::in_folder(model.into(), folder)
+        let id = ModelId::parse(model).with_context(|| {
+            format!(
+                "there is no model folder {}, and that is no Hugging Face id (OWNER/NAME or \
+                 OWNER/NAME@REVISION)",
+                path.display()
+            )
+        })?;
+        let failed = || format!("`{model}` is not a folder, and cannot be downloaded");
+        let repository = Repository::open(&id).with_context(failed)?;
+        repository.fetch_description().with_context(failed)?;
+        let files = Self::described(id.repository.into(), repository.snapshot(), check)?;
+        repository.fetch_weights().with_context(failed)?;
+        files.with_weights()
     }
 
-    fn in_folder(name: String, folder: PathBuf) -> Result<Self> {
-        let wanted = |name: &&str| {
-            matches!(*name, "config.json" | "tokenizer.json") || folder.join(name).exists()
-        };
-        let entry = |name: String| {
-            let path = folder.join(&name);
-            let file =
-                fs::metadata(&path).with_context(|| format!("cannot read {}", path.display()))?;
-            ensure!(file.is_file(), "{} is not a file", path.display());
-            Ok(Entry { name, bytes: file.len() })
-        };
-        let described = DESCRIPTION_FILES.into_iter().filter(wanted).map(String::from);
-        let mut entries = described.map(entry).collect::<Result<Vec<_>>>()?;
-        for name in weight_files(&folder)? {
-            entries.push(entry(name)?);
+    fn described(name: String, folder: PathBuf, check: Check) -> Result<Self> {
+        let mut files = Self { name, folder, entries: Vec::new() };
+        let extras = extra_files(&files.folder)?;
+        for name in DESCRIPTION_FILES.into_iter().chain(extras) {
+            // A dangling link is an error, and not a file that the model lacks.
+            if name == "config.json" || files.folder.join(name).symlink_metadata().is_ok() {
+                files.entries.push(files.entry(name.into())?);
+            }
         }
-        Ok(Self { name, folder, entries })
+        let bytes: u64 = files.entries.iter().map(|entry| entry.bytes).sum();
+        ensure!(
+            bytes <= MAX_DESCRIPTION_BYTES,
+            "the tokenizer and configs of {} are too large",
+            files.name
+        );
+        let mut archive = Vec::new();
+        files.write_archive(&mut archive, "Checking")?;
+        check(&archive)?;
+        files.entry("tokenizer.json".into())?;
+        Ok(files)
+    }
+
+    fn with_weights(mut self) -> Result<Self> {
+        for name in weight_files(&self.folder)? {
+            self.entries.push(self.entry(name)?);
+        }
+        Ok(self)
+    }
+
+    fn entry(&self, name: String) -> Result<Entry> {
+        let path = self.folder.join(&name);
+        let file =
+            fs::metadata(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        ensure!(file.is_file(), "{} is not a file", path.display());
+        Ok(Entry { name, bytes: file.len() })
+    }
+
+    /// The length of what [`Self::write_archive`] writes.
+    pub fn archive_bytes(&self) -> Result<u64> {
+        let mut heads = Vec::new();
+        self.entries.iter().try_for_each(|entry| entry.write(&mut heads))?;
+        Ok(heads.len() as u64 + self.entries.iter().map(|entry| entry.bytes).sum::<u64>())
     }
 
     pub fn write_archive(&self, archive: &mut impl Write, doing: &str) -> Result<()> {

@@ -130,6 +130,16 @@ words! {
 }
 
 words! {
+    /// Which routes a model answers at.
+    ModelKind {
+        /// It writes text.
+        Chat = "chat",
+        Embedding = "embedding",
+        Rerank = "rerank",
+    }
+}
+
+words! {
     /// What a streamed reply hides from someone who watches the wire.
     TrafficShaping {
         None = "none",

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{
-    CLAIMS_VERSION, Claims, Device, GpuClaim, Isolation, ModelClaim, Platform, SandboxLayer,
-    TenantId, TrafficShaping, WeightPlacement,
+    CLAIMS_VERSION, Claims, Device, GpuClaim, Isolation, ModelClaim, ModelKind, Platform,
+    Precision, SandboxLayer, TenantId, TrafficShaping, WeightPlacement,
 };
 
 /// The newest version of the claims. This release reads and writes each from 1 up to it.
@@ -24,7 +24,11 @@ pub struct ClaimsV2 {
     pub boot_ca: Hex<32>,
     pub release: String,
     pub platform: Platform,
+    /// The model of a request that names none.
     pub model: ModelClaim,
+    /// All of the tenant's models, if it has several.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub models: Vec<ListedModel>,
     pub isolation: Isolation,
     /// An open set, since one more layer weakens nobody.
     pub sandbox: Vec<String>,
@@ -38,7 +42,28 @@ pub struct ClaimsV2 {
     pub info: Map<String, Value>,
 }
 
+/// One of several models, with each name that leads to it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ListedModel {
+    pub name: String,
+    pub aliases: Vec<String>,
+    pub kind: ModelKind,
+    pub precision: Precision,
+    pub digest: Hex<32>,
+    pub device: Device,
+}
+
 impl ClaimsV2 {
+    /// The digest of every model that can answer, each once.
+    pub fn model_digests(&self) -> Vec<Hex<32>> {
+        let mut digests = vec![self.model.digest];
+        for model in &self.models {
+            digests.extend(Some(model.digest).filter(|digest| !digests.contains(digest)));
+        }
+        digests
+    }
+
     /// The text to attest, for a client that reads no version before `oldest`.
     pub fn to_json(&self, oldest: u32) -> serde_json::Result<String> {
         match self.to_v1().filter(|_| oldest <= CLAIMS_VERSION) {
@@ -50,7 +75,7 @@ impl ClaimsV2 {
     /// `None` if version 1 would leave something out. It depends only on what is frozen for the
     /// boot, so it holds for connections that resume without attesting too.
     pub fn to_v1(&self) -> Option<Claims> {
-        let is_whole = self.unknown_layers().is_empty();
+        let is_whole = self.unknown_layers().is_empty() && self.models.is_empty();
         is_whole.then(|| Claims { version: CLAIMS_VERSION, ..self.known() })
     }
 
@@ -59,7 +84,7 @@ impl ClaimsV2 {
         self.sandbox.iter().filter(|word| layer(word).is_none()).collect()
     }
 
-    /// What a policy judges: all but `info`, and sandbox layers that this release has no word for.
+    /// The part that version 1 has words for. A policy judges it, and [`Self::model_digests`].
     pub fn known(&self) -> Claims {
         // No `..`: a new field must not compile until `to_v1` and the policy account for it.
         let Self {
@@ -77,6 +102,7 @@ impl ClaimsV2 {
             device,
             weight_placement,
             gpu,
+            models: _,
             info: _,
         } = self.clone();
         Claims {
@@ -109,6 +135,7 @@ impl From<Claims> for ClaimsV2 {
             release: claims.release,
             platform: claims.platform,
             model: claims.model,
+            models: Vec::new(),
             isolation: claims.isolation,
             sandbox: claims.sandbox.iter().map(ToString::to_string).collect(),
             wipe_delay_ms: claims.wipe_delay_ms,

@@ -5,6 +5,7 @@
 mod binding;
 mod claims;
 mod claims_v2;
+pub mod http;
 mod identity;
 #[cfg(feature = "key-files")]
 mod key_file;
@@ -19,10 +20,10 @@ pub mod usage;
 pub use anchorite_text::Hex;
 pub use binding::{Binding, EXPORTER_LABEL, framed, sha256};
 pub use claims::{
-    CLAIMS_VERSION, Claims, Device, GpuClaim, GpuMode, Isolation, ModelClaim, Platform, Precision,
-    SandboxLayer, TrafficShaping, WeightPlacement,
+    CLAIMS_VERSION, Claims, Device, GpuClaim, GpuMode, Isolation, ModelClaim, ModelKind, Platform,
+    Precision, SandboxLayer, TrafficShaping, WeightPlacement,
 };
-pub use claims_v2::{ClaimsV2, NEWEST_CLAIMS_VERSION};
+pub use claims_v2::{ClaimsV2, ListedModel, NEWEST_CLAIMS_VERSION};
 pub use identity::{PublicKey, TenantId};
 pub use keys::{KvKey, TenantKeys, random};
 pub use messages::{

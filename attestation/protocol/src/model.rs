@@ -8,13 +8,26 @@ use serde::{Deserialize, Serialize};
 use crate::{Hex, Precision, framed};
 
 /// The files that describe a model, in the order that an archive holds those that exist.
-/// The `.safetensors` files follow, sorted by name.
+/// Any [`EXTRA_FILES`] follow, and then the `.safetensors` files, sorted by name.
 pub const DESCRIPTION_FILES: [&str; 5] = [
     "config.json",
     "generation_config.json",
     "tokenizer_config.json",
     "chat_template.jinja",
     "tokenizer.json",
+];
+
+/// In the order of an archive. It holds one only where that changes the model's answers, so every
+/// other model has the digest that the first release gave it.
+pub const EXTRA_FILES: [&str; 8] = [
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
 ];
 
 /// Stands before each file's bytes in an archive. The archive ends where its stream does.

@@ -13,19 +13,22 @@ use serde::{Deserialize, Serialize};
 
 use crate::{TenantId, framed, random, sha256, usage::Totals};
 
+/// The version of a receipt for a [`Route`].
 pub const RECEIPT_VERSION: u32 = 1;
+/// The version of a receipt for any other route. Nothing else differs.
+pub const NEWEST_RECEIPT_VERSION: u32 = 2;
 /// The request header that asks for a receipt, with the value `true`.
 pub const RECEIPT_HEADER: &str = "anchorite-receipt";
 /// Precedes the receipt in a reply that is not streamed, where it is the last member.
 pub const RECEIPT_MEMBER: &str = ",\"anchorite_receipt\":";
-/// Precedes the receipt in a stream, where it is a comment before `[DONE]`.
+/// Precedes the receipt in a stream, where it is a comment before the last event.
 pub const RECEIPT_COMMENT: &str = ": anchorite_receipt ";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Receipt {
+pub struct Receipt<R = Route> {
     pub version: u32,
-    pub statement: Statement,
+    pub statement: Statement<R>,
     pub signature: Hex<64>,
     /// The cell's certificate and the boot's CA, as DER in base64.
     pub certificates: [String; 2],
@@ -36,9 +39,9 @@ pub struct Receipt {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Statement {
+pub struct Statement<R = Route> {
     pub id: Hex<16>,
-    pub route: Route,
+    pub route: R,
     /// Unix seconds on the cell's clock, which is not trusted.
     pub time: u64,
     pub tenant: TenantId,
@@ -55,6 +58,28 @@ pub enum Route {
     Chat,
     #[serde(rename = "/v1/completions")]
     Completions,
+}
+
+/// Every route that gives receipts. A `Receipt<AnyRoute>` is one of any version.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum AnyRoute {
+    #[serde(rename = "/v1/responses")]
+    Responses,
+    #[serde(rename = "/v1/messages")]
+    Messages,
+    #[serde(rename = "/v1/messages/count_tokens")]
+    CountTokens,
+    #[serde(rename = "/v1/embeddings")]
+    Embeddings,
+    #[serde(rename = "/v1/rerank")]
+    Rerank,
+    #[serde(rename = "/tokenize")]
+    Tokenize,
+    #[serde(rename = "/detokenize")]
+    Detokenize,
+    #[serde(untagged)]
+    V1(Route),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,8 +128,11 @@ impl Salts {
     }
 
     pub fn belong_to(&self, statement: &Statement) -> bool {
-        salt_hash(&self.request) == statement.request.salt_hash
-            && salt_hash(&self.reply) == statement.reply.salt_hash
+        self.are_those_of(statement.request, statement.reply)
+    }
+
+    pub fn are_those_of(&self, request: Commitment, reply: Commitment) -> bool {
+        salt_hash(&self.request) == request.salt_hash && salt_hash(&self.reply) == reply.salt_hash
     }
 }
 
@@ -141,10 +169,40 @@ impl Route {
     }
 }
 
-impl Statement {
+impl From<Route> for AnyRoute {
+    fn from(route: Route) -> Self {
+        Self::V1(route)
+    }
+}
+
+impl AnyRoute {
+    /// The version that a receipt for this route must have.
+    pub fn version(self) -> u32 {
+        if matches!(self, Self::V1(_)) { RECEIPT_VERSION } else { NEWEST_RECEIPT_VERSION }
+    }
+
+    /// As [`Route::reply_id`].
+    pub fn reply_id(self, id: Hex<16>) -> String {
+        match self {
+            Self::V1(route) => route.reply_id(id),
+            Self::Responses => format!("resp_{id}"),
+            Self::Messages => format!("msg_{id}"),
+            Self::Embeddings => format!("embd-{id}"),
+            Self::Rerank => format!("rerank-{id}"),
+            Self::CountTokens | Self::Tokenize | Self::Detokenize => format!("tokens-{id}"),
+        }
+    }
+}
+
+impl<R: Copy + Serialize + Into<AnyRoute>> Statement<R> {
     /// The `id` that the reply carries.
     pub fn reply_id(&self) -> String {
-        self.route.reply_id(self.id)
+        self.route.into().reply_id(self.id)
+    }
+
+    fn with_route<S>(self, route: S) -> Statement<S> {
+        let Self { id, time, tenant, boot_ca, model_digest, request, reply, usage, .. } = self;
+        Statement { id, route, time, tenant, boot_ca, model_digest, request, reply, usage }
     }
 
     fn message(&self) -> Vec<u8> {
@@ -162,10 +220,18 @@ impl ReceiptKey {
     }
 
     pub fn sign(&self, statement: Statement, salts: Salts) -> Receipt {
+        self.sign_any(statement, salts)
+    }
+
+    /// As [`Self::sign`], for any route.
+    pub fn sign_any<R>(&self, statement: Statement<R>, salts: Salts) -> Receipt<R>
+    where
+        R: Copy + Serialize + Into<AnyRoute>,
+    {
         let signature = self.pair.sign(&SystemRandom::new(), &statement.message());
         let signature = signature.expect("the system has a random number generator");
         Receipt {
-            version: RECEIPT_VERSION,
+            version: statement.route.into().version(),
             statement,
             signature: Hex(signature.as_ref().try_into().expect("a P-256 signature has 64 bytes")),
             certificates: self.certificates.clone(),
@@ -174,7 +240,25 @@ impl ReceiptKey {
     }
 }
 
-impl Receipt {
+impl Receipt<AnyRoute> {
+    /// `None` for a route that version 1 cannot name.
+    pub fn to_v1(&self) -> Option<Receipt> {
+        let AnyRoute::V1(route) = self.statement.route else { return None };
+        Some(self.with_route(route))
+    }
+}
+
+impl<R: Copy + Serialize + Into<AnyRoute>> Receipt<R> {
+    /// The same receipt, in the type that holds any.
+    pub fn to_any(&self) -> Receipt<AnyRoute> {
+        self.with_route(self.statement.route.into())
+    }
+
+    fn with_route<S>(&self, route: S) -> Receipt<S> {
+        let Self { version, statement, signature, certificates, salts } = self.clone();
+        Receipt { version, statement: statement.with_route(route), signature, certificates, salts }
+    }
+
     /// Whether this uncompressed P-256 point signed the statement.
     pub fn is_signed_by(&self, point: &[u8; 65]) -> bool {
         let key = UnparsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, point);

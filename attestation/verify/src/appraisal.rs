@@ -37,7 +37,7 @@ pub(crate) struct Facts {
     pub report_data: Option<Hex<64>>,
     pub gpu_nonce: Option<Hex<32>>,
     pub claims: Option<Claims>,
-    /// The same, with the parts that no policy judges.
+    /// The same, with all that later versions add.
     pub stated: Option<ClaimsV2>,
     /// Whether the claims were compared with a TLS connection that is open now.
     pub live: bool,
@@ -85,6 +85,11 @@ impl Appraisal {
     /// What the appliance claims. It is true only if the appraisal was accepted.
     pub fn claims(&self) -> Option<&Claims> {
         self.facts.claims.as_ref()
+    }
+
+    /// As [`Self::claims`], with all that later versions add, such as further models.
+    pub fn all_claims(&self) -> Option<&ClaimsV2> {
+        self.facts.stated.as_ref()
     }
 
     /// What the evidence says was booted. It is true only if the appraisal was accepted.

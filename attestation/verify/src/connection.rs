@@ -76,6 +76,7 @@ impl Judge<'_> {
             self.require_one_of("TLS key", Refusal::CellKey, &[expected.cell_key], claims.cell_key);
             self.require_one_of("boot CA", Refusal::BootCa, &[expected.boot_ca], claims.boot_ca);
         }
+        stated.model_digests().into_iter().for_each(|digest| self.model(digest));
         self.service(&claims);
         if let layers @ [_, ..] = &stated.unknown_layers()[..] {
             let layers = listed(layers, ", ");
@@ -138,15 +139,17 @@ impl Judge<'_> {
         }
     }
 
-    fn service(&mut self, claims: &Claims) {
-        let policy = self.policy;
-        let digest = claims.model.digest;
-        match &policy.model_digests {
+    fn model(&mut self, digest: Hex<32>) {
+        match &self.policy.model_digests {
             ModelDigests::Listed(digests) if self.scope == Scope::Connection => {
                 self.require_one_of("model digest", Refusal::ModelDigest, digests, digest);
             }
             _ => self.unchecked(format_args!("no model digest was required; it is {digest}")),
         }
+    }
+
+    fn service(&mut self, claims: &Claims) {
+        let policy = self.policy;
         self.require_one_of("isolation", Refusal::Isolation, &policy.isolation, claims.isolation);
         self.require(
             policy.sandbox.iter().all(|layer| claims.sandbox.contains(layer)),

@@ -2,16 +2,20 @@
 
 use std::{io, sync::Arc};
 
-use anchorite_protocol::usage::Totals;
+use anchorite_protocol::{Hex, usage::Totals};
 use anchorite_wire::engine::{Event, JobSpec};
+use serde_json::Value;
 
 use crate::{
-    ApiError, Context, Model, Route, ServerEvent,
-    dialect::Renderer,
+    ApiError, Context, Model, Route, ServerEvent, catalog,
+    dialect::{
+        Dialect, Renderer, messages::Messages, openai, responses::Responses, tokens, vectors,
+    },
+    encoding::Batch,
     generation::Generation,
     json::{self, Budget, Field},
     limits::MAX_BODY_BYTES,
-    run::Order,
+    run::{Order, out_of_turn},
 };
 
 /// What the cell must do next.
@@ -34,9 +38,13 @@ impl Action {
     }
 }
 
-pub struct Exchange {
-    generation: Generation,
-    renderer: Box<dyn Renderer>,
+pub struct Exchange(Work);
+
+enum Work {
+    Generate(Box<Generation>, Box<dyn Renderer>),
+    Encode(Batch, vectors::Reply),
+    /// The tokenizer alone has answered.
+    Answered(Value),
 }
 
 impl Exchange {
@@ -52,41 +60,74 @@ impl Exchange {
         }
         let mut budget = Budget::default();
         let body = json::parse_body(body, &mut budget)?;
-        let (request, renderer) =
-            route.dialect().parse(&Field::root(&body), &mut budget, model, context)?;
-        Ok(Self { generation: Generation::new(model, request, context.created)?, renderer })
+        let (body, budget) = (&Field::root(&body), &mut budget);
+        catalog::check_model(model, route, body)?;
+        let id = route.in_receipts().reply_id(Hex(context.id));
+        let mut generate = |dialect: &dyn Dialect| {
+            let (request, renderer) = dialect.parse(body, budget, model, context, id.clone())?;
+            Ok(Work::Generate(Generation::new(model, request, context.created)?.into(), renderer))
+        };
+        let encode = |(batch, reply)| Work::Encode(batch, reply);
+        let work = match route {
+            Route::Chat => generate(&openai::Kind::Chat),
+            Route::Completions => generate(&openai::Kind::Text),
+            Route::Responses => generate(&Responses),
+            Route::Messages => generate(&Messages),
+            Route::Embeddings => vectors::embeddings(body, model, id).map(encode),
+            Route::Rerank => vectors::rerank(body, model, id).map(encode),
+            Route::CountTokens => tokens::count(body, model, context).map(Work::Answered),
+            Route::Tokenize => tokens::tokenize(body, budget, model, context).map(Work::Answered),
+            Route::Detokenize => tokens::detokenize(body, model).map(Work::Answered),
+        };
+        work.map(Self)
     }
 
-    /// One job for each choice, in order.
+    /// One job for each choice or input, in order.
     pub fn take_jobs(&mut self) -> Vec<JobSpec> {
-        self.generation.take_jobs()
+        match &mut self.0 {
+            Work::Generate(generation, _) => generation.take_jobs(),
+            Work::Encode(batch, _) => batch.take_jobs(),
+            Work::Answered(_) => Vec::new(),
+        }
     }
 
     pub fn streams(&self) -> bool {
-        self.generation.options.stream
+        matches!(&self.0, Work::Generate(generation, _) if generation.options.stream)
     }
 
     pub fn cache_salt(&self) -> Option<&str> {
-        self.generation.options.cache_salt.as_deref()
+        let Work::Generate(generation, _) = &self.0 else { return None };
+        generation.options.cache_salt.as_deref()
     }
 
     /// The masks that constrained jobs wait for before their first token.
     pub fn first_masks(&mut self) -> Result<Vec<Action>, ApiError> {
-        let masks = self.generation.first_masks()?.into_iter().enumerate();
+        let Work::Generate(generation, _) = &mut self.0 else { return Ok(Vec::new()) };
+        let masks = generation.first_masks()?.into_iter().enumerate();
         Ok(masks.filter_map(|(choice, mask)| Some(Action::order(choice, mask?))).collect())
     }
 
     /// After an error the reply cannot go on, and the cell cancels every job.
     pub fn on_event(&mut self, choice: usize, event: Event) -> Result<Vec<Action>, ApiError> {
-        let outcome = self.generation.on_event(choice, event)?;
-        let order = outcome.order.map(|order| Action::order(choice, order));
-        let events = outcome.events.iter().flat_map(|event| self.renderer.event(event));
-        Ok(order.into_iter().chain(events.map(Action::Send)).collect())
+        match &mut self.0 {
+            Work::Generate(generation, renderer) => {
+                let outcome = generation.on_event(choice, event)?;
+                let order = outcome.order.map(|order| Action::order(choice, order));
+                let events = outcome.events.iter().flat_map(|event| renderer.event(event));
+                Ok(order.into_iter().chain(events.map(Action::Send)).collect())
+            }
+            Work::Encode(batch, _) => batch.on_event(choice, event).map(|()| Vec::new()),
+            Work::Answered(_) => Err(out_of_turn()),
+        }
     }
 
     /// What the request has used so far.
     pub fn usage(&self) -> Totals {
-        let usage = &self.generation.usage;
+        let usage = match &self.0 {
+            Work::Generate(generation, _) => &generation.usage,
+            Work::Encode(batch, _) => &batch.usage,
+            Work::Answered(_) => return Totals::default(),
+        };
         Totals {
             requests: 1,
             prompt_tokens: usage.prompt as u64,
@@ -96,22 +137,29 @@ impl Exchange {
     }
 
     pub fn is_done(&self) -> bool {
-        self.generation.is_done()
+        match &self.0 {
+            Work::Generate(generation, _) => generation.is_done(),
+            Work::Encode(batch, _) => batch.is_done(),
+            Work::Answered(_) => true,
+        }
     }
 
     /// The events that follow a stream's last token, and come before any receipt.
     pub fn last_events(&mut self) -> Vec<ServerEvent> {
-        self.renderer.last_events(&self.generation.usage)
+        let Work::Generate(generation, renderer) = &mut self.0 else { return Vec::new() };
+        renderer.last_events(&generation.usage)
     }
 
     /// Ends a stream that is whole, after any receipt.
     pub fn terminator(&self) -> Option<ServerEvent> {
-        self.renderer.terminator()
+        let Work::Generate(_, renderer) = &self.0 else { return None };
+        Some(renderer.terminator())
     }
 
-    /// Ends a stream that has failed.
-    pub fn error_event(&mut self, error: &ApiError) -> ServerEvent {
-        self.renderer.error_event(error)
+    /// End a stream that has failed.
+    pub fn error_events(&mut self, error: &ApiError) -> Vec<ServerEvent> {
+        let Work::Generate(_, renderer) = &mut self.0 else { return Vec::new() };
+        renderer.error_events(error)
     }
 
     /// The length of [`Self::into_body`], without the memory that it takes.
@@ -125,8 +173,13 @@ impl Exchange {
     }
 
     fn write_whole<W: io::Write>(&self, mut out: W) -> W {
-        let Self { generation, renderer } = self;
-        let written = renderer.write_whole(&generation.choices(), &generation.usage, &mut out);
+        let written = match &self.0 {
+            Work::Generate(generation, renderer) => {
+                renderer.write_whole(&generation.choices(), &generation.usage, &mut out)
+            }
+            Work::Encode(batch, reply) => reply.write(batch, &mut out),
+            Work::Answered(answer) => write!(out, "{answer}"),
+        };
         written.expect("memory takes any write, and every key of a reply is a string");
         out
     }

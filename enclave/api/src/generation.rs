@@ -51,17 +51,15 @@ impl Generation {
     }
 
     fn add_chat(&mut self, chat: &Chat, model: &Model, now: u64) -> Result<(), ApiError> {
-        let template = model.template.as_ref().ok_or_else(|| {
-            ApiError::unsupported(self.fields.input, "need a chat template; use /v1/completions")
-        })?;
-        let prompt = Prompt::of_chat(chat, model, template, now, self.fields.input)?;
+        let template = model.template(self.fields.input)?;
+        let prompt = Prompt::of_chat(chat, model, now, self.fields.input)?;
         let constraint = Constraint::new(chat, template.tool_syntax, model, self.fields)?;
         let is_json = chat.format.is_some();
         let beside_json = is_json && chat.tool_choice == ToolChoice::Auto;
         self.add(&prompt, None, constraint, || {
             let calls = CallReader::new(template.tool_syntax, beside_json);
             let calls = (!chat.tools.is_empty()).then_some(calls);
-            Choice::new(calls, is_json, model.tokenizer.pads_first_word())
+            Choice::new(calls, is_json, model.tokenizer.pads_first_word() && !chat.continues)
         })
     }
 
@@ -106,6 +104,7 @@ impl Generation {
             logprobs: options.logprobs,
             score_prompt: options.echo && options.logprobs.is_some(),
             constrained: constraint.is_some(),
+            encoding: None,
         };
         let held = self.jobs.iter().map(held_tokens).sum::<usize>();
         if held + held_tokens(&job) * options.choices_per_prompt > MAX_HELD_TOKENS {
@@ -147,7 +146,9 @@ impl Generation {
                 if choice.is_multiple_of(options.choices_per_prompt) {
                     usage.cached += run.prompt_tokens.min(cached_tokens as usize);
                 }
-                outcome.events.extend(options.stream.then_some(Event::Started { choice }));
+                outcome
+                    .events
+                    .extend(options.stream.then_some(Event::Started { choice, usage: *usage }));
             }
             (Phase::Running, EngineEvent::PromptToken(scored)) => {
                 run.score_prompt(checked(scored, options, model)?, model)?;

@@ -14,7 +14,7 @@ use crate::{
     ApiError, Model,
     reply::Thinking,
     request::{Chat, FieldNames, Tool, ToolChoice},
-    schema::{self, SchemaBudget},
+    schema::{self, SchemaBudget, Strictness},
     tool_syntax::ToolSyntax,
 };
 
@@ -75,9 +75,13 @@ impl Constraint {
             return Ok(None);
         }
         let mut budget = SchemaBudget::default();
-        let format = chat.format.clone().map(|format| budget.admit(format, fields.format));
+        let format = chat
+            .format
+            .clone()
+            .map(|format| budget.admit(format, fields.format, Strictness::Strict));
+        let (format, keyword) = format.transpose()?.unzip();
         let options = json!({"whitespace_pattern": JSON_SPACE});
-        let format = format.transpose()?.map(|format| with_options(format, options));
+        let format = format.map(|format| with_options(format, options));
         let factory = shared_factory(model)?;
         let compile = |grammar| Matcher::new(factory.create_parser(grammar).inspect_err(no_panic));
         let compiles =
@@ -100,7 +104,10 @@ impl Constraint {
         }
         if matcher.is_error() {
             let format_fails = callable.is_empty() || format.is_some_and(|one| !compiles(&one));
-            return Err(unenforceable(if format_fails { fields.format } else { fields.tools }));
+            return Err(match format_fails {
+                true => refusal(fields.format, keyword.flatten()),
+                false => unenforceable(fields.tools),
+            });
         }
         Ok(Some(Self { matcher, field }))
     }
@@ -152,6 +159,12 @@ fn unenforceable(field: &str) -> ApiError {
     ApiError::about("invalid_schema", field, complaint)
 }
 
+fn refusal(field: &str, keyword: Option<&'static str>) -> ApiError {
+    let Some(keyword) = keyword else { return unenforceable(field) };
+    let complaint = format!("holds a schema whose `{keyword}` cannot be enforced as it is written");
+    ApiError::about("invalid_schema", field, &complaint)
+}
+
 /// The schema that a tool's arguments are held to. Unless the tool is strict, what cannot be
 /// enforced is left to the model.
 fn arguments(
@@ -160,14 +173,17 @@ fn arguments(
     compiles: impl Fn(&Value) -> bool,
 ) -> Result<Value, ApiError> {
     let field = &tool.parameters_field;
-    let checked = budget.admit(schema::arguments(tool.parameters), field).and_then(|schema| {
-        let schema = with_options(schema, argument_options(tool.strict));
-        if compiles(&schema) {
-            return Ok(schema);
-        }
-        budget.charge_failure();
-        Err(unenforceable(field))
-    });
+    let strictness = if tool.strict { Strictness::Strict } else { Strictness::Lenient };
+    let checked = budget.admit(schema::arguments(tool.parameters), field, strictness).and_then(
+        |(schema, keyword)| {
+            let schema = with_options(schema, argument_options(tool.strict));
+            if compiles(&schema) {
+                return Ok(schema);
+            }
+            budget.charge_failure();
+            Err(refusal(field, keyword))
+        },
+    );
     match checked {
         Ok(schema) => Ok(schema),
         Err(error) if tool.strict => Err(error),

@@ -53,11 +53,37 @@ impl Budget {
     }
 }
 
+/// JavaScript cuts strings between the halves of a character, and JSON lets it send one half. That
+/// reads as U+FFFD.
+pub fn parse(text: &[u8]) -> serde_json::Result<Value> {
+    serde_json::from_slice(text).or_else(|_| serde_json::from_slice(&without_lone_surrogates(text)))
+}
+
+fn without_lone_surrogates(text: &[u8]) -> Vec<u8> {
+    let unit = |at: usize| {
+        let digits = text.get(at..at + 6)?.strip_prefix(b"\\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let (mut mended, mut at) = (text.to_vec(), 0);
+    while at < text.len() {
+        at += match unit(at) {
+            Some(0xd800..0xdc00) if matches!(unit(at + 6), Some(0xdc00..0xe000)) => 12,
+            Some(0xd800..0xe000) => {
+                mended[at..at + 6].copy_from_slice(b"\\ufffd");
+                6
+            }
+            _ if text[at] == b'\\' => 2,
+            _ => 1,
+        };
+    }
+    mended
+}
+
 pub fn parse_body(body: &[u8], budget: &mut Budget) -> Result<Value, ApiError> {
     let body = anchorite_text::without_bom(body);
     budget.spend(body, "body")?;
     let refuse = |message: String| ApiError::new(400, "invalid_json", message);
-    match serde_json::from_slice(body) {
+    match parse(body) {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(refuse("The body must be a JSON object.".into())),
         Err(error) => Err(refuse(format!(

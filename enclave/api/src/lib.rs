@@ -4,12 +4,15 @@
 //! 2. A `Generation` turns that into jobs for the engine, and the engine's tokens into neutral events.
 //! 3. The dialect renders those events, or an error, for the client.
 //!
-//! An [`Exchange`] joins the three, so that the cell needs to know no dialect.
+//! An [`Exchange`] joins the three, so that the cell needs to know no dialect. For embeddings and
+//! reranking a `Batch` takes the `Generation`'s place, and the tokenizer's routes need no engine.
 //!
 //! Everything here is synchronous, and opens no file and starts no thread. Types that hold
 //! tenant text have no `Debug`, and no error repeats any of it.
 
+mod catalog;
 mod dialect;
+mod encoding;
 mod error;
 mod exchange;
 mod generation;
@@ -27,7 +30,7 @@ mod template;
 mod tokenizer;
 mod tool_syntax;
 
-pub use dialect::openai::{model_json, models_json};
+pub use catalog::Catalog;
 pub use dialect::{Context, ServerEvent};
 pub use error::{ApiError, ModelError};
 pub use exchange::{Action, Exchange};

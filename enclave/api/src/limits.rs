@@ -18,6 +18,10 @@ pub const MAX_SALT_BYTES: usize = 1024;
 pub const MAX_CHOICES: usize = 128;
 /// Tokens held for all choices together: prompts, and log probabilities with their alternatives.
 pub const MAX_HELD_TOKENS: usize = 4_000_000;
+/// Texts to embed, or documents to rerank.
+pub const MAX_INPUTS: usize = 2048;
+/// Their tokens together.
+pub const MAX_INPUT_TOKENS: usize = 1_000_000;
 /// A prompt as the chat template renders it.
 pub const MAX_PROMPT_BYTES: usize = 2 * MAX_BODY_BYTES;
 

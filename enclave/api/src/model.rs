@@ -2,14 +2,20 @@
 
 use std::sync::OnceLock;
 
-use anchorite_wire::model::ModelMetadata;
+use anchorite_wire::model::{Embedding, ModelMetadata, Task};
 use llguidance::ParserFactory;
 use serde_json::Value;
 
-use crate::{ApiError, ModelError, template::Template, tokenizer::Tokenizer};
+use crate::{
+    ApiError, ModelError,
+    template::Template,
+    tokenizer::{Tokenizer, named_tokens},
+};
 
 pub struct Model {
     pub(crate) name: String,
+    pub(crate) aliases: Vec<String>,
+    pub(crate) task: Task,
     pub(crate) tokenizer: Tokenizer,
     /// Base models have none, and serve only completions.
     pub(crate) template: Option<Template>,
@@ -35,19 +41,27 @@ pub(crate) struct ThinkTokens {
 
 impl Model {
     pub fn load(name: &str, metadata: &ModelMetadata) -> Result<Self, ModelError> {
-        let tokenizer = Tokenizer::load(&metadata.tokenizer_json, metadata.vocab_size)?;
         let config = match metadata.tokenizer_config_json.as_slice() {
             [] => Value::Null,
             json => serde_json::from_slice(json).map_err(ModelError::TokenizerConfig)?,
         };
-        let template = Template::load(metadata.chat_template.as_deref(), &config)?;
+        let (generates, lowercase) = match &metadata.task {
+            Task::Generate => (true, false),
+            Task::Embed(Embedding { lowercase, .. }) | Task::Score { lowercase } => {
+                (false, *lowercase)
+            }
+        };
+        let tokenizer =
+            Tokenizer::load(&metadata.tokenizer_json, &config, metadata.vocab_size, lowercase)?;
+        let template = generates.then(|| Template::load(metadata, &config)).transpose()?.flatten();
 
         // Some models name the token that ends a turn only in the tokenizer's config.
-        let eos = Template::special_token(&config, "eos_token").and_then(|eos| tokenizer.id(eos));
+        let eos = named_tokens(&config).find(|(name, _)| *name == "eos_token");
+        let eos = eos.and_then(|(_, eos)| tokenizer.id(eos));
         let mut stop_tokens = metadata.stop_tokens.clone();
         stop_tokens.extend(eos.filter(|eos| !metadata.stop_tokens.contains(eos)));
         stop_tokens.retain(|&token| token < metadata.vocab_size);
-        if stop_tokens.is_empty() {
+        if generates && stop_tokens.is_empty() {
             return Err(ModelError::NoStopToken);
         }
 
@@ -58,6 +72,8 @@ impl Model {
         let call_tokens = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>"];
         Ok(Self {
             name: name.to_owned(),
+            aliases: Vec::new(),
+            task: metadata.task.clone(),
             call_tokens: call_tokens.iter().filter_map(|token| tokenizer.id(token)).collect(),
             tokenizer,
             template,
@@ -69,6 +85,17 @@ impl Model {
         })
     }
 
+    /// Further names that a request may give it.
+    pub fn with_aliases(self, aliases: Vec<String>) -> Self {
+        Self { aliases, ..self }
+    }
+
+    /// `field` is the one that needs it.
+    pub(crate) fn template(&self, field: &str) -> Result<&Template, ApiError> {
+        let complaint = "need a chat template; use /v1/completions";
+        self.template.as_ref().ok_or_else(|| ApiError::unsupported(field, complaint))
+    }
+
     /// What a token adds to a reply: nothing, if it is a control token.
     pub(crate) fn visible_bytes(&self, token: u32) -> Vec<u8> {
         if self.tokenizer.is_special(token) && !self.call_tokens.contains(&token) {
@@ -76,12 +103,4 @@ impl Model {
         }
         self.tokenizer.bytes(token)
     }
-}
-
-pub(crate) fn check_name(name: &str, requested: &str) -> Result<(), ApiError> {
-    if requested == name {
-        return Ok(());
-    }
-    let message = format!("No such model. This appliance serves `{name}`.");
-    Err(ApiError::new(404, "model_not_found", message).at("model"))
 }

@@ -57,12 +57,17 @@ pub struct Chat<'a> {
     /// The schema that the answer must meet.
     pub format: Option<Value>,
     pub think_switch: Option<ThinkSwitch>,
+    /// Whether the reply goes on from the last message, which is the assistant's.
+    pub continues: bool,
 }
 
-/// Turns thinking on or off. `field` is the one that asked for it.
+/// Turns thinking on or off.
 pub struct ThinkSwitch {
     pub on: bool,
-    pub field: String,
+    /// For a template that takes one.
+    pub effort: Option<&'static str>,
+    /// The field that asked for it. `None` is a dialect's default, which a model may be unable to follow.
+    pub field: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -78,10 +83,16 @@ pub struct Message<'a> {
     pub role: Role,
     pub content: String,
     pub name: Option<&'a str>,
-    pub reasoning: Option<&'a str>,
+    pub reasoning: Option<String>,
     pub calls: Vec<Call<'a>>,
     /// The call that a tool's message answers.
     pub call_id: Option<&'a str>,
+}
+
+impl Message<'_> {
+    pub fn new(role: Role, content: String) -> Self {
+        Self { role, content, name: None, reasoning: None, calls: Vec::new(), call_id: None }
+    }
 }
 
 pub struct Call<'a> {

@@ -5,7 +5,7 @@ use std::{
     time::{Instant, SystemTime, UNIX_EPOCH},
 };
 
-use anchorite_protocol::{Grant, Hex, PROOF_HEADER, Proof, Purpose, bearer};
+use anchorite_protocol::{Grant, Hex, PROOF_HEADER, Proof, Purpose, bearer, http::API_KEY_HEADER};
 use anchorite_wire::control::FromCell;
 use hyper::{HeaderMap, header::AUTHORIZATION};
 
@@ -47,7 +47,8 @@ pub fn proof(cell: &CellState, headers: &HeaderMap, purpose: Purpose, exporter: 
 
 pub fn token(cell: &CellState, headers: &HeaderMap) -> Result<Grant, Failure> {
     let refusal = |message: String| Failure::new(401, "invalid_api_key", message);
-    let Some(token) = headers.get(AUTHORIZATION).and_then(bearer) else {
+    let plain = || headers.get(API_KEY_HEADER)?.to_str().ok();
+    let Some(token) = headers.get(AUTHORIZATION).and_then(bearer).or_else(plain) else {
         return Err(refusal("no API key was given; send `Authorization: Bearer TOKEN`".into()));
     };
     let tenant = &cell.start.tenant;

@@ -91,8 +91,8 @@ impl Blocks {
     }
 }
 
-pub async fn store(cell: &CellState, block: &BlockKey, plain: &[u8]) -> Option<()> {
-    let (name, sealed) = with_sealer(cell, |sealer| {
+pub async fn store(cell: &CellState, model: usize, block: &BlockKey, plain: &[u8]) -> Option<()> {
+    let (name, sealed) = with_sealer(cell, model, |sealer| {
         sealer.owns(block).then(|| Some((sealer.name(block), sealer.seal(block, plain)?)))?
     })?;
     let blocks = &cell.blocks;
@@ -109,6 +109,7 @@ pub async fn store(cell: &CellState, block: &BlockKey, plain: &[u8]) -> Option<(
 /// Gives the engine the blocks that it wants, up to the first that does not open.
 pub async fn restore(
     cell: Rc<CellState>,
+    model: usize,
     engine: Outbox<ToEngine>,
     job: JobId,
     wanted: Vec<BlockKey>,
@@ -119,14 +120,14 @@ pub async fn restore(
         return drop(engine.send(ToEngine::RestoreEnded(job)).await);
     };
     let names =
-        with_sealer(&cell, |sealer| wanted.iter().map(|block| sealer.name(block)).collect());
+        with_sealer(&cell, model, |sealer| wanted.iter().map(|block| sealer.name(block)).collect());
     blocks.ask(|request| ToVault::Get { request, names, reach: cell.lease.reach() }).await;
 
     let mut reply = blocks.reply(&mut inbox, READ_WAIT).await;
     let mut restored = 0;
     while let (Reply::Block(sealed), Some(block)) = (&mut reply, wanted.get(restored)) {
         let sealed = Vec::from(std::mem::take(sealed));
-        let Some(plain) = with_sealer(&cell, |sealer| sealer.open(block, sealed)) else {
+        let Some(plain) = with_sealer(&cell, model, |sealer| sealer.open(block, sealed)) else {
             blocks.counts.borrow_mut().rejected += 1;
             break;
         };

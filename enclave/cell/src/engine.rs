@@ -44,29 +44,36 @@ impl Waiting {
     }
 }
 
-pub async fn drive(cell: Rc<CellState>, mut commands: UnboundedReceiver<Command>) -> Option<()> {
-    let mut waiting = Waiting::default();
+/// Each model has a task, and an engine, of its own.
+pub async fn drive(
+    cell: Rc<CellState>,
+    model: usize,
+    mut commands: UnboundedReceiver<Command>,
+) -> Option<()> {
+    let (mut waiting, leased) = (Waiting::default(), &cell.models.served[model].engine.leased);
     loop {
         while waiting.0.is_empty() {
             waiting.apply(commands.recv().await?);
         }
-        cell.supervisor.send(FromCell::WantEngine).await.ok()?;
+        cell.supervisor.send(FromCell::WantEngine(model)).await.ok()?;
         let socket = loop {
             match commands.recv().await? {
                 Command::Granted(socket) => break socket,
                 command => waiting.apply(command),
             }
         };
-        cell.engine.leased.send_replace(true);
+        leased.send_replace(true);
         let lost = match socket.and_then(|socket| Link::new(socket).ok()) {
-            Some(link) => Box::pin(Session::run(&cell, link, &mut commands, &mut waiting)).await,
+            Some(link) => {
+                Box::pin(Session::run(&cell, model, link, &mut commands, &mut waiting)).await
+            }
             None => waiting.0.drain(..).map(|(job, listener, _)| (job.id, listener)).collect(),
         };
         for (job, listener) in lost {
             let _ = listener.send((job, None));
         }
-        cell.supervisor.send(FromCell::ReleaseEngine).await.ok()?;
-        cell.engine.leased.send_replace(false);
+        cell.supervisor.send(FromCell::ReleaseEngine(model)).await.ok()?;
+        leased.send_replace(false);
         cell.stack_used.notify_one();
     }
 }
@@ -85,6 +92,7 @@ enum State {
 /// The cell's use of one engine.
 struct Session<'a> {
     cell: &'a Rc<CellState>,
+    model: usize,
     engine: Outbox<ToEngine>,
     running: HashMap<JobId, Listener>,
     /// How many jobs the engine has been sent, and how many it had when it last had exported all.
@@ -101,6 +109,7 @@ impl<'a> Session<'a> {
     /// Returns when the engine is lost or no longer needed, with the jobs that were still running.
     async fn run(
         cell: &'a Rc<CellState>,
+        model: usize,
         link: Link,
         commands: &mut UnboundedReceiver<Command>,
         waiting: &mut Waiting,
@@ -109,6 +118,7 @@ impl<'a> Session<'a> {
         let (mut inbox, engine) = link.split::<FromEngine, ToEngine>(1 << 20);
         let mut session = Self {
             cell,
+            model,
             engine,
             running: HashMap::new(),
             submitted: 0,
@@ -208,10 +218,18 @@ impl<'a> Session<'a> {
         match message {
             FromEngine::Progress { job, event } => self.deliver(job, event),
             FromEngine::Want { job, blocks } => {
-                let restore = blocks::restore(self.cell.clone(), self.engine.clone(), job, blocks);
+                let restore = blocks::restore(
+                    self.cell.clone(),
+                    self.model,
+                    self.engine.clone(),
+                    job,
+                    blocks,
+                );
                 task::spawn_local(restore);
             }
-            FromEngine::Export(block) => drop(blocks::store(self.cell, &block, &payload).await),
+            FromEngine::Export(block) => {
+                blocks::store(self.cell, self.model, &block, &payload).await;
+            }
             // A count that differs means that a new job crossed this message.
             FromEngine::Idle { jobs } if jobs == self.submitted => self.exported = jobs,
             FromEngine::Idle { .. } => {}
@@ -233,7 +251,7 @@ impl<'a> Session<'a> {
     /// An engine that is waiting for sealed blocks is not to blame for its silence.
     async fn report_silence(&mut self) -> io::Result<()> {
         if !self.cell.blocks.is_waiting() {
-            self.cell.supervisor.send(FromCell::EngineSilent).await?;
+            self.cell.supervisor.send(FromCell::EngineSilent(self.model)).await?;
         }
         self.last_work = Instant::now();
         Ok(())

@@ -1,4 +1,4 @@
-//! Runs one completion request, from its jobs to the last byte of its reply.
+//! Runs one request, from its jobs to the last byte of its reply.
 
 use std::{collections::VecDeque, rc::Rc, time::Duration};
 
@@ -33,6 +33,7 @@ const BACKLOG_BYTES: usize = 640;
 /// Dropping this, as happens when the client leaves, stops the work.
 struct InFlight {
     cell: Rc<CellState>,
+    model: usize,
     exchange: Exchange,
     jobs: Jobs,
     receipt_builder: Option<ReceiptBuilder>,
@@ -53,25 +54,35 @@ pub async fn answer(
     let admitted = cell.quotas.admit()?;
     let clock = shaping::requested_clock(request.headers())?;
     let number = cell.quotas.number_of(user);
-    let Prepared { exchange, jobs, masks, receipt_builder, permits, bytes } =
+    let Prepared { model, exchange, jobs, masks, receipt_builder, permits, bytes } =
         prepare(cell, route, request, number, admitted).await?;
-    cell.quotas.charge(jobs.iter().map(|job| job.prompt.len()).sum());
-    let scope =
-        with_sealer(cell, |sealer| sealer.scope(user, exchange.cache_salt().unwrap_or_default()));
-    let jobs = cell.engine.submit(number, scope, jobs);
+    let scope = with_sealer(cell, model, |sealer| {
+        sealer.scope(user, exchange.cache_salt().unwrap_or_default())
+    });
+    let jobs = cell.models.served[model].engine.submit(number, scope, jobs);
     let counted = Totals::default();
-    let mut in_flight =
-        InFlight { cell: cell.clone(), exchange, jobs, receipt_builder, permits, bytes, counted };
+    let mut in_flight = InFlight {
+        cell: cell.clone(),
+        model,
+        exchange,
+        jobs,
+        receipt_builder,
+        permits,
+        bytes,
+        counted,
+    };
     let mut events = in_flight.carry_out(masks);
     // Waiting for the first event lets an early failure have its own status.
-    events.extend(cell.unless_draining(in_flight.step(0)).await??.events);
+    if !in_flight.exchange.is_done() {
+        events.extend(cell.unless_draining(in_flight.step(0)).await??.events);
+    }
     in_flight.permits.permit.enter(Stage::Running);
 
     if !in_flight.exchange.streams() {
         return whole(in_flight, running).await;
     }
     let (writer, response) = http::open("text/event-stream", None);
-    let frames = events.iter().flat_map(|event| cell.padding().frames(Some(event))).collect();
+    let frames = cell.padding().frames(&events).into();
     task::spawn_local(async move {
         stream(in_flight, frames, clock, writer).await;
         drop(running);
@@ -83,7 +94,8 @@ async fn whole(mut in_flight: InFlight, running: Running) -> Result<Response, Fa
     while !in_flight.exchange.is_done() {
         in_flight.step(0).await?;
     }
-    let InFlight { cell, exchange, mut receipt_builder, permits, bytes, counted, .. } = in_flight;
+    let InFlight { cell, model, exchange, mut receipt_builder, permits, bytes, counted, .. } =
+        in_flight;
     // With log probabilities the JSON is many times the size of what it is made from.
     let (mut permits, (size, exchange)) =
         permits.run_blocking(|| (exchange.body_bytes(), exchange)).await?;
@@ -95,9 +107,10 @@ async fn whole(mut in_flight: InFlight, running: Running) -> Result<Response, Fa
     };
     let (Permits { mut permit, admitted }, (json, receipt_builder)) =
         permits.run_blocking(write).await?;
-    let mut body = cell
-        .padding()
-        .body(json, receipt_builder.map(|receipt_builder| receipt_builder.sign(&cell, counted)));
+    let mut body = cell.padding().body(
+        json,
+        receipt_builder.map(|receipt_builder| receipt_builder.sign(&cell, model, counted)),
+    );
     permit.hold(body.len())?;
     permit.enter(Stage::Sending);
     drop(admitted);
@@ -136,7 +149,9 @@ impl InFlight {
         let (made, grown) = heap_growth(|| self.exchange.on_event(choice, progress.clone()));
         let actions = made.clone()?;
         self.bytes = self.bytes.saturating_add_signed(grown + heap_growth(|| drop(made)).1);
-        self.cell.tally.grow(self.counted, self.exchange.usage());
+        // A request is counted as it goes, so it does not matter how it ends.
+        let unreported = &self.cell.models.served[self.model].unreported;
+        unreported.borrow_mut().add(self.exchange.usage().since(self.counted));
         self.counted = self.exchange.usage();
         self.permits.permit.hold(self.bytes + BACKLOG_BYTES * (unsent + self.jobs.backlog()))?;
         Ok(Step { events: self.carry_out(actions), was_token })
@@ -168,7 +183,7 @@ async fn stream(
     let padding = in_flight.cell.padding();
     let mut ticks = time::interval(clock.unwrap_or(Duration::from_secs(1)));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
-    let last_event = loop {
+    let last_events = loop {
         while clock.is_none()
             && let Some(frame) = frames.pop_front()
         {
@@ -176,14 +191,13 @@ async fn stream(
         }
         if in_flight.exchange.is_done() {
             let last = in_flight.exchange.last_events().into_iter().map(Action::Send).collect();
-            frames.extend(
-                in_flight.carry_out(last).iter().flat_map(|event| padding.frames(Some(event))),
-            );
+            frames.extend(padding.frames(&in_flight.carry_out(last)));
             if let Some(receipt_builder) = in_flight.receipt_builder {
-                let receipt = receipt_builder.sign(&in_flight.cell, in_flight.counted);
+                let receipt =
+                    receipt_builder.sign(&in_flight.cell, in_flight.model, in_flight.counted);
                 frames.extend(padding.receipt_frames(&receipt));
             }
-            break in_flight.exchange.terminator();
+            break Vec::from_iter(in_flight.exchange.terminator());
         }
         tokio::select! {
             biased;
@@ -191,18 +205,18 @@ async fn stream(
             _ = ticks.tick(), if clock.is_some() => client.write(frames.pop_front().unwrap_or_else(shaping::filler)).await?,
             step = in_flight.step(frames.len()) => match step {
                 // A token whose text is held back must look like any other.
-                Ok(step) if step.was_token && step.events.is_empty() => frames.extend(padding.frames(None)),
-                Ok(step) => frames.extend(step.events.iter().flat_map(|event| padding.frames(Some(event)))),
+                Ok(step) if step.was_token && step.events.is_empty() => frames.extend(padding.silence()),
+                Ok(step) => frames.extend(padding.frames(&step.events)),
                 Err(failure) => {
                     in_flight.cell.tally.refuse(&failure);
-                    break Some(in_flight.exchange.error_event(&failure.error));
+                    break in_flight.exchange.error_events(&failure.error);
                 }
             },
         }
     };
     // After an error the engine must not work on while a slow client reads.
     drop((in_flight.jobs, in_flight.exchange));
-    frames.extend(last_event.iter().flat_map(|event| padding.frames(Some(event))));
+    frames.extend(padding.frames(&last_events));
     for frame in frames {
         if clock.is_some() {
             ticks.tick().await;

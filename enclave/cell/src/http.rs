@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anchorite_protocol::DRAINING_HEADER;
+use anchorite_protocol::{DRAINING_HEADER, http::encoding_refusal};
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::{
@@ -105,6 +105,10 @@ pub async fn read_body(
 ) -> Result<Vec<u8>, Failure> {
     let too_large =
         || Failure::new(413, "request_too_large", format!("the body is larger than {limit} bytes"));
+    let mut encodings = request.headers().get_all(header::CONTENT_ENCODING).iter();
+    if let Some(message) = encodings.find_map(|value| encoding_refusal(value.as_bytes())) {
+        return Err(Failure::new(415, "unsupported_encoding", message));
+    }
     let mut incoming = request.into_body();
     let announced = incoming.size_hint().lower();
     if announced > limit as u64 {

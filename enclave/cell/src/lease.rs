@@ -15,6 +15,7 @@ use crate::{
     CellState,
     failure::Failure,
     http::{self, Request, Response},
+    jobs::EngineHandle,
     seal::{Origin, Sealer},
 };
 
@@ -55,11 +56,12 @@ impl KvKeyLease {
 }
 
 /// The only way to the key. It is borrowed, so nothing made from it outlives the lease.
-pub fn with_sealer<T>(cell: &CellState, work: impl FnOnce(&Sealer) -> T) -> T {
+pub fn with_sealer<T>(cell: &CellState, model: usize, work: impl FnOnce(&Sealer) -> T) -> T {
+    let model = &cell.models.served[model];
     let origin = Origin {
         tenant: cell.tenant,
-        model_digest: cell.start.model_digest,
-        kv_layout: cell.tokenizer.kv_layout(),
+        model_digest: model.digest,
+        kv_layout: model.tokenizer.kv_layout(),
     };
     work(&Sealer::new(cell.lease.held.borrow().key.expose(), &origin))
 }
@@ -93,7 +95,7 @@ pub async fn answer(cell: &CellState, request: Request) -> Result<Response, Fail
         }
         Method::DELETE => {
             cell.lease.forget();
-            cell.engine.retire();
+            cell.models.engines().for_each(EngineHandle::retire);
             if !cell.blocks.delete_all().await {
                 let message = "the key is wiped, but the host did not confirm that it deleted the sealed blocks";
                 return Err(Failure::new(502, "store_failed", message));

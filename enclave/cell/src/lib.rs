@@ -13,6 +13,7 @@ mod http;
 mod jobs;
 mod lease;
 mod memory;
+mod models;
 mod prepare;
 mod queue;
 mod quota;
@@ -44,8 +45,8 @@ use tokio::{sync::Notify, task, time};
 
 use crate::{
     attest::Attestations, auth::Clock, blocks::Blocks, connection::Connections, failure::Failure,
-    jobs::EngineHandle, lease::KvKeyLease, quota::Quotas, shaping::Padding,
-    tally::UnreportedCounts, tls::Identity, tokenizer::LazyTokenizer,
+    jobs::EngineHandle, lease::KvKeyLease, models::Models, quota::Quotas, shaping::Padding,
+    tally::UnreportedCounts, tls::Identity,
 };
 
 /// What all the cell's tasks share.
@@ -62,10 +63,9 @@ struct CellState {
     attestations: Attestations,
     quotas: Quotas,
     tally: UnreportedCounts,
-    tokenizer: LazyTokenizer,
+    models: Models,
     lease: KvKeyLease,
     blocks: Blocks,
-    engine: EngineHandle,
     /// Notified when plaintext or a key may be left on this thread's stack.
     stack_used: Notify,
 }
@@ -94,12 +94,13 @@ impl CellState {
 
 pub fn run(control: Control) -> io::Result<()> {
     let control = control.into_socket();
-    let Packet { message: start, descriptors, .. } = socket::receive::<CellStart>(&control)?;
-    let [metadata, vault] = socket::exactly(descriptors)?;
+    let Packet { message: start, descriptors: mut metadata, .. } =
+        socket::receive::<CellStart>(&control)?;
+    let vault = metadata.pop().ok_or(io::ErrorKind::InvalidData)?;
     let Identity { tls, receipt_key, boot_ca } = tls::identity(&control)?;
     link::run(async {
         let (orders, supervisor) = Link::new(control)?.split(64);
-        let (engine, commands) = EngineHandle::new();
+        let (models, commands) = Models::new(&start.models, metadata)?;
         let cell = Rc::new(CellState {
             tenant: start.tenant.public_key.tenant_id(),
             boot_ca,
@@ -110,14 +111,15 @@ pub fn run(control: Control) -> io::Result<()> {
             attestations: Attestations::new(&start.tenant.quota),
             quotas: Quotas::new(start.tenant.quota, start.tenant.terms.traffic_shaping),
             tally: UnreportedCounts::default(),
-            tokenizer: LazyTokenizer::new(metadata, &start.model_name)?,
+            models,
             lease: KvKeyLease::new()?,
             blocks: Blocks::new(vault)?,
-            engine,
             stack_used: Notify::new(),
             start,
         });
-        task::spawn_local(engine::drive(cell.clone(), commands));
+        for (model, commands) in commands.into_iter().enumerate() {
+            task::spawn_local(engine::drive(cell.clone(), model, commands));
+        }
         task::spawn_local(lease::expire(cell.clone()));
         task::spawn_local(scrub(cell.clone()));
         let outcome = control_loop(&cell, orders).await;
@@ -159,8 +161,8 @@ async fn control_loop(cell: &Rc<CellState>, mut orders: Inbox<ToCell>) -> io::Re
             ToCell::Attested { signed, outcome } => {
                 cell.attestations.deliver(signed, outcome, payload)
             }
-            ToCell::Engine => cell.engine.granted(descriptor),
-            ToCell::Yield(urgency) => cell.engine.wanted(urgency),
+            ToCell::Engine(model) => cell.models.served[model].engine.granted(descriptor),
+            ToCell::Yield(model, urgency) => cell.models.served[model].engine.wanted(urgency),
             ToCell::Ping => tally::report(cell).await?,
             ToCell::Quota(quota) => {
                 cell.quotas.set_quota(quota);
@@ -176,10 +178,12 @@ async fn control_loop(cell: &Rc<CellState>, mut orders: Inbox<ToCell>) -> io::Re
 
 async fn drain(cell: Rc<CellState>) {
     cell.connections.drain(cell.start.timers.drain).await;
-    cell.engine.abandon_jobs();
-    cell.engine.retire();
+    cell.models.engines().for_each(EngineHandle::abandon_jobs);
+    cell.models.engines().for_each(EngineHandle::retire);
     let _ = time::timeout(SEAL_WAIT, async {
-        cell.engine.gone().await;
+        for engine in cell.models.engines() {
+            engine.gone().await;
+        }
         cell.blocks.flush().await;
     })
     .await;

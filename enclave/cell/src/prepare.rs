@@ -20,6 +20,8 @@ use crate::{
 };
 
 pub struct Prepared {
+    /// Its place among the tenant's models.
+    pub model: usize,
     pub exchange: Exchange,
     pub jobs: Vec<JobSpec>,
     pub masks: Vec<Action>,
@@ -64,7 +66,8 @@ pub async fn prepare(
     let wants_receipt = receipt::is_wanted(request.headers())?;
     let mut body_memory = cell.quotas.room_for_body();
     let body = http::read_body(request, MAX_BODY_BYTES, Some(&mut body_memory)).await?;
-    let model = cell.tokenizer.model().await?;
+    let number = cell.models.catalog.choose(route, &body)?;
+    let model = cell.models.served[number].tokenizer.model().await?;
     let permit =
         cell.unless_draining(cell.quotas.queue.acquire(user, working_bytes(body.len()))).await?;
 
@@ -83,9 +86,12 @@ pub async fn prepare(
     let (mut exchange, masks, receipt_builder) =
         outcome.inspect_err(|_| cell.quotas.charge(text_bytes / 4))?;
     let jobs = exchange.take_jobs();
+    let tokens = jobs.iter().map(|job| job.prompt.len()).sum();
+    // So has one that needs only the tokenizer.
+    cell.quotas.charge(if jobs.is_empty() { text_bytes / 4 } else { tokens });
     // The engine gets a copy of each job and mask, and may ask for each block by name.
-    let bytes = grown.max(0) as usize + jobs.iter().map(|job| 16 * job.prompt.len()).sum::<usize>();
+    let bytes = grown.max(0) as usize + 16 * tokens;
     permits.permit.hold(bytes)?;
     permits.permit.enter(Stage::Prepared);
-    Ok(Prepared { exchange, jobs, masks, receipt_builder, permits, bytes })
+    Ok(Prepared { model: number, exchange, jobs, masks, receipt_builder, permits, bytes })
 }

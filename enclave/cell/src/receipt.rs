@@ -38,19 +38,19 @@ impl ReceiptBuilder {
     }
 
     /// The receipt, as JSON.
-    pub fn sign(self, cell: &CellState, usage: Totals) -> String {
+    pub fn sign(self, cell: &CellState, model: usize, usage: Totals) -> String {
         let statement = Statement {
             id: Hex(self.context.id),
             route: self.route.in_receipts(),
             time: self.context.created,
             tenant: cell.tenant,
             boot_ca: cell.boot_ca,
-            model_digest: cell.start.model_digest,
+            model_digest: cell.models.served[model].digest,
             request: self.request,
             reply: self.reply.finish(),
             usage,
         };
-        let receipt = cell.receipt_key.sign(statement, self.salts);
+        let receipt = cell.receipt_key.sign_any(statement, self.salts);
         serde_json::to_string(&receipt).expect("a receipt is plain data")
     }
 }

@@ -47,7 +47,7 @@ async fn dispatch(
         let signed = auth::proof(cell, request.headers(), Purpose::Attest, &exporter);
         let _running = signed.then(|| connection.begin_request()).transpose()?;
         if signed {
-            cell.tokenizer.warm_up();
+            cell.models.served[0].tokenizer.warm_up();
         }
         return attest::answer(cell, request, exporter, signed).await;
     }
@@ -65,8 +65,8 @@ async fn dispatch(
     let grant = auth::token(cell, request.headers())?;
     let running = connection.begin_request()?;
     connection.has_served();
-    match Endpoint::at(&path, &cell.start.model_name)? {
-        Endpoint::Generate(route) => {
+    match Endpoint::at(&path, &cell.models.catalog)? {
+        Endpoint::Exchange(route) => {
             allow(&method, Method::POST)?;
             generate::answer(cell, route, request, &grant.user, running).await
         }

@@ -29,28 +29,38 @@ const PADDING_HEADER: &str = "anchorite-padding";
 pub struct Padding(pub TrafficShaping);
 
 impl Padding {
-    /// The frames for one event, or for a token that gave none.
-    pub fn frames(self, event: Option<&ServerEvent>) -> Vec<Bytes> {
-        let text = match event {
-            Some(ServerEvent { name: Some(name), data }) => {
-                format!("event: {name}\ndata: {data}\n\n")
+    /// The frames for the events of one step. They share frames, so that their number does not show.
+    pub fn frames(self, events: &[ServerEvent]) -> Vec<Bytes> {
+        let text = events.iter().map(|ServerEvent { name, data }| match name {
+            Some(name) => format!("event: {name}\ndata: {data}\n\n"),
+            None => format!("data: {data}\n\n"),
+        });
+        match events {
+            [] => Vec::new(),
+            // Some named events repeat the request or the whole reply, and so are padded as those are.
+            [ServerEvent { name: Some(_), .. }, ..] => {
+                self.framed(text.collect(), |bytes| bytes.next_power_of_two().max(FRAME_BYTES))
             }
-            Some(ServerEvent { name: None, data }) => format!("data: {data}\n\n"),
-            None => String::new(),
-        };
-        self.framed(text, FRAME_BYTES)
+            _ => self.framed(text.collect(), |bytes| bytes.next_multiple_of(FRAME_BYTES)),
+        }
+    }
+
+    /// The frame for a token that gave no event.
+    pub fn silence(self) -> Vec<Bytes> {
+        self.framed(String::new(), |_| FRAME_BYTES)
     }
 
     pub fn receipt_frames(self, receipt: &str) -> Vec<Bytes> {
-        self.framed(format!("{RECEIPT_COMMENT}{receipt}\n\n"), RECEIPT_BYTES)
+        let text = format!("{RECEIPT_COMMENT}{receipt}\n\n");
+        self.framed(text, |bytes| bytes.next_multiple_of(RECEIPT_BYTES))
     }
 
-    fn framed(self, mut text: String, step: usize) -> Vec<Bytes> {
+    fn framed(self, mut text: String, round_up: fn(usize) -> usize) -> Vec<Bytes> {
         if self.0 == TrafficShaping::None {
             return (!text.is_empty()).then(|| text.into()).into_iter().collect();
         }
         let unpadded = text.len() + ":\n\n".len();
-        text += &format!(":{}\n\n", " ".repeat(unpadded.next_multiple_of(step) - unpadded));
+        text += &format!(":{}\n\n", " ".repeat(round_up(unpadded) - unpadded));
         let whole = Bytes::from(text);
         whole.chunks(FRAME_BYTES).map(|frame| whole.slice_ref(frame)).collect()
     }
@@ -94,7 +104,7 @@ impl Padding {
 
 /// Sent on a tick that finds nothing to send. That is never in the middle of an event.
 pub fn filler() -> Bytes {
-    Padding(TrafficShaping::FixedSize).frames(None).concat().into()
+    Padding(TrafficShaping::FixedSize).silence().concat().into()
 }
 
 pub fn requested_clock(headers: &HeaderMap) -> Result<Option<Duration>, Failure> {
@@ -117,21 +127,18 @@ mod tests {
     fn frames_have_one_size_and_keep_their_event_and_without_shaping_they_do_not() {
         for length in 0..1200 {
             let data = "é".repeat(length / 2) + &"x".repeat(length % 2);
-            let event = ServerEvent { name: None, data: data.clone() };
-            let frames = Padding(TrafficShaping::FixedSize).frames(Some(&event));
+            let event = [ServerEvent { name: None, data: data.clone() }];
+            let frames = Padding(TrafficShaping::FixedSize).frames(&event);
             assert!(frames.iter().all(|frame| frame.len() == FRAME_BYTES));
             let text = String::from_utf8(frames.concat()).unwrap();
             assert_eq!(
                 text.strip_suffix("\n\n").unwrap().trim_end_matches(' '),
                 format!("data: {data}\n\n:")
             );
-            assert_eq!(
-                Padding(TrafficShaping::None).frames(Some(&event)).concat().len(),
-                length + 8
-            );
+            assert_eq!(Padding(TrafficShaping::None).frames(&event).concat().len(), length + 8);
         }
         assert_eq!(filler().len(), FRAME_BYTES);
         let named = ServerEvent { name: Some("a"), data: "b".into() };
-        assert_eq!(Padding(TrafficShaping::None).frames(Some(&named)), ["event: a\ndata: b\n\n"]);
+        assert_eq!(Padding(TrafficShaping::None).frames(&[named]), ["event: a\ndata: b\n\n"]);
     }
 }

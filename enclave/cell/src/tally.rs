@@ -12,16 +12,10 @@ use crate::{CellState, failure::Failure};
 
 #[derive(Default)]
 pub struct UnreportedCounts {
-    used: RefCell<Totals>,
     refusals: RefCell<Refusals>,
 }
 
 impl UnreportedCounts {
-    /// A request is counted as it goes, so it does not matter how it ends.
-    pub fn grow(&self, before: Totals, after: Totals) {
-        self.used.borrow_mut().add(after.since(before));
-    }
-
     pub fn refuse(&self, failure: &Failure) {
         let refusals = &mut *self.refusals.borrow_mut();
         let count = match failure.error.status() {
@@ -38,9 +32,11 @@ impl UnreportedCounts {
 
 /// Answers a ping, and is the last thing that a cell does.
 pub async fn report(cell: &CellState) -> io::Result<()> {
-    let used = cell.tally.used.take();
-    if used != Totals::default() {
-        cell.supervisor.send(FromCell::Used(used)).await?;
+    for (number, model) in cell.models.served.iter().enumerate() {
+        let used = model.unreported.take();
+        if used != Totals::default() {
+            cell.supervisor.send(FromCell::Used(number, used)).await?;
+        }
     }
     let (running, queued) = cell.quotas.running_and_queued();
     let (connections, refusals) = (cell.connections.trusted(), cell.tally.refusals.take());

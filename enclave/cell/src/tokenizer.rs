@@ -4,7 +4,10 @@ use std::{error::Error, io, os::fd::OwnedFd, rc::Rc, sync::Arc};
 
 use anchorite_api::Model;
 use anchorite_sys::SealedMap;
-use anchorite_wire::{frame, model::ModelMetadata};
+use anchorite_wire::{
+    frame,
+    model::{Listing, ModelMetadata},
+};
 use tokio::{sync::OnceCell, task};
 
 use crate::{blocking::run_blocking_and_scrub, failure::Failure};
@@ -15,7 +18,7 @@ struct Loaded {
 }
 
 struct Source {
-    name: String,
+    listing: Listing,
     file: SealedMap,
     loaded: OnceCell<Loaded>,
 }
@@ -24,9 +27,9 @@ struct Source {
 pub struct LazyTokenizer(Rc<Source>);
 
 impl LazyTokenizer {
-    pub fn new(memfd: OwnedFd, name: &str) -> io::Result<Self> {
+    pub fn new(memfd: OwnedFd, listing: &Listing) -> io::Result<Self> {
         Ok(Self(Rc::new(Source {
-            name: name.into(),
+            listing: listing.clone(),
             file: SealedMap::new(memfd)?,
             loaded: OnceCell::new(),
         })))
@@ -50,9 +53,10 @@ impl LazyTokenizer {
         let load = || async {
             let (metadata, _) = frame::read::<ModelMetadata>(&mut &self.0.file[..])
                 .map_err(|cause| broken(&cause))?;
-            let (name, kv_layout) = (self.0.name.clone(), metadata.kv_layout.clone());
+            let Listing { name, aliases, .. } = self.0.listing.clone();
+            let kv_layout = metadata.kv_layout.clone();
             let model = run_blocking_and_scrub(move || Model::load(&name, &metadata)).await?;
-            let model = model.map_err(|cause| broken(&cause))?;
+            let model = model.map_err(|cause| broken(&cause))?.with_aliases(aliases);
             Ok::<_, Failure>(Loaded { model: Arc::new(model), kv_layout })
         };
         Ok(self.0.loaded.get_or_try_init(load).await?.model.clone())

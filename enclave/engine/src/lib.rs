@@ -1,6 +1,7 @@
 //! The scheduler, KV pool and sampler of one tenant, or of each tenant of the `pooled` level.
 
 mod blocks;
+mod encoding;
 mod lanes;
 mod link;
 mod outbox;
@@ -16,6 +17,8 @@ use std::{io, os::unix::net::UnixStream, time::Duration};
 
 use anchorite_cpu::{Cpu, Isa};
 use anchorite_model::Backend;
+
+pub use encoding::serve_encodings;
 
 const _: () = assert!(anchorite_model::BLOCK_TOKENS == anchorite_wire::engine::BLOCK_TOKENS);
 

@@ -4,10 +4,13 @@ use anchorite_model::{
     Attention, AttentionKind, Description, Head, Layer, Mlp, RmsNorm, Rope, RopeScaling,
     check_layer_count,
 };
-use serde::{Deserialize, de::DeserializeOwned, de::IgnoredAny};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 use serde_json::Value;
 
-use crate::LoadError;
+use crate::{LoadError, files::read_json};
 
 const FILE: &str = "config.json";
 const MAX_STOP_TOKENS: usize = 256;
@@ -58,17 +61,23 @@ impl<'a> Config<'a> {
         #[derive(Deserialize)]
         struct Typed {
             model_type: String,
+            /// Another file of weights than the usual ones.
+            transformers_weights: Option<String>,
         }
-        Ok(read::<Typed>(FILE, json)?.model_type)
+        let Typed { model_type, transformers_weights } = read_json(FILE, json)?;
+        let usual = ["model.safetensors", "model.safetensors.index.json"];
+        let is_unusual = transformers_weights.is_some_and(|file| !usual.contains(&&*file));
+        refuse_if(is_unusual, "transformers_weights")?;
+        Ok(model_type)
     }
 
     pub fn read(json: &'a [u8]) -> Result<Self, LoadError> {
-        Ok(Self { json, common: read(FILE, json)? })
+        Ok(Self { json, common: read_json(FILE, json)? })
     }
 
     /// Reads the settings that are a family's own.
     pub fn settings<T: DeserializeOwned>(&self) -> Result<T, LoadError> {
-        read(FILE, self.json)
+        read_json(FILE, self.json)
     }
 
     /// Refuses the model if this setting is on.
@@ -77,6 +86,19 @@ impl<'a> Config<'a> {
             !matches!(self.settings::<Value>()?[name], Value::Null | Value::Bool(false)),
             name,
         )
+    }
+
+    /// Refuses what no family reads, but transformers would.
+    pub fn check_against(&self, model: &Description) -> Result<(), LoadError> {
+        let settings: Value = self.settings()?;
+        refuse_if(settings["is_causal"] == false, "is_causal")?;
+        self.refuse_flag("use_bidirectional_attention")?;
+        let types = settings["layer_types"].as_array().into_iter().flatten();
+        let differs = |(named, layer): (&Value, &Layer)| match layer.attention.kind {
+            AttentionKind::Causal => named != "full_attention",
+            AttentionKind::Sliding { .. } => named != "sliding_attention",
+        };
+        refuse_if(types.zip(&model.layers).any(differs), "layer_types")
     }
 
     pub fn head_dim(&self) -> Option<usize> {
@@ -143,7 +165,7 @@ impl<'a> Config<'a> {
     }
 }
 
-fn refuse_if(is_set: bool, name: &str) -> Result<(), LoadError> {
+pub fn refuse_if(is_set: bool, name: &str) -> Result<(), LoadError> {
     if is_set { Err(LoadError::Unsupported(format!("{FILE} sets {name}"))) } else { Ok(()) }
 }
 
@@ -175,7 +197,7 @@ enum OneOrMany {
 }
 
 fn stops_in(file: &str, json: &[u8], vocab: usize) -> Result<Vec<u32>, LoadError> {
-    let tokens = match read::<Stops>(file, json)?.eos_token_id {
+    let tokens = match read_json::<Stops>(file, json)?.eos_token_id {
         None => Vec::new(),
         Some(OneOrMany::One(token)) => vec![token],
         Some(OneOrMany::Many(tokens)) => tokens,
@@ -184,9 +206,4 @@ fn stops_in(file: &str, json: &[u8], vocab: usize) -> Result<Vec<u32>, LoadError
         return Err(LoadError::corrupt(file, "eos_token_id is too long or outside the vocabulary"));
     }
     Ok(tokens)
-}
-
-fn read<T: DeserializeOwned>(file: &str, json: &[u8]) -> Result<T, LoadError> {
-    let json = anchorite_text::without_bom(json);
-    serde_json::from_slice(json).map_err(|error| LoadError::corrupt(file, error))
 }

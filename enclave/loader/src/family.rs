@@ -2,7 +2,7 @@
 
 use anchorite_model::Description;
 
-use crate::{LoadError, config::Config};
+use crate::{LoadError, config::Config, encoder::ENCODER_NAMES};
 
 include!(concat!(env!("OUT_DIR"), "/families.rs"));
 
@@ -21,10 +21,12 @@ pub fn describe(json: &[u8]) -> Result<Description, LoadError> {
     let Some(family) = FAMILIES.iter().find(|family| family.model_type == model_type) else {
         let mut names: Vec<_> = FAMILIES.iter().map(|family| family.name).collect();
         let last = names.split_off(names.len() - 1).concat();
-        let known = format!("{} or {last}", names.join(", "));
+        let known = format!("{} or {last}, or for embeddings {ENCODER_NAMES}", names.join(", "));
         return Err(LoadError::Architecture { model_type, known });
     };
-    let model = (family.describe)(&Config::read(json)?)?;
+    let config = Config::read(json)?;
+    let model = (family.describe)(&config)?;
+    config.check_against(&model)?;
     model.check().map_err(LoadError::Unsupported)?;
     let mut ropes = model.layers.iter().filter_map(|layer| layer.attention.rope);
     if !ropes.all(|rope| rope.is_valid(model.head_dim)) {

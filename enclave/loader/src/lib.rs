@@ -2,126 +2,121 @@
 
 mod balance;
 mod config;
+mod decoder;
+mod encoder;
 mod error;
 mod family;
+mod files;
+mod plan;
 mod safetensors;
+mod sentence;
 mod tensors;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod token_files;
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     io::{self, Read},
     ops::DerefMut,
 };
 
-use anchorite_cpu::Isa;
-use anchorite_model::{Description, Format, NumberFormat, layout::Layout};
-use anchorite_protocol::{
-    Device, Precision,
-    model::{DESCRIPTION_FILES, Entry},
-};
-use anchorite_wire::{
-    engine::MAX_BLOCK_BYTES,
-    model::{ModelMetadata, read_entry},
-};
+use anchorite_protocol::{Device, ModelKind, Precision, model::Entry};
+use anchorite_wire::model::{ModelMetadata, read_entry};
 
-use self::tensors::Packer;
+use self::{
+    files::Files,
+    plan::{Architecture, plan},
+    tensors::{Packer, Place},
+};
 
 pub use error::LoadError;
 
-/// The most bytes of each of [`DESCRIPTION_FILES`]. Together they fit in a `ModelMetadata` frame.
-const DESCRIPTION_LIMITS: [u64; 5] = [1 << 20, 1 << 20, 16 << 20, 1 << 20, 64 << 20];
+/// Fails as [`load`] would before it reads any weights, so the archive need hold none.
+pub fn check(
+    archive: &mut impl Read,
+    precision: Precision,
+    device: Device,
+) -> Result<ModelKind, LoadError> {
+    Ok(plan(Files::read(archive)?.0, precision, device)?.1.task.kind())
+}
 
 /// Reads `archive` to its end, and packs it for `device`. `allocate` is asked once for zeroed,
-/// aligned memory.
+/// aligned memory, of which the first `weight_bytes` end up in use.
 pub fn load<M: DerefMut<Target = [u8]>>(
     archive: &mut impl Read,
     precision: Precision,
     device: Device,
     allocate: impl FnOnce(usize) -> io::Result<M>,
 ) -> Result<(M, ModelMetadata), LoadError> {
-    let format = format_for(precision, device)?;
-    let (files, mut next) = read_description(archive)?;
-    let [config, generation, tokenizer_config, template, tokenizer] = files;
-    let config = config.ok_or(LoadError::MissingFile("config.json"))?;
-    let layout = Layout::new(family::describe(&config)?, format).map_err(LoadError::Unsupported)?;
-    let model = &layout.description;
-    let stop_tokens = config::stop_tokens(&config, generation.as_deref(), model.vocab)?;
-    if model.block_bytes() > MAX_BLOCK_BYTES {
-        return Err(LoadError::Unsupported("it needs over 1 MiB of KV for each token".into()));
-    }
-    let template = template.map(String::from_utf8).transpose();
-    let metadata = ModelMetadata {
-        tokenizer_json: tokenizer.ok_or(LoadError::MissingFile("tokenizer.json"))?,
-        tokenizer_config_json: tokenizer_config.unwrap_or_default(),
-        chat_template: template
-            .map_err(|_| LoadError::corrupt("chat_template.jinja", "not UTF-8"))?,
-        stop_tokens,
-        context_tokens: model.context as u32,
-        vocab_size: model.vocab as u32,
-        block_bytes: model.block_bytes() as u32,
-        kv_layout: kv_layout(model, precision, device),
-    };
-    if next.is_none() {
-        return Err(LoadError::MissingFile(".safetensors file"));
-    }
-
-    let bytes = layout.bytes;
-    let mut weights = allocate(bytes).map_err(|cause| LoadError::Memory { bytes, cause })?;
-    let target = weights.get_mut(..bytes);
-    let target =
-        target.ok_or(LoadError::Memory { bytes, cause: io::ErrorKind::OutOfMemory.into() })?;
-    let mut packer = Packer::new(&layout, target);
-    while let Some(entry) = next {
-        if !entry.name.ends_with(".safetensors") {
-            return Err(LoadError::corrupt(&entry.name, "out of place in the model's archive"));
+    let (files, first) = Files::read(archive)?;
+    let (architecture, mut metadata) = plan(files, precision, device)?;
+    let first = first.ok_or(LoadError::MissingFile(".safetensors file"))?;
+    let source = Source { archive, first, allocate };
+    let (weights, bytes, missing) = match &architecture {
+        Architecture::Encoder(layout) => {
+            let name = |name: &str| encoder::place_name(&layout.description, name);
+            let (mut weights, missing) =
+                source.pack(layout.bytes, encoder::places(layout), name)?;
+            layout.write_header(&mut weights);
+            (weights, layout.bytes, missing)
         }
-        for tensor in safetensors::read_header(archive, &entry)? {
-            packer.read(archive, &entry.name, &tensor)?;
+        Architecture::Generator(tied) if tied.description.head.tied => {
+            let untied = tied.untied().map_err(LoadError::Unsupported)?;
+            let (mut weights, mut missing) =
+                source.pack(untied.bytes, decoder::places(&untied), decoder::place_name)?;
+            let layout = decoder::settle_tie(tied, &untied, &mut missing, &mut weights)?;
+            layout.write_header(&mut weights);
+            (weights, layout.bytes, missing)
         }
-        next = read_entry(archive).map_err(LoadError::Archive)?;
-    }
-    packer.finish()?;
-    Ok((weights, metadata))
-}
-
-fn format_for(precision: Precision, device: Device) -> Result<Format, LoadError> {
-    match (device, precision) {
-        (Device::Cpu, Precision::Bf16) => Ok(Format::interleaved(NumberFormat::Bf16)),
-        (Device::Cpu, Precision::Q8) => Ok(Format::interleaved(NumberFormat::Q8)),
-        (Device::Cpu, Precision::Q4) => Ok(Format::interleaved(NumberFormat::Q4)),
-        (Device::Cuda, Precision::Bf16) => Ok(Format::BF16_ROW_MAJOR),
-        (Device::Cuda, Precision::Q8 | Precision::Q4) => Err(LoadError::CpuPrecision(precision)),
-    }
-}
-
-/// Names all that decides a KV block's bytes, other than the model's files and the tokens. Sealed
-/// blocks are bound to it. Raise a version with any change to packing, to the order of a sum, or to
-/// a block's layout.
-fn kv_layout(model: &Description, precision: Precision, device: Device) -> String {
-    let kernels = match device {
-        Device::Cpu => format!("cpu-1/{}/{precision}", Isa::detect().name()),
-        Device::Cuda => format!("cuda-1/sm_90/{precision}rows"),
+        Architecture::Generator(layout) | Architecture::Embedder(layout) => {
+            let is_used = |name: &String| name != decoder::OUTPUT || !layout.description.head.tied;
+            let name = |name: &str| decoder::place_name(name).filter(is_used);
+            let (mut weights, missing) =
+                source.pack(layout.bytes, decoder::places(layout), name)?;
+            layout.write_header(&mut weights);
+            (weights, layout.bytes, missing)
+        }
     };
-    format!("{kernels}/f16-{}x{}x{}", model.layers.len(), model.kv_heads, model.head_dim)
+    metadata.weight_bytes = bytes as u64;
+    missing
+        .into_iter()
+        .next()
+        .map_or(Ok((weights, metadata)), |name| Err(LoadError::MissingTensor(name)))
 }
 
-type Files = [Option<Vec<u8>>; DESCRIPTION_FILES.len()];
+/// The rest of an archive, and where to put it.
+struct Source<'a, R, A> {
+    archive: &'a mut R,
+    first: Entry,
+    allocate: A,
+}
 
-/// The files that come before the weights, and the entry after them.
-fn read_description(archive: &mut impl Read) -> Result<(Files, Option<Entry>), LoadError> {
-    let mut files = Files::default();
-    let mut next = read_entry(archive).map_err(LoadError::Archive)?;
-    for ((file, name), limit) in files.iter_mut().zip(DESCRIPTION_FILES).zip(DESCRIPTION_LIMITS) {
-        if let Some(entry) = next.take_if(|entry| entry.name == name) {
-            if entry.bytes > limit {
-                return Err(LoadError::Unsupported(format!("{name} is over {} MiB", limit >> 20)));
+impl<R: Read, M: DerefMut<Target = [u8]>, A: FnOnce(usize) -> io::Result<M>> Source<'_, R, A> {
+    /// Also returns the places that no tensor filled.
+    fn pack(
+        self,
+        bytes: usize,
+        places: BTreeMap<String, Place>,
+        place_name: impl Fn(&str) -> Option<String>,
+    ) -> Result<(M, BTreeSet<String>), LoadError> {
+        let no_memory = |cause| LoadError::Memory { bytes, cause };
+        let mut weights = (self.allocate)(bytes).map_err(no_memory)?;
+        let target =
+            weights.get_mut(..bytes).ok_or(no_memory(io::ErrorKind::OutOfMemory.into()))?;
+        let (mut packer, mut next) = (Packer::new(places, target), Some(self.first));
+        while let Some(entry) = next {
+            if !entry.name.ends_with(".safetensors") {
+                return Err(LoadError::corrupt(&entry.name, "out of place in the model's archive"));
             }
-            read_exact(archive, name, file.insert(vec![0; entry.bytes as usize]))?;
-            next = read_entry(archive).map_err(LoadError::Archive)?;
+            for tensor in safetensors::read_header(self.archive, &entry)? {
+                packer.read(self.archive, &entry.name, &tensor, place_name(&tensor.name))?;
+            }
+            next = read_entry(self.archive).map_err(LoadError::Archive)?;
         }
+        let missing = packer.finish();
+        Ok((weights, missing))
     }
-    Ok((files, next))
 }
 
 fn read_exact(archive: &mut impl Read, file: &str, bytes: &mut [u8]) -> Result<(), LoadError> {

@@ -3,6 +3,8 @@
 //! A weight is a function of the seed, its tensor's name and its index, which
 //! `tests/reference/make_expected.py` repeats. No weights need storing to compare the two.
 
+mod encoders;
+
 use std::{
     fs,
     io::{self, Cursor, Read},
@@ -15,14 +17,12 @@ use anchorite_model::{
     Attention, AttentionKind, Description, Experts, Format, Head, Layer, Mlp, RmsNorm, Rope,
     RopeScaling, format::PANEL, layout::Layout,
 };
-use anchorite_protocol::model::{DESCRIPTION_FILES, Entry};
+use anchorite_protocol::model::{DESCRIPTION_FILES, EXTRA_FILES, Entry};
 use half::{bf16, f16};
 use serde_json::{Map, Value, json};
 
-use crate::{
-    family,
-    tensors::{self, Place},
-};
+pub use self::encoders::{random_encoder, tiny_encoder_config, tiny_reranker_config, with_pooling};
+use crate::{decoder, family, tensors::Place};
 
 /// Names and contents, in the order of an archive.
 pub type Files = Vec<(String, Vec<u8>)>;
@@ -35,9 +35,15 @@ const CHATML: &str = "{% for message in messages %}<|im_start|>{{ message.role }
 
 /// Writes a Llama with a byte-level tokenizer, a ChatML template and a context of 4096.
 pub fn write_tiny_model(dir: impl AsRef<Path>, seed: u64) -> io::Result<()> {
-    fs::create_dir_all(&dir)?;
-    let files = random_model(&tiny_config(), seed, "BF16", 1);
-    files.iter().try_for_each(|(name, bytes)| fs::write(dir.as_ref().join(name), bytes))
+    write_folder(dir, &random_model(&tiny_config(), seed, "BF16", 1))
+}
+
+pub fn write_folder(dir: impl AsRef<Path>, files: &Files) -> io::Result<()> {
+    files.iter().try_for_each(|(name, bytes)| {
+        let path = dir.as_ref().join(name);
+        path.parent().map(fs::create_dir_all).transpose()?;
+        fs::write(path, bytes)
+    })
 }
 
 pub fn tiny_config() -> Value {
@@ -55,7 +61,7 @@ pub fn random_model(config: &Value, seed: u64, dtype: &str, shards: usize) -> Fi
     let config = config.to_string().into_bytes();
     let model = family::describe(&config).expect("a valid config");
     let places =
-        tensors::places(&Layout::new(model, Format::BF16_ROW_MAJOR).expect("a valid config"));
+        decoder::places(&Layout::new(model, Format::BF16_ROW_MAJOR).expect("a valid config"));
     let tokenizer_config =
         json!({"chat_template": CHATML, "bos_token": "<|im_start|>", "eos_token": "<|im_end|>"});
     let mut files = vec![
@@ -64,29 +70,36 @@ pub fn random_model(config: &Value, seed: u64, dtype: &str, shards: usize) -> Fi
         ("tokenizer.json".into(), tokenizer().to_string().into()),
     ];
     for shard in 0..shards {
-        let (mut header, mut data) = (Map::new(), Vec::new());
-        header.insert("__metadata__".into(), json!({"format": "pt"}));
-        for (name, place) in places.iter().skip(shard).step_by(shards) {
-            let (shape, start) = (place.shape(), data.len());
-            for value in weights(seed, name).take(shape.iter().product::<u64>() as usize) {
-                match dtype {
-                    "BF16" => data.extend(bf16::from_f32(value).to_le_bytes()),
-                    "F16" => data.extend(f16::from_f32(value).to_le_bytes()),
-                    _ => data.extend(value.to_le_bytes()),
-                }
-            }
-            let fields =
-                json!({"dtype": dtype, "shape": shape, "data_offsets": [start, data.len()]});
-            header.insert(name.clone(), fields);
-        }
-        let header = Value::Object(header).to_string().into_bytes();
         let name = match shards {
             1 => "model.safetensors".into(),
             _ => format!("model-{:05}-of-{shards:05}.safetensors", shard + 1),
         };
-        files.push((name, [&(header.len() as u64).to_le_bytes(), &header[..], &data].concat()));
+        files.push((name, safetensors(places.iter().skip(shard).step_by(shards), seed, dtype)));
     }
     files
+}
+
+fn safetensors<'a>(
+    places: impl Iterator<Item = (&'a String, &'a Place)>,
+    seed: u64,
+    dtype: &str,
+) -> Vec<u8> {
+    let (mut header, mut data) = (Map::new(), Vec::new());
+    header.insert("__metadata__".into(), json!({"format": "pt"}));
+    for (name, place) in places {
+        let (shape, start) = (place.shape(), data.len());
+        for value in weights(seed, name).take(shape.iter().product::<u64>() as usize) {
+            match dtype {
+                "BF16" => data.extend(bf16::from_f32(value).to_le_bytes()),
+                "F16" => data.extend(f16::from_f32(value).to_le_bytes()),
+                _ => data.extend(value.to_le_bytes()),
+            }
+        }
+        let fields = json!({"dtype": dtype, "shape": shape, "data_offsets": [start, data.len()]});
+        header.insert(name.clone(), fields);
+    }
+    let header = Value::Object(header).to_string().into_bytes();
+    [&(header.len() as u64).to_le_bytes(), &header[..], &data].concat()
 }
 
 /// A model whose layers are all alike, in a form that a test can vary one field of.
@@ -178,11 +191,11 @@ pub fn random_weights<M: DerefMut<Target = [u8]>>(
     let layout = Layout::new(model, format).map_err(io::Error::other)?;
     let mut packed = allocate(layout.bytes)?;
     layout.write_header(&mut packed);
-    for (name, place) in tensors::places(&layout) {
+    for (name, place) in decoder::places(&layout) {
         let mut values = weights(seed, &name);
         let matrix = match place {
             Place::Matrix(matrix, _) => matrix,
-            Place::Vector(vector) => {
+            Place::Vector(vector) | Place::Table(vector, _) => {
                 vector.write(&mut packed, &values.take(vector.len).collect::<Vec<_>>());
                 continue;
             }
@@ -205,7 +218,7 @@ pub fn random_weights<M: DerefMut<Target = [u8]>>(
 fn weights(seed: u64, name: &str) -> impl Iterator<Item = f32> {
     let step = |state: u64| state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
     let mut state = name.bytes().fold(seed, |state, byte| step(state ^ u64::from(byte)));
-    let gain = name.ends_with("norm.weight");
+    let gain = name.to_lowercase().ends_with("norm.weight");
     std::iter::repeat_with(move || {
         state = step(state);
         let byte = (state >> 56) as f32;
@@ -251,10 +264,11 @@ pub fn archive_folder(dir: impl AsRef<Path>) -> io::Result<impl Read> {
         present.push(entry?.file_name().to_string_lossy().into_owned());
     }
     present.sort();
-    let described =
-        DESCRIPTION_FILES.iter().filter_map(|name| present.iter().find(|file| file == name));
+    let described = DESCRIPTION_FILES.into_iter().chain(EXTRA_FILES).map(String::from);
+    let described: Vec<_> = described.filter(|name| dir.as_ref().join(name).exists()).collect();
     let mut archive: Box<dyn Read> = Box::new(io::empty());
-    for name in described.chain(present.iter().filter(|name| name.ends_with(".safetensors"))) {
+    for name in described.iter().chain(present.iter().filter(|name| name.ends_with(".safetensors")))
+    {
         let (file, mut head) = (fs::File::open(dir.as_ref().join(name))?, Vec::new());
         Entry { name: name.clone(), bytes: file.metadata()?.len() }.write(&mut head)?;
         archive = Box::new(archive.chain(Cursor::new(head)).chain(file));

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anchorite_engine::{Member, Pace};
-use anchorite_protocol::Device;
+use anchorite_protocol::{Device, ModelKind};
 use anchorite_sandbox::Control;
 use anchorite_sys::SealedMap;
 use anchorite_wire::{
@@ -19,10 +19,10 @@ const HEARTBEAT: Duration = Duration::from_millis(100);
 
 pub fn run(control: Control) -> io::Result<()> {
     let Packet { message, mut descriptors, .. } = socket::receive(&control)?;
-    let EngineStart { device, threads, lanes, lane_bytes } = message;
+    let EngineStart { kind, device, threads, lanes, lane_bytes } = message;
     let weights = descriptors.split_off(descriptors.len().min(1));
     let [join_socket] = socket::exactly(descriptors)?;
-    let members = std::iter::from_fn(move || {
+    let mut members = std::iter::from_fn(move || {
         let Packet {
             message: Join { kv_bytes, export_blocks, retention }, mut descriptors, ..
         } = socket::receive(&join_socket).ok()?;
@@ -33,6 +33,11 @@ pub fn run(control: Control) -> io::Result<()> {
             let [weights] = socket::exactly(weights)?;
             let weights = SealedMap::new(weights)?;
             let pace = Supervised::new(control, CoreGrant::default());
+            if kind != ModelKind::Chat {
+                let serve =
+                    |cell| anchorite_engine::serve_encodings(&weights, threads.into(), cell, pace);
+                return members.next().map_or(Ok(()), serve);
+            }
             anchorite_engine::serve_many(
                 &weights,
                 threads.into(),

@@ -10,7 +10,7 @@ use std::{
 use anchorite_sandbox::Control;
 use anchorite_sys::WritableMap;
 use anchorite_wire::{
-    control::{Load, Loaded},
+    control::{Load, Loaded, Summary},
     frame,
     socket::{self, Packet},
 };
@@ -20,13 +20,16 @@ pub fn run(control: Control) -> io::Result<()> {
     let Packet { message, descriptors, .. } = socket::receive(&control)?;
     let [archive] = socket::exactly(descriptors)?;
     let answer = match load(archive.into(), message) {
-        Ok(memfds) => Packet::with_descriptors(Loaded(Ok(())), memfds),
+        Ok((summary, memfds)) => Packet::with_descriptors(Loaded(Ok(summary)), memfds),
         Err(cause) => Loaded(Err(crate::one_line(&*cause))).into(),
     };
     socket::send::<Loaded>(&control, answer)
 }
 
-fn load(archive: File, Load(precision, device): Load) -> Result<[OwnedFd; 2], Box<dyn Error>> {
+fn load(
+    archive: File,
+    Load(precision, device): Load,
+) -> Result<(Summary, [OwnedFd; 2]), Box<dyn Error>> {
     let allocate = |bytes| WritableMap::new("weights", bytes);
     let archive = &mut BufReader::new(archive);
     let (weights, metadata) = anchorite_loader::load(archive, precision, device, allocate)?;
@@ -34,5 +37,6 @@ fn load(archive: File, Load(precision, device): Load) -> Result<[OwnedFd; 2], Bo
     anchorite_api::Model::load("model", &metadata)?;
     let mut metadata_file = File::from(anchorite_sys::create_memfd("model metadata")?);
     frame::write(&mut metadata_file, &metadata, &[])?;
-    Ok([weights.finish(), metadata_file.into()])
+    let summary = Summary { kind: metadata.task.kind(), context_tokens: metadata.context_tokens };
+    Ok((summary, [weights.finish(metadata.weight_bytes as usize)?, metadata_file.into()]))
 }

@@ -129,7 +129,7 @@ fn layers(sandbox: &str) -> Option<Vec<SandboxLayer>> {
 }
 
 fn be_probe(name: &str, role: &str, sandbox: &str, sibling: &str, address: &str) -> ExitCode {
-    let weights = WritableMap::new("weights", 4096).unwrap().finish();
+    let weights = WritableMap::new("weights", 4096).unwrap().finish(usize::MAX).unwrap();
     let aims = Aims {
         sibling: sibling.parse().unwrap(),
         secret_address: address.parse().unwrap(),

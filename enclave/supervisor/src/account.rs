@@ -1,4 +1,4 @@
-//! One tenant's usage in this boot.
+//! One tenant's usage of one model in this boot.
 
 use std::cell::Cell;
 

@@ -4,9 +4,12 @@ use std::{cell::RefCell, convert::Infallible, sync::Arc, time::Duration};
 
 use anchorite_attester::{Attester, Error};
 use anchorite_evidence::{Attestation, MAX_RELEASE_BYTES};
-use anchorite_protocol::{Binding, ClaimsV2, Hex, ModelClaim, NEWEST_CLAIMS_VERSION};
+use anchorite_protocol::{
+    Binding, ClaimsV2, Device, Hex, ListedModel, ModelClaim, NEWEST_CLAIMS_VERSION,
+};
 use anchorite_wire::{
     control::Accepts,
+    gpu::Compute,
     host::{Report, Tenant},
 };
 use anyhow::{Result, ensure};
@@ -16,7 +19,7 @@ use tokio::{
     time::{self, Instant},
 };
 
-use crate::Appliance;
+use crate::{Appliance, model::SealedModel};
 
 /// A GPU's report holds its driver's locks, and a failed one ends the GPU. All strangers together
 /// get one in this time.
@@ -138,7 +141,24 @@ impl AttestationService {
     }
 }
 
-pub fn claims(appliance: &Appliance, tenant: &Tenant, cell_key: Hex<32>) -> ClaimsV2 {
+/// `models` holds at least one.
+pub fn claims(
+    appliance: &Appliance,
+    tenant: &Tenant,
+    models: &[&SealedModel],
+    cell_key: Hex<32>,
+) -> ClaimsV2 {
+    let listed = |SealedModel { listing, precision, device, .. }: &SealedModel| ListedModel {
+        name: listing.name.clone(),
+        aliases: listing.aliases.clone(),
+        kind: listing.kind,
+        precision: *precision,
+        digest: listing.digest,
+        device: *device,
+    };
+    let ListedModel { name, precision, digest, .. } = listed(models[0]);
+    let on_gpu = models.iter().any(|model| model.device != Device::Cpu);
+    let compute = if on_gpu { appliance.setup.compute } else { Compute::Cpu };
     ClaimsV2 {
         version: NEWEST_CLAIMS_VERSION,
         tenant: tenant.public_key.tenant_id(),
@@ -146,17 +166,14 @@ pub fn claims(appliance: &Appliance, tenant: &Tenant, cell_key: Hex<32>) -> Clai
         boot_ca: appliance.ca.fingerprint(),
         release: env!("CARGO_PKG_VERSION").into(),
         platform: appliance.attestations.attester.platform(),
-        model: ModelClaim {
-            name: appliance.setup.model_name.clone(),
-            precision: appliance.setup.precision,
-            digest: appliance.model.digest,
-        },
+        model: ModelClaim { name, precision, digest },
+        models: models.iter().filter(|_| models.len() > 1).map(|model| listed(model)).collect(),
         isolation: tenant.terms.isolation,
         sandbox: appliance.spawner.layers().iter().map(ToString::to_string).collect(),
         wipe_delay_ms: tenant.terms.wipe_delay().as_millis() as u32,
         traffic_shaping: tenant.terms.traffic_shaping,
-        device: appliance.setup.compute.device(),
-        weight_placement: appliance.setup.compute.weight_placement(),
+        device: compute.device(),
+        weight_placement: compute.weight_placement(),
         gpu: appliance.attestations.attester.gpu_claim(),
         info: Default::default(),
     }

@@ -13,7 +13,7 @@ use anchorite_wire::{
     rate::Bucket,
     role::Role,
     socket::{self, Packet},
-    status::{Activity, Load},
+    status::{Activity, EngineState, Load},
 };
 use anyhow::Result;
 use tokio::{
@@ -35,6 +35,8 @@ use crate::{
 };
 
 const CELL_MEMORY: u64 = 2 << 30;
+/// What each further model adds to that.
+const TOKENIZER_MEMORY: u64 = 512 << 20;
 const START_WAIT: Duration = Duration::from_secs(10);
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -50,6 +52,7 @@ pub async fn on_demand(
         && !connections.is_closed()
     {
         let outcome = run(&appliance, &record, first, &mut connections).await;
+        (0..record.models.len()).for_each(|model| record.set_engine(model, EngineState::None));
         record.update(|activity| {
             let load = Load { refusals: activity.load.refusals, ..Load::default() };
             *activity = Activity { load, ..Activity::default() };
@@ -64,18 +67,28 @@ pub async fn on_demand(
 
 async fn run(
     appliance: &Rc<Appliance>,
-    record: &Record,
+    record: &Rc<Record>,
     first: OwnedFd,
     connections: &mut mpsc::Receiver<OwnedFd>,
 ) -> Result<(), Fault> {
     let (tenant, entry) = (record.tenant(), record.entry.subscribe());
-    let started =
-        time::timeout(START_WAIT, start(appliance, tenant, record.clock_floor.get())).await;
+    let started = time::timeout(START_WAIT, start(appliance, tenant, record)).await;
     let (mut process, link, claims) = started
         .map_err(|_elapsed| Fault::Hung)?
         .map_err(|cause| appliance.start_failed(Role::Cell, cause))?;
     let (inbox, outbox) = link.split(256);
-    let (engine, requests) = mpsc::channel(8);
+    let (mut leases, mut engines) = (JoinSet::new(), Vec::new());
+    for model in 0..record.models.len() {
+        let (engine, requests) = mpsc::channel(8);
+        leases.spawn_local(lease::serve(
+            appliance.clone(),
+            record.clone(),
+            model,
+            outbox.clone(),
+            requests,
+        ));
+        engines.push(engine);
+    }
     let now = Instant::now().into_std();
     record.update(|activity| activity.cell = true);
     let mut cell = CellProcess {
@@ -83,8 +96,8 @@ async fn run(
         record,
         process: &process,
         claims: Rc::new(claims),
-        outbox: outbox.clone(),
-        engine,
+        outbox,
+        engines,
         attestations: Bucket::new(attestation_rate(&tenant.quota), SECOND, now),
         attesting: JoinSet::new(),
         messages: Bucket::new(500, SECOND, now),
@@ -92,11 +105,13 @@ async fn run(
         draining_until: None,
     };
     cell.hand_over(first);
-    tokio::select! {
-        outcome = cell.watch(inbox, connections, entry) => outcome?,
-        () = lease::serve(appliance, record, outbox, requests) => return Err(Fault::Strayed),
-    }
+    let outcome = tokio::select! {
+        outcome = cell.watch(inbox, connections, entry) => outcome,
+        _ = leases.join_next() => Err(Fault::Strayed),
+    };
+    leases.shutdown().await;
     drop(cell);
+    outcome?;
     process.end(SECOND).await;
     Ok(())
 }
@@ -109,13 +124,14 @@ fn attestation_rate(quota: &Quota) -> u64 {
 async fn start(
     appliance: &Appliance,
     tenant: Tenant,
-    clock_floor: u64,
+    record: &Record,
 ) -> Result<(Child, Link, ClaimsV2)> {
     let id = tenant.public_key.tenant_id();
+    let models: Vec<_> = record.model_indices().map(|index| &appliance.models[index]).collect();
     let spec = ChildSpec {
         role: Role::Cell,
         tenant: Some(id),
-        memory_bytes: Some(CELL_MEMORY),
+        memory_bytes: Some(CELL_MEMORY + TOKENIZER_MEMORY * (models.len() as u64 - 1)),
         resident_bytes: None,
         weight: tenant.quota.weight,
         gpu: None,
@@ -129,17 +145,17 @@ async fn start(
     let _ = appliance.vault.try_send(Packet::with_descriptors(attach, [vault_end]));
     let start = CellStart {
         tenant,
-        model_name: appliance.setup.model_name.clone(),
-        model_digest: appliance.model.digest,
+        models: models.iter().map(|model| model.listing.clone()).collect(),
         timers: appliance.setup.timers,
-        clock_floor,
+        clock_floor: record.clock_floor.get(),
     };
-    link.send(Packet::with_descriptors(start, [appliance.model.metadata.try_clone()?, cell_end]))
-        .await?;
+    let metadata = models.iter().map(|model| model.metadata.try_clone());
+    let descriptors = metadata.chain([Ok(cell_end)]).collect::<Result<Vec<_>, _>>()?;
+    link.send(Packet::with_descriptors(start, descriptors)).await?;
 
     let key = CellPoint(link.receive::<CellKey>().await?.message.0);
     link.send(appliance.ca.certify(id, &key)?).await?;
-    Ok((process, link, attest::claims(appliance, &tenant, key.fingerprint())))
+    Ok((process, link, attest::claims(appliance, &tenant, &models, key.fingerprint())))
 }
 
 struct CellProcess<'a> {
@@ -148,7 +164,8 @@ struct CellProcess<'a> {
     process: &'a Child,
     claims: Rc<ClaimsV2>,
     outbox: Outbox<ToCell>,
-    engine: mpsc::Sender<Request>,
+    /// One for each of the tenant's models.
+    engines: Vec<mpsc::Sender<Request>>,
     attestations: Bucket,
     attesting: JoinSet<()>,
     messages: Bucket,
@@ -195,16 +212,21 @@ impl CellProcess<'_> {
     /// All that a cell can ask for.
     fn handle(&mut self, message: FromCell) -> Result<(), Fault> {
         // Starting a process costs the supervisor far more than any other message does.
-        let cost = if matches!(message, FromCell::WantEngine) { 25 } else { 1 };
+        let cost = if matches!(message, FromCell::WantEngine(_)) { 25 } else { 1 };
         self.messages.charge(cost, Instant::now().into_std());
-        let tell_engine = |request| self.engine.try_send(request).or(Err(Fault::Strayed));
+        let tell_engine = |model: usize, request| {
+            self.engines
+                .get(model)
+                .and_then(|lease| lease.try_send(request).ok())
+                .ok_or(Fault::Strayed)
+        };
         match message {
             FromCell::Attest { binding, accepts, signed } => {
                 self.attest(binding, accepts, signed)?
             }
-            FromCell::WantEngine => tell_engine(Request::Want)?,
-            FromCell::ReleaseEngine => tell_engine(Request::Release)?,
-            FromCell::EngineSilent => tell_engine(Request::Silent)?,
+            FromCell::WantEngine(model) => tell_engine(model, Request::Want)?,
+            FromCell::ReleaseEngine(model) => tell_engine(model, Request::Release)?,
+            FromCell::EngineSilent(model) => tell_engine(model, Request::Silent)?,
             FromCell::Clock(time) => self.record.clock_floor.update(|floor| floor.max(time)),
             FromCell::Idle { connections } if connections == self.connections => self.drain(),
             FromCell::Idle { .. } => {}
@@ -212,7 +234,9 @@ impl CellProcess<'_> {
                 load.refusals.add(activity.load.refusals);
                 activity.load = load;
             }),
-            FromCell::Used(totals) => self.record.account.charge(totals),
+            FromCell::Used(model, totals) => {
+                self.record.models.get(model).ok_or(Fault::Strayed)?.account.charge(totals)
+            }
         }
         Ok(())
     }

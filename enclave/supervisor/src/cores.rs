@@ -2,6 +2,7 @@
 
 use std::{cell::RefCell, collections::HashMap, time::Duration};
 
+use anchorite_protocol::TenantId;
 use anchorite_wire::{
     control::{CoreGrant, EngineActivity},
     link::Outbox,
@@ -51,9 +52,14 @@ impl Cores {
         Self { state: RefCell::new(state), engine_added: Notify::new() }
     }
 
-    pub fn add_engine(&self, pid: u32, outbox: Outbox<CoreGrant>) -> CoreShare<'_> {
+    pub fn add_engine(
+        &self,
+        pid: u32,
+        tenant: Option<TenantId>,
+        outbox: Outbox<CoreGrant>,
+    ) -> CoreShare<'_> {
         self.update(|state| {
-            state.shares.add(pid, 1);
+            state.shares.add(pid, tenant, 1);
             let cpu_time = anchorite_sys::cpu_time(pid).unwrap_or_default();
             state.engines.insert(
                 pid,

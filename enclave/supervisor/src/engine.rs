@@ -2,6 +2,7 @@
 
 use std::{os::fd::OwnedFd, rc::Rc, time::Duration};
 
+use anchorite_protocol::TenantId;
 use anchorite_wire::{
     control::{EngineActivity, EngineStart, Join},
     host::{Fault, Report, StartFailure, Tenant},
@@ -22,6 +23,7 @@ use crate::{
     child::{Child, fault_of},
     cores::CoreShare,
     gpu::{self, GpuReservation},
+    model::SealedModel,
     spec::ChildSpec,
 };
 
@@ -68,15 +70,15 @@ impl EngineProcess {
     /// only once CUDA has started and the sandbox has closed behind it.
     pub async fn start(
         appliance: &Rc<Appliance>,
+        model: &SealedModel,
         owner: Option<&Tenant>,
         reservation: Option<GpuReservation>,
         lanes: u16,
         lane_bytes: u64,
     ) -> Result<Rc<Self>> {
         let threads = appliance.setup.threads;
-        let working = appliance.model.weight_bytes
-            + WORKING_MEMORY
-            + THREAD_MEMORY * u64::from(threads + 2 * lanes);
+        let working =
+            model.weight_bytes + WORKING_MEMORY + THREAD_MEMORY * u64::from(threads + 2 * lanes);
         let mut spec = ChildSpec {
             role: Role::Engine,
             tenant: owner.map(|tenant| tenant.public_key.tenant_id()),
@@ -86,14 +88,20 @@ impl EngineProcess {
             gpu: None,
         };
         let (join_socket, far_join_socket) = socket::pair()?;
-        let mut descriptors = vec![far_join_socket, appliance.model.weights.try_clone()?];
+        let mut descriptors = vec![far_join_socket, model.weights.try_clone()?];
         if let Some((gpu, reservation)) = appliance.gpu.as_ref().zip(reservation.as_ref()) {
-            spec = gpu.on_device(spec, reservation, &appliance.model);
-            descriptors.extend(gpu.shared_copy().map(OwnedFd::try_clone).transpose()?);
+            spec = gpu.on_device(spec, reservation, model);
+            descriptors.extend(gpu.shared_copy(model).map(OwnedFd::try_clone).transpose()?);
         }
+        let (index, tenant) = (model.index, spec.tenant);
         let (process, link) = appliance.spawner.start(spec).await?;
-        let start =
-            EngineStart { device: appliance.setup.compute.device(), threads, lanes, lane_bytes };
+        let start = EngineStart {
+            kind: model.listing.kind,
+            device: model.device,
+            threads,
+            lanes,
+            lane_bytes,
+        };
         link.send(Packet::with_descriptors(start, descriptors)).await?;
 
         let ((orders, received), (finished, outcome)) =
@@ -101,8 +109,9 @@ impl EngineProcess {
         let (appliance, join_socket) = (appliance.clone(), Link::new(join_socket)?);
         let (ready, started) = oneshot::channel();
         task::spawn_local(async move {
-            finished
-                .send(Some(monitor(&appliance, process, link, reservation, ready, received).await))
+            let engine =
+                Started { process, link, reservation, model: &appliance.models[index], tenant };
+            finished.send(Some(monitor(&appliance, engine, ready, received).await))
         });
         started.await.context("the GPU did not start")?;
         Ok(Rc::new(Self { join_socket, orders, outcome }))
@@ -148,19 +157,26 @@ impl EngineProcess {
     }
 }
 
+struct Started<'a> {
+    process: Child,
+    link: Link,
+    reservation: Option<GpuReservation>,
+    model: &'a SealedModel,
+    /// `None` for a pooled engine.
+    tenant: Option<TenantId>,
+}
+
 /// Watches the process until it ends. The reservation is kept that long, since only then is the
 /// GPU's memory free.
 async fn monitor(
     appliance: &Appliance,
-    mut process: Child,
-    link: Link,
-    reservation: Option<GpuReservation>,
+    Started { mut process, link, reservation, model, tenant }: Started<'_>,
     mut ready: oneshot::Sender<()>,
     orders: mpsc::UnboundedReceiver<Order>,
 ) -> Result<(), Fault> {
     let life = async {
         if let Some((gpu, reservation)) = appliance.gpu.as_ref().zip(reservation.as_ref()) {
-            let (uuid, wait) = (&gpu.target(reservation).uuid, gpu::copying_time(&appliance.model));
+            let (uuid, wait) = (&gpu.target(reservation).uuid, gpu::copying_time(model));
             tokio::select! {
                 started = gpu::started(&link, uuid, wait) => started.map_err(|cause| {
                     appliance.report(Report::StartFailed(StartFailure::Gpu(format!("{cause:#}"))));
@@ -173,7 +189,7 @@ async fn monitor(
         let (activities, grants) = link.split(16);
         // An engine on the GPU is neither granted cores nor stopped: the driver shares out its time.
         let core_share =
-            reservation.is_none().then(|| appliance.cores.add_engine(process.pid, grants));
+            reservation.is_none().then(|| appliance.cores.add_engine(process.pid, tenant, grants));
         listen(&process, core_share, activities, orders).await
     };
     let outcome = life.await;

@@ -3,7 +3,7 @@
 
 use std::{os::fd::OwnedFd, rc::Rc};
 
-use anchorite_protocol::Isolation;
+use anchorite_protocol::Device;
 use anchorite_wire::{
     control::{ToCell, Urgency},
     host::{Fault, Quota, Tenant},
@@ -24,6 +24,7 @@ use crate::{
     backoff::Backoff,
     engine::{EngineProcess, WeightGuard},
     gpu::GpuReservation,
+    model::SealedModel,
     roster::Record,
 };
 
@@ -77,35 +78,43 @@ impl EngineLeases {
     }
 }
 
-/// Gives a cell one engine at a time. Returns only if the cell asks out of turn.
+/// Gives a cell one engine at a time for the model that it numbers `number`. Returns only if the cell
+/// asks out of turn.
 pub async fn serve(
-    appliance: &Rc<Appliance>,
-    record: &Record,
+    appliance: Rc<Appliance>,
+    record: Rc<Record>,
+    number: usize,
     cell: Outbox<ToCell>,
     mut requests: mpsc::Receiver<Request>,
 ) {
-    let pooled = record.tenant().terms.isolation == Isolation::Pooled;
-    let leases = if pooled { &appliance.pooled_leases } else { &appliance.leases };
+    let (appliance, model) = (&appliance, &appliance.models[record.models[number].index]);
+    let leases = match &appliance.cpu_leases {
+        _ if model.is_pooled_for(&record.tenant()) => &appliance.pooled_leases,
+        Some(cpu_leases) if model.device == Device::Cpu => cpu_leases,
+        _ => &appliance.leases,
+    };
     let mut backoff = Backoff::new(appliance.setup.timers.max_backoff);
     while let Some(Request::Want) = requests.recv().await {
-        record.update(|activity| activity.engine = EngineState::Waiting);
+        record.set_engine(number, EngineState::Waiting);
         backoff.wait().await;
         let permit = leases.acquire().await;
         let mut lease = EngineLease {
             appliance,
             leases,
+            model,
+            number,
             tenant: record.tenant(),
             entry: record.entry.subscribe(),
             cell: &cell,
             requests: &mut requests,
             release: Release::Awaited,
         };
-        if let Err(fault) = lease.run(record).await {
+        if let Err(fault) = lease.run(&record).await {
             appliance.fault(Role::Engine, Some(record.id), fault);
             backoff.failed(Instant::now());
         }
         drop(permit);
-        record.update(|activity| activity.engine = EngineState::None);
+        record.set_engine(number, EngineState::None);
         let mut release = lease.release;
         while release == Release::Awaited {
             release = Release::after(requests.recv().await);
@@ -148,6 +157,9 @@ impl Drop for LinkGuard {
 struct EngineLease<'a> {
     appliance: &'a Rc<Appliance>,
     leases: &'a EngineLeases,
+    model: &'a SealedModel,
+    /// What the cell calls that model.
+    number: usize,
     /// As it was when the lease began.
     tenant: Tenant,
     entry: watch::Receiver<Tenant>,
@@ -160,13 +172,14 @@ impl EngineLease<'_> {
     async fn run(&mut self, record: &Record) -> Result<(), Fault> {
         // A GPU takes seconds to start, and the cell's hang timer runs from when it gets its end.
         let engine = self.engine().await;
-        record.update(|activity| activity.engine = EngineState::Leased);
+        record.set_engine(self.number, EngineState::Leased);
         // If the start failed, the cell reads that as a crash.
         let (cell_end, engine_end) = match socket::wide_pair() {
             Ok((cell_end, engine_end)) => (vec![cell_end], Ok(LinkGuard(engine_end))),
             Err(cause) => (Vec::new(), Err(cause)),
         };
-        let _ = self.cell.send(Packet::with_descriptors(ToCell::Engine, cell_end)).await;
+        let _ =
+            self.cell.send(Packet::with_descriptors(ToCell::Engine(self.number), cell_end)).await;
         let failed = |cause| self.appliance.start_failed(Role::Engine, cause);
         let link_guard = engine_end.map_err(|cause| failed(cause.into()))?;
         let engine = engine.map_err(failed)?;
@@ -179,10 +192,11 @@ impl EngineLease<'_> {
 
     async fn engine(&self) -> Result<Rc<EngineProcess>> {
         let setup = &self.appliance.setup;
-        if self.tenant.terms.isolation != Isolation::Pooled {
+        if !self.model.is_pooled_for(&self.tenant) {
             let (reservation, kv_bytes) = (self.reservation().await, self.tenant.quota.kv_bytes);
             return EngineProcess::start(
                 self.appliance,
+                self.model,
                 Some(&self.tenant),
                 reservation,
                 1,
@@ -190,7 +204,7 @@ impl EngineLease<'_> {
             )
             .await;
         }
-        let mut current = self.appliance.pooled_engine.lock().await;
+        let mut current = self.appliance.pooled_engines[self.model.index].lock().await;
         if let Some(gpu) = &self.appliance.gpu {
             // Or pooled tenants could keep their engine for ever, while others wait for its room.
             gpu.pool.let_others_pass().await;
@@ -199,19 +213,25 @@ impl EngineLease<'_> {
             return Ok(engine);
         }
         let (lanes, lane_bytes) = (setup.pooled_lanes, setup.pooled_lane_bytes);
-        let engine =
-            EngineProcess::start(self.appliance, None, self.reservation().await, lanes, lane_bytes)
-                .await?;
+        let engine = EngineProcess::start(
+            self.appliance,
+            self.model,
+            None,
+            self.reservation().await,
+            lanes,
+            lane_bytes,
+        )
+        .await?;
         *current = Rc::downgrade(&engine);
         Ok(engine)
     }
 
-    /// Reserves memory on the GPU, if there is one. While this waits, both tenants' own engines and the
+    /// Reserves memory on the GPU, if the model runs there. While this waits, both tenants' own engines and the
     /// pooled one are asked to make room.
     async fn reservation(&self) -> Option<GpuReservation> {
         let Appliance { gpu, leases, pooled_leases, .. } = &**self.appliance;
         let (gpu, waiting) = (gpu.as_ref()?, || (leases.queue(), pooled_leases.queue()));
-        Some(gpu.pool.acquire(gpu.bytes_for(&self.tenant), waiting).await)
+        Some(gpu.pool.acquire(gpu.bytes_for(&self.tenant, self.model)?, waiting).await)
     }
 
     async fn watch(
@@ -241,7 +261,7 @@ impl EngineLease<'_> {
                         Some(Urgency::Now) => return Err(Fault::Overstayed),
                     };
                     (asked, next_demand) = (Some(urgency), next);
-                    let _ = self.cell.try_send(ToCell::Yield(asked));
+                    let _ = self.cell.try_send(ToCell::Yield(self.number, asked));
                 }
                 Ok(()) = self.entry.changed() => {
                     let quota = self.entry.borrow().quota;
@@ -250,12 +270,12 @@ impl EngineLease<'_> {
                     if fixed_for_an_engine(quota) != fixed_for_an_engine(self.tenant.quota) && !outdated {
                         (outdated, asked) = (true, Some(Urgency::Now));
                         next_demand = Instant::now() + timers.engine_grace;
-                        let _ = self.cell.try_send(ToCell::Yield(asked));
+                        let _ = self.cell.try_send(ToCell::Yield(self.number, asked));
                     }
                 }
                 () = self.leases.unwanted(), if asked.is_some() && !outdated => {
                     (asked, next_demand) = (None, started);
-                    let _ = self.cell.try_send(ToCell::Yield(None));
+                    let _ = self.cell.try_send(ToCell::Yield(self.number, None));
                 }
             }
         }

@@ -32,12 +32,13 @@ use std::{
 };
 
 use anchorite_attester::Attester;
-use anchorite_protocol::{Platform, SandboxLayer, TenantId, usage::MeterKey};
+use anchorite_protocol::{ModelKind, Platform, SandboxLayer, TenantId};
 use anchorite_wire::{
     control::VaultOrder,
     gpu::{Compute, Driver},
-    host::{Fault, Order, Report, Setup, StartFailure},
+    host::{Fault, ModelOffer, Order, Report, Setup, StartFailure},
     link::{self, Inbox, Outbox},
+    model::ModelSet,
     role::Role,
     socket::Packet,
 };
@@ -72,21 +73,30 @@ pub struct Inputs {
 struct Appliance {
     setup: Setup,
     spawner: Spawner,
-    model: SealedModel,
+    models: Vec<SealedModel>,
     gpu: Option<Gpu>,
     ca: BootCa,
     attestations: AttestationService,
-    meter: MeterKey,
     roster: RefCell<Roster>,
     leases: EngineLeases,
-    /// The lanes of the pooled engine, and that engine while any is leased.
+    /// Beside a GPU, for engines that take no room on it.
+    cpu_leases: Option<EngineLeases>,
+    /// The lanes of the pooled engines, and each model's while any is leased.
     pooled_leases: EngineLeases,
-    pooled_engine: Mutex<Weak<EngineProcess>>,
+    pooled_engines: Vec<Mutex<Weak<EngineProcess>>>,
     cores: Cores,
     vault: Outbox<VaultOrder>,
 }
 
 impl Appliance {
+    /// Those that write text come first, so that a client which takes the first can chat.
+    fn models_in(&self, set: ModelSet) -> Vec<&SealedModel> {
+        let mut models: Vec<_> =
+            set.indices(self.models.len()).map(|at| &self.models[at]).collect();
+        models.sort_by_key(|model| model.listing.kind != ModelKind::Chat);
+        models
+    }
+
     /// A host that does not read its reports loses them.
     fn report(&self, report: Report) {
         let _ = self.vault.try_send(VaultOrder::Report(report));
@@ -149,10 +159,15 @@ async fn boot(
     driver: Driver,
     model_archive: OwnedFd,
 ) -> Result<Appliance> {
-    let Order::Setup(mut setup) = orders.receive().await?.message else {
-        bail!("the host sent no setup")
+    let (offered, next) = match orders.receive().await?.message {
+        Order::Models(offers) => (Some(offers), orders.receive().await?.message),
+        order => (None, order),
     };
-    setup::check(&setup)?;
+    let Order::Setup(mut setup) = next else { bail!("the host sent no setup") };
+    let (name, precision) = (setup.model_name.clone(), setup.precision);
+    let only = [ModelOffer { name, aliases: Vec::new(), precision, archive_bytes: u64::MAX }];
+    let offers = offered.as_deref().unwrap_or(&only);
+    setup::check(&setup).and(setup::check_models(offers))?;
     use SandboxLayer::{Cgroup, Landlock, Namespaces, NoDumps, Seccomp, Uid};
     let (required, by): (&[_], _) = match attester.platform() {
         Platform::Simulated => (&setup.require_sandbox, "`require_sandbox` lists"),
@@ -166,23 +181,27 @@ async fn boot(
     let card = (setup.compute != Compute::Cpu)
         .then(|| gpu::find(&driver, setup.compute, attester.gpu_uuid()))
         .transpose()?;
-    let model =
-        SealedModel::load(&spawner, model_archive, setup.precision, setup.compute.device()).await?;
+    let models = model::load_all(&spawner, model_archive, offers, setup.compute.device()).await?;
+    if offered.is_some() {
+        let digests = models.iter().map(|model| model.listing.digest).collect();
+        vault.send(VaultOrder::Report(Report::Models(digests))).await?;
+    }
     let gpu = match card {
-        Some(card) => Some(Gpu::open(driver, card, &spawner, &model, &setup).await?),
+        Some(card) => Some(Gpu::open(driver, card, &spawner, &models, &setup).await?),
         None => None,
     };
+    let cpu_leases = gpu.is_some().then(|| EngineLeases::new(setup.max_engines));
     setup.max_engines = gpu.as_ref().map_or(setup.max_engines, |gpu| gpu.engines);
     Ok(Appliance {
         ca: BootCa::generate(setup.domain.clone()).context("cannot make the boot CA")?,
-        model,
+        pooled_engines: models.iter().map(|_| Mutex::default()).collect(),
+        models,
         gpu,
         attestations: AttestationService::new(attester),
-        meter: MeterKey::generate(),
         roster: RefCell::default(),
         leases: EngineLeases::new(setup.max_engines),
+        cpu_leases,
         pooled_leases: EngineLeases::new(setup.pooled_lanes),
-        pooled_engine: Mutex::default(),
         cores: Cores::new(setup.threads, setup.read_in_step),
         setup: *setup,
         spawner,
@@ -202,7 +221,7 @@ async fn serve(
     let router = task::spawn_local(router::keep_running(appliance.clone(), listener, routed));
     let mut collateral_due = time::interval(Duration::from_secs(60));
     let sandbox = appliance.spawner.layers().to_vec();
-    let (model_digest, engines) = (appliance.model.digest, appliance.setup.max_engines);
+    let (model_digest, engines) = (appliance.models[0].listing.digest, appliance.setup.max_engines);
     appliance.report(Report::Ready { model_digest, sandbox, engines });
     let ticking = appliance.clone();
     task::spawn_local(async move { ticking.cores.keep_time().await });
@@ -214,11 +233,12 @@ async fn serve(
             Err(cause) = &mut guard => break Err(cause),
             // Orders come next, so that an early connection meets the roster and not its absence.
             order = orders.receive() => match order.context("the vault or the host channel has ended")?.message {
-                Order::Roster(roster) => appliance.report(Report::Roster { refused: tenants.replace(&roster) }),
+                Order::Roster(roster) => tenants.replace(roster.into_iter().map(|it| (it, ModelSet::ALL))),
+                Order::RosterWithModels(roster) => tenants.replace(roster),
                 Order::Collateral(collateral) => appliance.attestations.staple(&collateral),
                 Order::Release(release) => appliance.attestations.staple_release(release),
                 Order::Stop => break Ok(()),
-                Order::Setup(_) => {}
+                Order::Setup(_) | Order::Models(_) => {}
             },
             Some((tenant, socket)) = connections.recv() => tenants.connect(tenant, socket),
             _ = collateral_due.tick() => {

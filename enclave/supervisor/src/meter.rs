@@ -19,7 +19,7 @@ use tokio::time::{self, MissedTickBehavior};
 use crate::{
     Appliance,
     attest::{self, Asker},
-    roster::Record,
+    roster::{ModelUse, Record},
 };
 
 pub const STATUS_INTERVAL: Duration = Duration::from_secs(1);
@@ -78,10 +78,15 @@ fn report_activity(appliance: &Appliance, all_refusals: bool) {
 
 /// Signs each account that has changed, or with `last` each that was ever used.
 async fn state_usage(appliance: &Appliance, records: &[Rc<Record>], last: bool) {
-    for record in records.iter().filter(|record| record.account.used.get().requests > 0) {
-        let (account, tenant, meter) = (&record.account, record.tenant(), &appliance.meter);
+    let uses = records.iter().flat_map(|record| record.models.iter().map(move |it| (record, it)));
+    for (record, ModelUse { index, account, .. }) in
+        uses.filter(|(_, it)| it.account.used.get().requests > 0)
+    {
+        let (tenant, model) = (record.tenant(), &appliance.models[*index]);
+        let meter = &model.meter;
         if !account.attested.get() {
-            let claims = attest::claims(appliance, &tenant, meter_fingerprint(meter.public()));
+            let claims =
+                attest::claims(appliance, &tenant, &[model], meter_fingerprint(meter.public()));
             // If the hardware fails now, the next round asks again.
             if let Ok(attestation) = appliance
                 .attestations

@@ -5,11 +5,11 @@ use std::{cell::Cell, collections::HashMap, rc::Rc};
 use anchorite_protocol::{Isolation, TenantId};
 use anchorite_wire::{
     host::{RosterRefusal, Tenant},
-    status::Activity,
+    status::{Activity, EngineState},
 };
 use tokio::sync::{Mutex, watch};
 
-use crate::{account::Account, gpu::Gpu};
+use crate::{account::Account, gpu::Gpu, model::SealedModel};
 
 /// Bounds the memory that a host can fill by changing the roster.
 const MAX_EVER_ADMITTED: usize = 1 << 16;
@@ -22,12 +22,32 @@ pub struct Record {
     /// The latest time that the tenant has signed.
     pub clock_floor: Cell<u64>,
     pub activity: Cell<Activity>,
-    pub account: Account,
+    /// In the order in which its cells number them.
+    pub models: Vec<ModelUse>,
     /// Held while it is served, so that a tenant who returns during its drain has one cell.
     pub served: Mutex<()>,
 }
 
+/// One of a tenant's models.
+pub struct ModelUse {
+    /// Its place among the appliance's models.
+    pub index: usize,
+    pub account: Account,
+    engine: Cell<EngineState>,
+}
+
 impl Record {
+    pub fn model_indices(&self) -> impl Iterator<Item = usize> {
+        self.models.iter().map(|model| model.index)
+    }
+
+    /// The host hears one state for all of a tenant's engines: that of the furthest.
+    pub fn set_engine(&self, model: usize, state: EngineState) {
+        self.models[model].engine.set(state);
+        let furthest = self.models.iter().map(|model| model.engine.get()).max();
+        self.update(|activity| activity.engine = furthest.unwrap_or_default());
+    }
+
     pub fn tenant(&self) -> Tenant {
         *self.entry.borrow()
     }
@@ -49,16 +69,19 @@ impl Roster {
     pub fn admit(
         &mut self,
         tenant: &Tenant,
+        models: &[&SealedModel],
         gpu: Option<&Gpu>,
     ) -> Result<Rc<Record>, RosterRefusal> {
         match gpu {
-            Some(gpu) => gpu.admit(tenant)?,
+            _ if models.is_empty() => return Err(RosterRefusal::NoModel),
+            Some(gpu) => gpu.admit(tenant, models)?,
             None if tenant.terms.isolation == Isolation::Mig => return Err(RosterRefusal::NoMig),
             None => {}
         }
+        let indices = models.iter().map(|model| model.index);
         let id = tenant.public_key.tenant_id();
         if let Some(record) = self.admitted.get(&id) {
-            if record.tenant().terms != tenant.terms {
+            if record.tenant().terms != tenant.terms || record.model_indices().ne(indices) {
                 return Err(RosterRefusal::TermsChanged);
             }
             return Ok(record.clone());
@@ -79,7 +102,13 @@ impl Roster {
             entry: watch::Sender::new(*tenant),
             clock_floor: Cell::new(0),
             activity: Cell::default(),
-            account: Account::default(),
+            models: indices
+                .map(|index| ModelUse {
+                    index,
+                    account: Account::default(),
+                    engine: Cell::default(),
+                })
+                .collect(),
             served: Mutex::new(()),
         });
         self.admitted.insert(id, record.clone());

@@ -1,10 +1,11 @@
 //! Bounds the host's settings for this boot.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use anchorite_wire::{
     gpu::Compute,
-    host::{HOST_VERSION, Setup},
+    host::{HOST_VERSION, ModelOffer, Setup},
+    model::MAX_MODELS,
 };
 use anyhow::{Result, ensure};
 
@@ -18,13 +19,6 @@ pub fn check(setup: &Setup) -> Result<()> {
     ensure!((1..=512).contains(&setup.threads), "`threads` must be from 1 to 512");
     ensure!(setup.max_engines > 0, "`max_engines` must be at least 1");
     ensure!((1..=256).contains(&setup.pooled_lanes), "`max_pooled` must be from 1 to 256");
-    // Each streamed chunk carries the name. A long one would push long tokens into a second frame.
-    let name = &setup.model_name;
-    ensure!(
-        (1..=120).contains(&name.len())
-            && !name.contains(|c: char| c.is_control() || "\"\\".contains(c)),
-        "`model_name` must be 1 to 120 bytes of printable text, without `\"` or `\\`"
-    );
     let in_host_name = |byte: u8| byte.is_ascii_alphanumeric() || b".-".contains(&byte);
     let domain = setup.domain.as_deref().unwrap_or("localhost");
     ensure!(
@@ -48,5 +42,28 @@ pub fn check(setup: &Setup) -> Result<()> {
         timers.usage,
     ];
     ensure!(all.iter().all(|timer| allowed.contains(timer)), "each timer must be from 10ms to 24h");
+    Ok(())
+}
+
+pub fn check_models(offers: &[ModelOffer]) -> Result<()> {
+    const MAX_ALIASES: usize = 16;
+    ensure!(
+        (1..=MAX_MODELS).contains(&offers.len()),
+        "there must be from 1 to {MAX_MODELS} models"
+    );
+    let mut names = HashSet::new();
+    for ModelOffer { name, aliases, .. } in offers {
+        ensure!(aliases.len() <= MAX_ALIASES, "a model may have at most {MAX_ALIASES} `aliases`");
+        // Each streamed chunk carries the name. A long one would push long tokens into a second frame.
+        for name in aliases.iter().chain([name]) {
+            ensure!(
+                (1..=120).contains(&name.len())
+                    && !name.contains(|c: char| c.is_control() || "\"\\".contains(c)),
+                "`model_name` must be 1 to 120 bytes of printable text, without `\"` or `\\`, and so must \
+                 each `name` and alias of a model"
+            );
+            ensure!(names.insert(name), "two models answer to `{name}`; give each its own `name`");
+        }
+    }
     Ok(())
 }

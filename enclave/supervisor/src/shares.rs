@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 
+use anchorite_protocol::TenantId;
 use anchorite_wire::control::{CoreGrant, EngineActivity};
 
 /// An engine that has used this many core-seconds beyond its grants is stopped until it repays them.
@@ -27,6 +28,9 @@ pub struct Share {
     granted: u16,
     in_round: bool,
     banned_for: f64,
+    tenant: Option<TenantId>,
+    tenant_weight: f64,
+    /// This engine's part of that.
     weight: f64,
     /// Core-seconds, over the weight. The lowest is served first.
     served: f64,
@@ -75,13 +79,26 @@ impl Shares {
         }
     }
 
-    pub fn add(&mut self, pid: u32, weight: i32) {
-        self.engines.insert(pid, Share::default());
+    pub fn add(&mut self, pid: u32, tenant: Option<TenantId>, weight: i32) {
+        self.engines.insert(pid, Share { tenant, ..Share::default() });
         self.set_weight(pid, weight);
     }
 
     pub fn set_weight(&mut self, pid: u32, weight: i32) {
-        self.engines.entry(pid).and_modify(|share| share.weight = weight.max(1).into());
+        self.engines.entry(pid).and_modify(|share| share.tenant_weight = weight.max(1).into());
+        self.divide_weights();
+    }
+
+    /// A tenant gains no cores by keeping the engines of several models busy.
+    fn divide_weights(&mut self) {
+        let mut busy = BTreeMap::<TenantId, f64>::new();
+        for tenant in self.those(Share::competes).filter_map(|share| share.tenant) {
+            *busy.entry(tenant).or_default() += 1.0;
+        }
+        for share in self.engines.values_mut() {
+            let engines = share.tenant.and_then(|tenant| busy.get(&tenant));
+            share.weight = share.tenant_weight / engines.unwrap_or(&1.0);
+        }
     }
 
     /// Records an engine's activity. Any report also ends its part in a round.
@@ -145,6 +162,7 @@ impl Shares {
     }
 
     pub fn allot(&mut self, slice: f64) {
+        self.divide_weights();
         self.crowded = self.read_in_step && self.those(Share::competes).count() > self.cores.into();
         self.end_round();
         if !self.engines.values().any(|share| share.in_round) {
@@ -222,7 +240,7 @@ mod tests {
     fn simulate(cores: u16, engines: &[(u8, bool)], rogue: Option<u32>) -> Vec<f64> {
         let mut shares = Shares::new(cores, true);
         for (pid, &(weight, busy)) in (0..).zip(engines) {
-            shares.add(pid, weight.into());
+            shares.add(pid, None, weight.into());
             shares.record_activity(
                 pid,
                 if busy { EngineActivity::Busy } else { EngineActivity::Idle },
@@ -251,13 +269,28 @@ mod tests {
         assert_eq!(simulate(7, &[(1, true), (2, true), (7, true)], None), [0.7, 1.4, 4.9]);
     }
 
+    #[test]
+    fn the_engines_of_one_tenant_share_its_weight() {
+        let granted = |tenants: [&str; 3]| {
+            let mut shares = Shares::new(12, true);
+            for (pid, tenant) in (0..).zip(tenants) {
+                shares.add(pid, tenant.repeat(32).parse().ok(), 1);
+                shares.record_activity(pid, EngineActivity::Busy);
+            }
+            shares.allot(SLICE);
+            Vec::from_iter(shares.engines.values().map(|share| share.granted))
+        };
+        assert_eq!(granted(["a", "a", "b"]), [3, 3, 6]);
+        assert_eq!(granted(["a", "b", "c"]), [4, 4, 4], "the control");
+    }
+
     /// Runs engines whose steps each need 4 ms of one core; `sleeper` never finishes its own.
     /// Returns each one's steps in ten seconds, and how many of those were in rounds.
     fn decode(weights: &[i32], sleeper: Option<u32>) -> Vec<(f64, f64)> {
         const TICK: f64 = 0.0005;
         let mut shares = Shares::new(2, true);
         for (pid, &weight) in (0..).zip(weights) {
-            shares.add(pid, weight);
+            shares.add(pid, None, weight);
             shares.record_activity(pid, EngineActivity::Busy);
         }
         let (mut work, mut steps) = (vec![0.0; weights.len()], vec![(0.0, 0.0); weights.len()]);

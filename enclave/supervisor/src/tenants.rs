@@ -5,7 +5,8 @@ use std::{collections::HashMap, mem, os::fd::OwnedFd, rc::Rc};
 use anchorite_protocol::TenantId;
 use anchorite_wire::{
     control::VaultOrder,
-    host::{MAX_TENANTS, RosterRefusal, Tenant},
+    host::{MAX_TENANTS, Report, Tenant},
+    model::ModelSet,
     socket,
 };
 use tokio::{sync::mpsc, task::JoinSet};
@@ -28,13 +29,19 @@ impl Tenants {
     }
 
     /// Tenants who stay are not disturbed. One whose new terms are refused keeps its old ones.
-    pub fn replace(&mut self, roster: &[Tenant]) -> Vec<(TenantId, RosterRefusal)> {
+    /// The host hears of each refusal.
+    pub fn replace(&mut self, roster: impl IntoIterator<Item = (Tenant, ModelSet)>) {
         let (mut before, mut refused) = (mem::take(&mut self.connection_queues), Vec::new());
         while self.tasks.try_join_next().is_some() {}
-        for tenant in roster.iter().take(MAX_TENANTS) {
+        for (ref tenant, set) in roster.into_iter().take(MAX_TENANTS) {
+            let models = self.appliance.models_in(set);
             let id = tenant.public_key.tenant_id();
             self.connection_queues.extend(before.remove_entry(&id));
-            match self.appliance.roster.borrow_mut().admit(tenant, self.appliance.gpu.as_ref()) {
+            match self.appliance.roster.borrow_mut().admit(
+                tenant,
+                &models,
+                self.appliance.gpu.as_ref(),
+            ) {
                 Err(refusal) => refused.push((id, refusal)),
                 Ok(record) => {
                     if record
@@ -62,7 +69,7 @@ impl Tenants {
         for id in before.into_keys() {
             let _ = self.appliance.vault.try_send(VaultOrder::Evict(id));
         }
-        refused
+        self.appliance.report(Report::Roster { refused });
     }
 
     pub fn connect(&self, tenant: TenantId, client: OwnedFd) {

@@ -92,13 +92,15 @@ impl WritableMap {
         Ok(Self { region, memfd })
     }
 
-    /// Unmaps the memory, so that it can be sealed.
-    pub fn finish(self) -> OwnedFd {
-        let whole_pages = self.region.bytes / HUGE_PAGE * HUGE_PAGE;
+    /// Keeps the first `bytes`, and unmaps the memory, so that it can be sealed.
+    pub fn finish(self, bytes: usize) -> io::Result<OwnedFd> {
+        let bytes = bytes.min(self.region.bytes);
+        fs::ftruncate(&self.memfd, bytes as u64)?;
+        let whole_pages = bytes / HUGE_PAGE * HUGE_PAGE;
         // Huge pages only make engines start and run faster, so a refusal is no error.
         // SAFETY: the range lies in the mapping, and collapsing keeps its contents.
         unsafe { libc::madvise(self.region.start.cast(), whole_pages, libc::MADV_COLLAPSE) };
-        self.memfd
+        Ok(self.memfd)
     }
 }
 
@@ -126,7 +128,7 @@ mod tests {
     fn sealed_memory_cannot_be_changed_and_unsealed_memory_is_refused() {
         let mut map = WritableMap::new("test", 5).unwrap();
         map.copy_from_slice(b"hello");
-        let memfd = map.finish();
+        let memfd = map.finish(5).unwrap();
         let writable = || Region::map(memfd.as_fd(), 5, ProtFlags::WRITE).is_ok();
         assert!(SealedMap::new(&memfd).is_err());
         assert!(writable() && rustix::io::pwrite(&memfd, b"j", 0).is_ok());

@@ -4,7 +4,8 @@
 use std::time::Duration;
 
 use anchorite_protocol::{
-    Binding, Device, Hex, Precision, SandboxLayer, TenantId, TrafficShaping, usage::Totals,
+    Binding, Device, Hex, ModelKind, Precision, SandboxLayer, TenantId, TrafficShaping,
+    usage::Totals,
 };
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +13,7 @@ use crate::{
     frame::bounds,
     gpu::GpuAccess,
     host::{Order, Quota, Report, Tenant, Timers},
+    model::{Listing, MAX_MODELS},
     status,
 };
 
@@ -30,7 +32,7 @@ bounds! {
     Routed: 64, 0, 1;
     VaultOrder: 9 << 20, 0, 1;
     Order: 8 << 20, 0, 0;
-    CellStart: 4096, 0, 2;
+    CellStart: 64 << 10, 0, MAX_MODELS + 1;
     CellKey: 256, 0, 0;
     CellCertificate: 8192, 0, 0;
     ToCell: 128, 8 << 20, 1;
@@ -61,7 +63,14 @@ pub struct Load(pub Precision, pub Device);
 
 /// From the loader, with the weights and the model's metadata, or why there are none.
 #[derive(Serialize, Deserialize)]
-pub struct Loaded(pub Result<(), String>);
+pub struct Loaded(pub Result<Summary, String>);
+
+/// What the supervisor needs to know of a model.
+#[derive(Serialize, Deserialize)]
+pub struct Summary {
+    pub kind: ModelKind,
+    pub context_tokens: u32,
+}
 
 /// To the router, with the listening socket.
 #[derive(Serialize, Deserialize)]
@@ -94,12 +103,12 @@ pub enum VaultOrder {
     Flush,
 }
 
-/// To a new cell, with the model's metadata and the link to the vault.
+/// To a new cell, with the metadata of each model, and then the link to the vault.
 #[derive(Serialize, Deserialize)]
 pub struct CellStart {
     pub tenant: Tenant,
-    pub model_name: String,
-    pub model_digest: Hex<32>,
+    /// The tenant's own. Other messages name one by its place here.
+    pub models: Vec<Listing>,
     pub timers: Timers,
     /// The latest time that the tenant has signed in this boot.
     pub clock_floor: u64,
@@ -124,10 +133,10 @@ pub enum ToCell {
         signed: bool,
         outcome: AttestOutcome,
     },
-    /// With the link to a new engine.
-    Engine,
-    /// How badly others want the engine; `None` once nobody waits any more.
-    Yield(Option<Urgency>),
+    /// With the link to a new engine for this model.
+    Engine(usize),
+    /// How badly others want this model's engine; `None` once nobody waits any more.
+    Yield(usize, Option<Urgency>),
     /// Replaces the quota, for all that is not already running.
     Quota(Quota),
     Ping,
@@ -169,16 +178,16 @@ pub enum FromCell {
         accepts: Accepts,
         signed: bool,
     },
-    /// Joins the queue for an engine. `ReleaseEngine` must follow before the next.
-    WantEngine,
-    ReleaseEngine,
+    /// Joins the queue for an engine for this model. `ReleaseEngine` must follow before the next.
+    WantEngine(usize),
+    ReleaseEngine(usize),
     /// The engine has had work, and has said nothing, for the hang time.
-    EngineSilent,
+    EngineSilent(usize),
     /// The tenant signed this time.
     Clock(u64),
     Pong(status::Load),
-    /// What requests have used since the last report.
-    Used(Totals),
+    /// What requests have used of this model since the last report.
+    Used(usize, Totals),
     /// Ready to end. The count shows whether a connection crossed this message.
     Idle {
         connections: u64,
@@ -189,6 +198,7 @@ pub enum FromCell {
 /// of them. One on the GPU answers with [`Started`](crate::gpu::Started).
 #[derive(Serialize, Deserialize)]
 pub struct EngineStart {
+    pub kind: ModelKind,
     pub device: Device,
     pub threads: u16,
     /// How many cells it serves at once: one, unless it is the pooled engine.

@@ -22,7 +22,7 @@ pub enum ToEngine {
         job: JobId,
         allowed: Vec<u32>,
     },
-    /// Ends a job at once. The engine answers with `Finished`, unless it has already.
+    /// Ends a job at once. The engine may still send events for it.
     Cancel(JobId),
     /// Answers `Want` with its next block, as the payload.
     Restored(JobId),
@@ -80,7 +80,7 @@ pub struct Owner {
 }
 
 /// What a request asks of one sequence.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobSpec {
     pub prompt: Vec<u32>,
     /// May be 0, to score a prompt.
@@ -94,6 +94,24 @@ pub struct JobSpec {
     pub score_prompt: bool,
     /// Wait for a `Mask` before choosing each token.
     pub constrained: bool,
+    /// For a model that gives a vector and no tokens. Only the prompt counts beside it.
+    pub encoding: Option<Encoding>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Encoding {
+    /// For each token, which text of a pair it is from.
+    pub token_types: Vec<u8>,
+    pub pooling: Pooling,
+}
+
+/// How the states of an input's tokens become one vector.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Pooling {
+    First,
+    Last,
+    Mean,
+    Max,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -128,7 +146,8 @@ impl Default for Sampling {
     }
 }
 
-/// A job's events: `Started`, any `PromptToken`s, any `Token`s, and always one `Finished`.
+/// A job's events: `Started`, any `PromptToken`s, any `Token`s or one `Vector`, and always one
+/// `Finished`.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Event {
     /// The job is admitted, and this much of its prompt needs no computing.
@@ -138,6 +157,8 @@ pub enum Event {
     /// Each token of a scored prompt but the first.
     PromptToken(Scored),
     Token(Scored),
+    /// An embedding before it is normalised, or a cross-encoder's one logit.
+    Vector(Vec<f32>),
     Finished(Finish),
 }
 

@@ -12,6 +12,7 @@ use crate::{
     blocks::{BlockName, MAX_SEALED_BYTES},
     frame::Message,
     gpu::{Compute, Driver},
+    model::ModelSet,
     role::Role,
     socket::OUT_OF_DESCRIPTORS,
     status::{Activities, SealedMemory},
@@ -54,7 +55,7 @@ pub enum ToGuest {
 /// What the host asks of the supervisor.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// First, and once.
+    /// Once, and before all but `Models`.
     Setup(Box<Setup>),
     /// Replaces the list of tenants.
     Roster(Vec<Tenant>),
@@ -64,6 +65,20 @@ pub enum Order {
     Stop,
     /// Replaces the publisher's signed release to staple. Clients verify it.
     Release(Option<String>),
+    /// Before `Setup`, and in place of the one model that it names. The first release's guest knows
+    /// neither this order nor the next, so each is sent only where it is needed.
+    Models(Vec<ModelOffer>),
+    /// As `Roster`, with the models that each tenant may use.
+    RosterWithModels(Vec<(Tenant, ModelSet)>),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ModelOffer {
+    pub name: String,
+    pub aliases: Vec<String>,
+    pub precision: Precision,
+    /// The archives follow each other on one stream.
+    pub archive_bytes: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -119,6 +134,8 @@ pub enum Report {
     Attesting {
         failure: Option<String>,
     },
+    /// Before `Ready`, if the host sent [`Order::Models`]: the digest of each.
+    Models(Vec<Hex<32>>),
 }
 
 /// Why a process could not start. It had been given nothing of a tenant's, so the text is safe.
@@ -263,18 +280,20 @@ pub enum RosterRefusal {
     NoMig,
     TooLargeForGpu,
     TooManyTenants,
+    NoModel,
 }
 
 impl fmt::Display for RosterRefusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::TermsChanged => {
-                "its isolation, wipe delay and traffic shaping are frozen until the appliance restarts"
+                "its isolation, wipe delay, traffic shaping and models are frozen until the appliance restarts"
             }
             Self::NotAlone => "a dedicated tenant must be the only one of its boot",
             Self::NoMig => "the `mig` level needs CUDA, a GPU with MIG instances, and Landlock",
             Self::TooLargeForGpu => "its engine would not fit in the GPU's memory; lower `kv_memory`, or for a pooled tenant `max_pooled`",
             Self::TooManyTenants => "this boot has admitted all the tenants that it can",
+            Self::NoModel => "it may use none of the appliance's models",
         })
     }
 }

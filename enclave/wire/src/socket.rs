@@ -20,7 +20,7 @@ use tokio::sync::Notify;
 
 use crate::frame::{self, Message, PREFIX_BYTES};
 
-const ANCILLARY_BYTES: usize = rustix::cmsg_space!(ScmRights(4));
+const ANCILLARY_BYTES: usize = rustix::cmsg_space!(ScmRights(crate::model::MAX_MODELS + 1));
 
 /// What the supervisor says when [`shortages`] has grown.
 pub const OUT_OF_DESCRIPTORS: &str = "the supervisor is out of file descriptors";
@@ -247,7 +247,7 @@ mod tests {
         let routed = Routed("a".repeat(32).parse().ok());
         send(&near, Packet::with_descriptors(routed, descriptor())).unwrap();
         assert_eq!(receive::<Routed>(&far).unwrap().descriptors.len(), 1);
-        send(&near, Packet::with_descriptors(FromCell::WantEngine, descriptor())).unwrap();
+        send(&near, Packet::with_descriptors(FromCell::WantEngine(0), descriptor())).unwrap();
         assert!(receive::<FromCell>(&far).is_err());
     }
 }

@@ -8,14 +8,14 @@ use std::{
 };
 
 use anchorite_collateral::Fetcher;
-use anchorite_models::ModelFiles;
-use anchorite_protocol::{Hex, SandboxLayer, TenantId};
+use anchorite_protocol::{Hex, ModelKind, Precision, SandboxLayer, TenantId};
 use anchorite_simulator::Simulator;
 use anchorite_wire::{
     host::{Order, Report, ToGuest},
     link::{Link, Outbox},
 };
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::Serialize;
 use tokio::{
     sync::mpsc,
     task::{self, JoinHandle},
@@ -27,6 +27,7 @@ use crate::{
     collateral,
     config::{Config, Platform},
     guest::{Guest, Started},
+    models::Models,
     status::{LiveStatus, Phase},
     store::Store,
     usage::Ledger,
@@ -37,10 +38,24 @@ const ROSTER_WAIT: Duration = Duration::from_secs(30);
 /// What a boot turned out to be.
 pub struct Booted {
     pub address: SocketAddr,
-    pub model_name: String,
-    pub model_digest: Hex<32>,
+    /// Those that write text come first.
+    pub models: Vec<BootedModel>,
     pub sandbox: Vec<SandboxLayer>,
     pub simulator: Option<Simulator>,
+}
+
+#[derive(Serialize)]
+pub struct BootedModel {
+    pub name: String,
+    pub kind: ModelKind,
+    pub precision: Precision,
+    pub digest: Hex<32>,
+}
+
+impl Booted {
+    pub fn model_names(&self) -> String {
+        Vec::from_iter(self.models.iter().map(|model| &*model.name)).join(", ")
+    }
 }
 
 /// How a guest ended.
@@ -56,6 +71,7 @@ pub enum Ending {
 /// Dropping it kills the guest.
 pub struct Appliance {
     running: Guest,
+    models: Models,
     stop_wait: Duration,
     guest: Outbox<ToGuest>,
     answers: mpsc::UnboundedReceiver<Report>,
@@ -86,8 +102,8 @@ impl Appliance {
             "`skip_sandbox` is for `serve` on the simulated platform alone"
         );
         config.release()?;
-        let (model, base) = (config.model.clone(), config.folder.clone());
-        let model = task::spawn_blocking(move || ModelFiles::find(&model, &base)).await??;
+        let own = config.clone();
+        let (models, archives) = task::spawn_blocking(move || Models::find(&own)).await??;
         let store = Arc::new(Store::open(config, live_status.clone())?);
         let cache =
             config.folder.join(config.collateral_cache.as_deref().unwrap_or("collateral".as_ref()));
@@ -96,14 +112,13 @@ impl Appliance {
         let fetcher =
             fetcher.transpose().with_context(|| format!("cannot use {}", cache.display()))?;
 
-        let mut setup = config.setup(&model.name)?;
+        let mut setup = config.setup(&models.offers[0])?;
         if image.is_some() {
             setup.threads = config.threads.unwrap_or(config.vm.vcpus).get();
         }
-        let (model_name, stop_wait) =
-            (setup.model_name.clone(), Guest::stop_wait(setup.timers.drain));
+        let stop_wait = Guest::stop_wait(setup.timers.drain);
         let Started { guest: running, channel, address, simulator, sending } =
-            Guest::start(config, image, listener, model).await?;
+            Guest::start(config, image, listener, archives).await?;
         let (inbox, guest) = Link::new(channel)?.split(16);
         let (answer, answers) = mpsc::unbounded_channel();
         let collateral = fetcher
@@ -118,12 +133,23 @@ impl Appliance {
         };
         let (channel, overdue) = (tokio::spawn(channel.run(inbox)), running.overdue());
         let mut appliance =
-            Self { running, stop_wait, guest, answers, live_status, store, channel };
-        appliance.live_status.describe(&setup);
+            Self { running, models, stop_wait, guest, answers, live_status, store, channel };
+        appliance.live_status.describe(&setup, &appliance.models.offers);
 
-        let _ = appliance.guest.send(ToGuest::Order(Order::Setup(setup.into()))).await;
+        for order in appliance.models.order().into_iter().chain([Order::Setup(setup.into())]) {
+            let _ = appliance.guest.send(ToGuest::Order(order)).await;
+        }
+        let mut digests = None;
+        let ready = async {
+            loop {
+                match appliance.answer().await {
+                    Ok(Report::Models(all)) => digests = Some(all),
+                    answer => break answer,
+                }
+            }
+        };
         let answer = tokio::select! {
-            answer = appliance.answer() => answer,
+            answer = ready => answer,
             error = overdue => return Err(error),
         };
         let sent = if let Some(sending) = sending { sending.await? } else { Ok(()) };
@@ -147,18 +173,29 @@ impl Appliance {
             bail!(refusal);
         }
         appliance.live_status.booted();
-        Ok((appliance, Booted { address, model_name, model_digest, sandbox, simulator }))
+        let Models { offers, kinds } = &appliance.models;
+        let all = offers.iter().zip(kinds).zip(digests.unwrap_or(vec![model_digest]));
+        let mut models: Vec<_> = all
+            .map(|((offer, &kind), digest)| BootedModel {
+                name: offer.name.clone(),
+                kind,
+                precision: offer.precision,
+                digest,
+            })
+            .collect();
+        models.sort_by_key(|model| model.kind != ModelKind::Chat);
+        Ok((appliance, Booted { address, models, sandbox, simulator }))
     }
 
     /// Hands over the config's tenants and release. Returns a line for each tenant that is refused.
     pub(crate) async fn set_roster(&mut self, config: &Config) -> Result<Vec<(TenantId, String)>> {
-        let release = config.release()?;
+        let (release, roster) = (config.release()?, self.models.roster(config)?);
         self.live_status.set_tenants(config);
         // An answer that came too late is not this one's.
         while self.answers.try_recv().is_ok() {}
         let answer = time::timeout(ROSTER_WAIT, async {
             let _ = self.guest.send(ToGuest::Order(Order::Release(release))).await;
-            let _ = self.guest.send(ToGuest::Order(Order::Roster(config.roster()))).await;
+            let _ = self.guest.send(ToGuest::Order(roster)).await;
             self.answer().await
         });
         let Report::Roster { refused } =

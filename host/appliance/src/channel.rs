@@ -128,8 +128,7 @@ impl Channel {
                 });
             }
             Report::Usage(signed) => {
-                self.live_status
-                    .tenant(signed.statement.tenant, |it| it.usage = signed.statement.totals);
+                self.live_status.hear_usage(&signed.statement);
                 self.record(Record::Usage(signed));
             }
             Report::Attesting { failure } => {
@@ -147,9 +146,10 @@ impl Channel {
                 Code::ChannelBroken
                     .log("the guest could not read a message, and hears no more: restart it");
             }
-            Report::Ready { .. } | Report::Failed(_) | Report::Roster { .. } => {
-                drop(self.answers.send(report))
-            }
+            Report::Ready { .. }
+            | Report::Models(_)
+            | Report::Failed(_)
+            | Report::Roster { .. } => drop(self.answers.send(report)),
         }
     }
 

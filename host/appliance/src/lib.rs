@@ -9,6 +9,7 @@ mod guest;
 mod health;
 pub mod log;
 mod metrics;
+mod models;
 mod monitor;
 mod operator;
 pub mod status;
@@ -16,6 +17,7 @@ mod store;
 pub mod usage;
 mod warnings;
 
-pub use appliance::{Appliance, Booted, Ending};
+pub use appliance::{Appliance, Booted, BootedModel, Ending};
+pub use models::check_model;
 pub use operator::Operator;
 pub use store::purge;

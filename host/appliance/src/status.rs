@@ -8,9 +8,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anchorite_protocol::{Isolation, TenantId, usage::Totals};
+use anchorite_protocol::{
+    Hex, Isolation, TenantId,
+    usage::{Statement, Totals},
+};
 use anchorite_wire::{
-    host::Setup,
+    host::{ModelOffer, Setup},
     status::{Activities, EngineState, Refusals, SealedMemory},
 };
 use serde::{Deserialize, Serialize};
@@ -50,7 +53,10 @@ pub struct Status {
     /// Why clients would now get no evidence that they accept.
     #[serde(default)]
     pub cannot_attest: Option<String>,
+    /// The first of `models`.
     pub model: String,
+    #[serde(default)]
+    pub models: Vec<String>,
     pub uptime_seconds: u64,
     pub engines: Pool,
     pub pooled_lanes: Pool,
@@ -104,6 +110,8 @@ pub struct Tier {
 struct Row {
     status: TenantStatus,
     kv_bytes: u64,
+    /// By meter, of which each model has its own.
+    usage: BTreeMap<Hex<32>, Totals>,
 }
 
 #[derive(Default)]
@@ -111,7 +119,7 @@ struct State {
     phase: Phase,
     report_failure: Option<String>,
     collateral_gap: Option<String>,
-    model: String,
+    models: Vec<String>,
     pool_sizes: (u16, u16),
     booted: Option<Instant>,
     heard: Option<Instant>,
@@ -149,9 +157,9 @@ impl LiveStatus {
         state.report_failure.clone().or(state.collateral_gap.clone())
     }
 
-    pub(crate) fn describe(&self, setup: &Setup) {
+    pub(crate) fn describe(&self, setup: &Setup, models: &[ModelOffer]) {
         let mut state = self.state();
-        state.model = setup.model_name.clone();
+        state.models = models.iter().map(|model| model.name.clone()).collect();
         state.pool_sizes = (setup.max_engines, setup.pooled_lanes);
     }
 
@@ -171,6 +179,7 @@ impl LiveStatus {
         let mut before = std::mem::take(&mut state.tenants);
         for tenant in &config.tenants {
             let (id, entry) = (tenant.id(), tenant.entry(&config.quota));
+            let usage = before.get(&id).map(|row| row.usage.clone()).unwrap_or_default();
             let mut status = before.remove(&id).map_or_else(
                 || TenantStatus {
                     name: String::new(),
@@ -191,7 +200,7 @@ impl LiveStatus {
             (status.name, status.suspended) = (tenant.name.clone(), tenant.suspended);
             status.cache.sealed_memory.quota_bytes = entry.quota.sealed_bytes;
             status.cache.host_storage.quota_bytes = tenant.host_storage_bytes(&config.quota);
-            state.tenants.insert(id, Row { status, kv_bytes: entry.quota.kv_bytes });
+            state.tenants.insert(id, Row { status, kv_bytes: entry.quota.kv_bytes, usage });
         }
     }
 
@@ -211,7 +220,7 @@ impl LiveStatus {
     pub(crate) fn hear_activity(&self, activities: Activities) {
         let (mut state, activities) = (self.state(), HashMap::<_, _>::from_iter(activities));
         state.heard = Some(Instant::now());
-        for (id, Row { status, kv_bytes }) in &mut state.tenants {
+        for (id, Row { status, kv_bytes, .. }) in &mut state.tenants {
             let now = activities.get(id).copied().unwrap_or_default();
             (status.cell, status.engine) = (now.cell, now.engine);
             (status.connections, status.running, status.queued) =
@@ -219,6 +228,14 @@ impl LiveStatus {
             status.refusals.add(now.load.refusals);
             status.cache.live_quota_bytes =
                 *kv_bytes * u64::from(now.engine == EngineState::Leased);
+        }
+    }
+
+    pub(crate) fn hear_usage(&self, statement: &Statement) {
+        if let Some(row) = self.state().tenants.get_mut(&statement.tenant) {
+            row.usage.insert(statement.meter.0, statement.totals);
+            row.status.usage = Totals::default();
+            row.usage.values().for_each(|totals| row.status.usage.add(*totals));
         }
     }
 
@@ -248,7 +265,8 @@ impl LiveStatus {
             release: env!("CARGO_PKG_VERSION").into(),
             phase,
             cannot_attest,
-            model: state.model.clone(),
+            model: state.models.first().cloned().unwrap_or_default(),
+            models: state.models.clone(),
             uptime_seconds: state.booted.map_or(0, |booted| booted.elapsed().as_secs()),
             engines: pool(state.pool_sizes.0, false),
             pooled_lanes: pool(state.pool_sizes.1, true),

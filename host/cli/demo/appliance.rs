@@ -11,7 +11,7 @@ use anchorite_client::{Client, Endpoint, Lease, Options, Policy, Proxy, TenantKe
 use anchorite_files::{self as files, Readers, note};
 use anchorite_host::{
     Appliance, Booted,
-    config::{Config, GpuConfig, StoreConfig, Weights},
+    config::{Config, GpuConfig, ModelConfig, StoreConfig, Weights},
 };
 use anchorite_protocol::{Device, Isolation, Precision, TenantId};
 use anchorite_tenant::{connect::load_keys, proxy::follow_key_file, signals::Stop};
@@ -39,7 +39,7 @@ pub struct Hardware {
 
 /// What to start.
 pub struct DemoPlan {
-    pub model: String,
+    pub models: Vec<String>,
     pub precision: Precision,
     pub hardware: Hardware,
     pub tenants: u16,
@@ -108,6 +108,11 @@ impl DemoPlan {
 
     fn config(&self, folder: &Path) -> Result<Config> {
         let Hardware { device, shared_weights } = self.hardware;
+        ensure!(
+            device == Device::Cpu || self.precision == Precision::Bf16,
+            "CUDA computes in bf16, and not in {}",
+            self.precision
+        );
         ensure!(device == Device::Cuda || !shared_weights, "--shared-weights needs --device cuda");
         let mut text = String::from("platform = 'simulated'\nmodel = 'set below'\n");
         for number in 1..=self.tenants {
@@ -128,9 +133,14 @@ impl DemoPlan {
                 text += "wipe_delay = '1m'\n";
             }
         }
-        ensure!(!self.model.trim().is_empty(), "--model is empty");
+        ensure!(self.models.iter().all(|model| !model.trim().is_empty()), "--model is empty");
+        let model = |source: &String| ModelConfig {
+            source: source.trim().into(),
+            ..ModelConfig::default()
+        };
         Ok(Config {
-            model: self.model.trim().into(),
+            model: None,
+            models: self.models.iter().map(model).collect(),
             precision: Some(self.precision),
             device: Some(device),
             gpu: GpuConfig {

@@ -12,11 +12,13 @@ use anyhow::Result;
 use appliance::{DEFAULT_MODEL, DemoAppliance, DemoPlan, Hardware};
 use serde_json::json;
 
+const DEFAULT_EMBEDDER: &str = "sentence-transformers/all-MiniLM-L6-v2";
+
 #[derive(clap::Args)]
 pub struct Demo {
-    /// A Hugging Face id or a folder
-    #[arg(long, value_name = "ID_OR_DIR", default_value = DEFAULT_MODEL)]
-    model: String,
+    /// A Hugging Face id or a folder. May be repeated
+    #[arg(long, value_name = "ID_OR_DIR", default_values = [DEFAULT_MODEL, DEFAULT_EMBEDDER])]
+    model: Vec<String>,
     /// How the weights are stored: bf16, q8 or q4
     #[arg(long, default_value = "bf16")]
     precision: Precision,
@@ -40,7 +42,7 @@ impl Demo {
     pub async fn run(self) -> Result<()> {
         let Self { model, precision, hardware, tenants, dir, once, json } = self;
         let plan = DemoPlan {
-            model,
+            models: model,
             precision,
             hardware,
             tenants,
@@ -72,7 +74,8 @@ impl DemoAppliance {
         });
         json!({
             "endpoint": self.endpoint.to_string(), "policy": self.policy_file.to_string_lossy(),
-            "model": self.booted.model_name, "tenants": tenants.collect::<Vec<_>>(),
+            "model": self.booted.models[0].name, "models": self.booted.models,
+            "tenants": tenants.collect::<Vec<_>>(),
         })
     }
 }

@@ -3,7 +3,8 @@
 use std::time::Instant;
 
 use anchorite_client::{Call, Error, Events, Policy, Unverified};
-use anchorite_protocol::{Hex, random};
+use anchorite_host::BootedModel;
+use anchorite_protocol::{Hex, ModelKind, random};
 use anchorite_tenant::{chat::print_answer, connect::load_keys, say};
 use anchorite_verify::{Measurement, PolicySeed, policy_template};
 use anyhow::{Context, Result, bail, ensure};
@@ -15,8 +16,9 @@ use crate::serve::policy_seed;
 const QUESTION: &str = "What is the capital of France, and what is it known for?";
 
 pub async fn give(demo: &DemoAppliance, ends_after: bool) -> Result<()> {
-    let (first, model) = (&demo.tenants[0], &demo.booted.model_name);
-    say!("Anchorite is serving {model} on {}.", demo.endpoint);
+    let (first, model) = (&demo.tenants[0], &demo.booted.models[0]);
+    let chats = (model.kind == ModelKind::Chat).then_some(&*model.name);
+    say!("Anchorite is serving {} on {}.", demo.booted.model_names(), demo.endpoint);
     say!("The platform is SIMULATED: the processes, sandboxes and checks are real, but no");
     say!("hardware hides anything from this machine's owner.");
 
@@ -24,20 +26,22 @@ pub async fn give(demo: &DemoAppliance, ends_after: bool) -> Result<()> {
     say!("{}", first.client.verify().await?.appraisal().to_string().trim_end());
 
     say!("\n2. It asks: {QUESTION}\n");
-    let messages = json!([{"role": "user", "content": QUESTION}]);
-    print_answer(
-        &first.client,
-        json!({"model": model, "messages": messages, "temperature": 0, "max_tokens": 64}),
-    )
-    .await?;
+    if let Some(model) = chats {
+        let messages = json!([{"role": "user", "content": QUESTION}]);
+        let request =
+            json!({"model": model, "messages": messages, "temperature": 0, "max_tokens": 64});
+        print_answer(&first.client, request).await?;
+    } else {
+        say!("  Skipped: this needs a chat model.");
+    }
 
     say!("\n3. A client whose policy expects another image stops before it sends any key.\n");
     wrong_measurement(demo, first).await?;
 
     say!("\n4. One tenant gains nothing from another's prompt.\n");
-    match demo.tenants.get(1) {
-        Some(second) => separate_caches(model, first, second).await?,
-        None => say!("  Skipped: this needs two tenants."),
+    match chats.zip(demo.tenants.get(1)) {
+        Some((model, second)) => separate_caches(model, first, second).await?,
+        None => say!("  Skipped: this needs two tenants, and a chat model."),
     }
 
     let lasts = if ends_after {
@@ -45,7 +49,10 @@ pub async fn give(demo: &DemoAppliance, ends_after: bool) -> Result<()> {
     } else {
         "Try it yourself"
     };
-    say!("\n{lasts}:\n\n{}", snippets(model, first));
+    say!("\n{lasts}:");
+    for model in &demo.booted.models {
+        say!("\n{}", snippets(model, first));
+    }
     if !ends_after {
         say!("\nThe keys and the policy are in {}.", demo.policy_file.with_file_name("").display());
         say!("Serving. Ctrl-C stops.");
@@ -104,20 +111,30 @@ async fn separate_caches(model: &str, first: &Tenant, second: &Tenant) -> Result
     Ok(())
 }
 
-fn snippets(model: &str, tenant: &Tenant) -> String {
-    let Tenant { base_url, api_key, .. } = tenant;
+fn snippets(model: &BootedModel, tenant: &Tenant) -> String {
+    let (Tenant { base_url, api_key, .. }, name) = (tenant, json!(model.name));
+    let curl = |path: &str, fields: &str| {
+        let body = format!(r#"{{"model": {name}, {fields}}}"#).replace('\'', r"'\''");
+        format!(
+            "curl {base_url}/{path} -H 'Authorization: Bearer {api_key}' \
+             -H 'Content-Type: application/json' -d '{body}'"
+        )
+    };
     let messages = r#"[{"role": "user", "content": "Name three rivers."}]"#;
-    let model = json!(model);
-    let body = format!(r#"{{"model": {model}, "max_tokens": 64, "messages": {messages}}}"#)
-        .replace('\'', r"'\''");
-    format!(
-        "curl {base_url}/chat/completions -H 'Authorization: Bearer {api_key}' \
-         -H 'Content-Type: application/json' -d '{body}'\n\n\
-         # Python, after `pip install openai`\n\
-         from openai import OpenAI\n\
-         client = OpenAI(base_url=\"{base_url}\", api_key=\"{api_key}\")\n\
-         messages = {messages}\n\
-         reply = client.chat.completions.create(model={model}, messages=messages, max_tokens=64)\n\
-         print(reply.choices[0].message.content)"
-    )
+    match model.kind {
+        ModelKind::Embedding => curl("embeddings", r#""input": "Name three rivers.""#),
+        ModelKind::Rerank => {
+            curl("rerank", r#""query": "A river", "documents": ["Everest", "The Nile"]"#)
+        }
+        ModelKind::Chat => format!(
+            "{}\n\n\
+             # Python, after `pip install openai`\n\
+             from openai import OpenAI\n\
+             client = OpenAI(base_url=\"{base_url}\", api_key=\"{api_key}\")\n\
+             messages = {messages}\n\
+             reply = client.chat.completions.create(model={name}, messages=messages, max_tokens=64)\n\
+             print(reply.choices[0].message.content)",
+            curl("chat/completions", &format!(r#""max_tokens": 64, "messages": {messages}"#))
+        ),
+    }
 }

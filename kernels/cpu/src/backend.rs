@@ -10,7 +10,7 @@ use anchorite_model::{
 
 use crate::{
     Isa, MAX_ROWS,
-    operations::{Buffers, Step},
+    operations::{Buffers, Goal, Step},
     paced::PacedPool,
     pool::Pool,
     sampling::Scratch,
@@ -58,13 +58,26 @@ impl<'w> Cpu<'w> {
 
     /// Stores the KV of every row, and returns `vocab` logits for each output.
     pub fn forward(&mut self, batch: &Batch, checkpoint: Checkpoint) -> io::Result<&[f32]> {
+        self.run(batch, Goal::Logits, checkpoint)?;
+        Ok(&self.buffers.logits[..batch.outputs().len() * self.layout.description.vocab])
+    }
+
+    /// As [`Self::forward`], but returns each output's last state, of `hidden` values.
+    pub fn states(&mut self, batch: &Batch, checkpoint: Checkpoint) -> io::Result<&[f32]> {
+        self.run(batch, Goal::States, checkpoint)?;
+        Ok(&self.buffers.logits[..batch.outputs().len() * self.layout.description.hidden])
+    }
+
+    fn run(&mut self, batch: &Batch, goal: Goal, checkpoint: Checkpoint) -> io::Result<()> {
         if !batch.fits(self.layout.description.vocab, self.blocks, MAX_ROWS) {
             return Err(invalid("malformed batch"));
         }
         let Self { weights, layout, pool, buffers, .. } = self;
         let threads = PacedPool::new(pool, checkpoint);
-        anchorite_model::forward(layout, &mut Step::new(weights, layout, batch, threads, buffers))?;
-        Ok(&self.buffers.logits[..batch.outputs().len() * self.layout.description.vocab])
+        anchorite_model::forward(
+            layout,
+            &mut Step::new(weights, layout, batch, threads, buffers, goal),
+        )
     }
 }
 

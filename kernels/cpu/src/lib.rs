@@ -9,7 +9,9 @@ mod avx2;
 mod backend;
 mod buffer;
 mod cache;
+mod encoder;
 mod experts;
+mod full_attention;
 mod isa;
 mod linear;
 pub mod logits;
@@ -23,6 +25,7 @@ pub mod sampling;
 pub mod vector;
 
 pub use backend::Cpu;
+pub use encoder::Encoder;
 pub use isa::Isa;
 
 /// The most tokens in one step.

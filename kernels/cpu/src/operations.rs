@@ -35,7 +35,7 @@ impl<'w> Buffers<'w> {
         let widest = model.hidden.max(model.widest_intermediate()).max(model.qkv_width());
         Ok(Self {
             attention: Attention::new(isa, layout, blocks)?,
-            logits: Buffer::new(MAX_OUTPUTS * model.vocab)?,
+            logits: Buffer::new(MAX_OUTPUTS * model.vocab.max(model.hidden))?,
             linear: Linear::new(isa, weights, widest)?,
             residual: Buffer::new(MAX_ROWS * model.hidden)?,
             inner: Buffer::new(MAX_ROWS * widest)?,
@@ -51,6 +51,14 @@ enum Rows {
     Outputs,
 }
 
+/// What a pass leaves in [`Buffers::logits`] for each output.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Goal {
+    Logits,
+    /// The norm of its residual stream, which is what an embedding model pools.
+    States,
+}
+
 /// One forward pass in progress.
 pub struct Step<'a, 'w> {
     weights: &'w [u8],
@@ -59,6 +67,7 @@ pub struct Step<'a, 'w> {
     threads: PacedPool<'a>,
     buffers: &'a mut Buffers<'w>,
     rows: Rows,
+    goal: Goal,
 }
 
 impl<'a, 'w> Step<'a, 'w> {
@@ -68,8 +77,9 @@ impl<'a, 'w> Step<'a, 'w> {
         batch: &'a Batch,
         threads: PacedPool<'a>,
         buffers: &'a mut Buffers<'w>,
+        goal: Goal,
     ) -> Self {
-        Self { weights, layout, batch, threads, buffers, rows: Rows::All }
+        Self { weights, layout, batch, threads, buffers, rows: Rows::All, goal }
     }
 
     fn row_count(&self) -> usize {
@@ -152,6 +162,16 @@ impl Operations for Step<'_, '_> {
     }
 
     fn logits(&mut self, norm: Norm, output: &Matrix) -> io::Result<()> {
+        if self.goal == Goal::States {
+            let (values, weight) =
+                (self.row_count() * output.columns, norm.weight.of(self.weights));
+            let states = &mut self.buffers.logits[..values];
+            states.copy_from_slice(&self.buffers.residual[..values]);
+            for state in states.chunks_exact_mut(output.columns) {
+                vector::rms_norm(state, weight, norm.epsilon);
+            }
+            return Ok(());
+        }
         self.threads.checkpoint();
         self.load_normed(norm, output);
         let Buffers { linear, logits, .. } = self.buffers;

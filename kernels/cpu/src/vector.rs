@@ -100,6 +100,34 @@ vectorised! {
 }
 
 vectorised! {
+    pub fn layer_norm(values: &mut [f32], weight: &[f32], bias: &[f32], epsilon: f32) {
+        let count = values.len() as f32;
+        let mean = reduce(values, 0.0, |value| value, |a, b| a + b) / count;
+        let squares = reduce(values, 0.0, |value| (value - mean) * (value - mean), |a, b| a + b);
+        let scale = 1.0 / (squares / count + epsilon).sqrt();
+        for ((value, weight), bias) in values.iter_mut().zip(weight).zip(bias) {
+            *value = (*value - mean) * scale * weight + bias;
+        }
+    }
+}
+
+vectorised! {
+    /// The exact GELU, with the error function of Abramowitz and Stegun's formula 7.1.26.
+    pub fn gelu(values: &mut [f32]) {
+        for value in values.iter_mut() {
+            let x = value.abs() * std::f32::consts::FRAC_1_SQRT_2;
+            let t = 1.0 / (1.0 + 0.327_591_1 * x);
+            let mut series = 0.0;
+            for coefficient in [1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
+                series = (series + coefficient) * t;
+            }
+            let tail = 0.5 * series * exp(-x * x);
+            *value *= if *value < 0.0 { tail } else { 1.0 - tail };
+        }
+    }
+}
+
+vectorised! {
     /// Rounds to 16 bits, and returns the value of one step.
     pub(crate) fn quantise(values: &[f32], steps: &mut [i16]) -> f32 {
         let step = magnitude(values) / f32::from(i16::MAX);
@@ -150,6 +178,14 @@ mod tests {
         }
         assert_eq!((exp(0.0), exp(f32::NEG_INFINITY)), (1.0, 0.0));
         assert!(exp(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn gelu_follows_the_normal_distribution() {
+        let mut values = [-100.0, -2.0, -0.5, 0.0, 1.0, 3.0, 100.0];
+        gelu(&mut values);
+        let exact = [0.0, -0.045_500_26, -0.154_268_77, 0.0, 0.841_344_7, 2.995_950_3, 100.0];
+        assert!(values.iter().zip(exact).all(|(a, b)| (a - b).abs() < 1e-6), "{values:?}");
     }
 
     #[test]

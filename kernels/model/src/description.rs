@@ -97,7 +97,7 @@ pub fn check_layer_count(layers: usize) -> Result<(), String> {
     check_size("number of layers", layers, 1, 512)
 }
 
-fn check_size(name: &str, value: usize, step: usize, most: usize) -> Result<(), String> {
+pub(crate) fn check_size(name: &str, value: usize, step: usize, most: usize) -> Result<(), String> {
     if !(step..=most).contains(&value) {
         return Err(format!("the {name} is {value}, outside {step} to {most}"));
     }
@@ -108,7 +108,7 @@ fn check_size(name: &str, value: usize, step: usize, most: usize) -> Result<(), 
 }
 
 impl RmsNorm {
-    fn check(self) -> Result<(), String> {
+    pub(crate) fn check(self) -> Result<(), String> {
         let is_valid = self.epsilon > 0.0 && self.epsilon < 1.0;
         is_valid.then_some(()).ok_or_else(|| "the norm's epsilon is not between 0 and 1".into())
     }

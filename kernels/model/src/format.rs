@@ -35,6 +35,11 @@ pub enum Packing {
 }
 
 impl NumberFormat {
+    /// For a matrix whose errors matter most.
+    pub fn at_least_8_bits(self) -> Self {
+        if self == Self::Q4 { Self::Q8 } else { self }
+    }
+
     pub const fn panel_bytes(self, columns: usize) -> usize {
         match self {
             Self::Bf16 => 2 * PANEL * columns,

@@ -139,26 +139,43 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(description: Description, format: Format) -> Result<Self, String> {
+        let embedding =
+            if description.head.tied { format.number.at_least_8_bits() } else { format.number };
+        Self::with_embedding(description, format, embedding)
+    }
+
+    /// A tied model with an output matrix of its own after all. No other tensor moves, so the
+    /// change can be made once they have been packed.
+    pub fn untied(&self) -> Result<Self, String> {
+        let mut description = self.description.clone();
+        description.head.tied = false;
+        Self::with_embedding(description, self.format, self.embedding.format.number)
+    }
+
+    fn with_embedding(
+        description: Description,
+        format: Format,
+        embedding: NumberFormat,
+    ) -> Result<Self, String> {
         description.check()?;
         if format.packing == Packing::RowMajor && format.number != NumberFormat::Bf16 {
             return Err("only bf16 can be packed row by row".into());
         }
-        let header = postcard::to_extend(&(format, &description), MAGIC.to_vec());
+        let header = postcard::to_extend(&(format, embedding, &description), MAGIC.to_vec());
         let header = header.map_err(|error| error.to_string())?;
-        let mut next = Cursor { offset: 0, model: &description, format, rope_tables: Vec::new() };
-        next.take(header.len());
+        let places = Places::after(&header, format);
+        let mut next = Cursor { places, model: &description, rope_tables: Vec::new() };
 
         let layers = description.layers.iter().enumerate();
         let layers = layers.map(|(index, layer)| next.layer(index, layer)).collect();
         let Description { hidden, vocab, head_dim, head, .. } = description;
-        let frequencies = next.vector(next.rope_tables.len() * head_dim / 2);
+        let frequencies = next.places.vector(next.rope_tables.len() * head_dim / 2);
         let final_norm = next.norm(head.norm, hidden);
-        // An error in the output matrix lands on the logits undiluted, so it keeps 8 bits.
-        let number =
-            if format.number == NumberFormat::Q4 { NumberFormat::Q8 } else { format.number };
-        let output = next.matrix(number, vocab, hidden);
-        let embedding = if head.tied { output } else { next.matrix(format.number, vocab, hidden) };
-        let Cursor { offset: bytes, rope_tables, .. } = next;
+        let embedding = next.places.matrix(embedding, vocab, hidden);
+        // An error in the output matrix lands on the logits undiluted.
+        let number = format.number.at_least_8_bits();
+        let output = if head.tied { embedding } else { next.places.matrix(number, vocab, hidden) };
+        let Cursor { places: Places { offset: bytes, .. }, rope_tables, .. } = next;
         Ok(Self {
             description,
             format,
@@ -187,24 +204,24 @@ impl Layout {
     pub fn read(weights: &[u8]) -> io::Result<Self> {
         let header = weights.strip_prefix(MAGIC).and_then(|rest| postcard::from_bytes(rest).ok());
         header
-            .and_then(|(format, description)| Self::new(description, format).ok())
+            .and_then(|(format, embedding, model)| {
+                Self::with_embedding(model, format, embedding).ok()
+            })
             .filter(|layout| layout.bytes <= weights.len())
             .filter(|_| weights.as_ptr().cast::<f32>().is_aligned())
             .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "malformed packed weights"))
     }
 }
 
-/// Hands out places in order.
 struct Cursor<'a> {
-    offset: usize,
+    places: Places,
     model: &'a Description,
-    format: Format,
     rope_tables: Vec<Option<Rope>>,
 }
 
 impl Cursor<'_> {
     fn layer(&mut self, index: usize, layer: &Layer) -> LayerWeights {
-        let Self { model, format, .. } = *self;
+        let (model, format) = (self.model, self.places.format);
         let Layer { attention, .. } = *layer;
         let known = self.rope_tables.iter().position(|table| *table == attention.rope);
         let rope_table = known.unwrap_or(self.rope_tables.len());
@@ -215,19 +232,23 @@ impl Cursor<'_> {
                 layer: index,
                 window: model.window(layer),
                 rope_table,
-                qkv: self.matrix(format.number, model.qkv_width(), model.hidden),
-                qkv_bias: self.vector(if attention.qkv_bias { model.qkv_width() } else { 0 }),
+                qkv: self.places.matrix(format.number, model.qkv_width(), model.hidden),
+                qkv_bias: self.places.vector(if attention.qkv_bias {
+                    model.qkv_width()
+                } else {
+                    0
+                }),
                 qk_norms: attention
                     .qk_norm
                     .map(|norm| [norm; 2].map(|it| self.norm(it, model.head_dim))),
-                out: self.matrix(format.number, model.hidden, model.query_width()),
+                out: self.places.matrix(format.number, model.hidden, model.query_width()),
             },
             mlp_norm: self.norm(layer.mlp_norm, model.hidden),
             mlp: match layer.mlp {
                 Mlp::Dense { intermediate } => MlpWeights::Dense(self.dense_mlp(intermediate)),
                 Mlp::Experts(experts) => MlpWeights::Experts(ExpertMlp {
                     // It is small, and an error in it picks another expert.
-                    router: self.matrix(NumberFormat::Bf16, experts.count, model.hidden),
+                    router: self.places.matrix(NumberFormat::Bf16, experts.count, model.hidden),
                     experts: (0..experts.count)
                         .map(|_| self.dense_mlp(experts.intermediate))
                         .collect(),
@@ -238,22 +259,34 @@ impl Cursor<'_> {
     }
 
     fn dense_mlp(&mut self, intermediate: usize) -> DenseMlp {
-        let (number, hidden) = (self.format.number, self.model.hidden);
+        let (number, hidden) = (self.places.format.number, self.model.hidden);
         DenseMlp {
-            gate_up: self.matrix(number, 2 * intermediate, hidden),
-            down: self.matrix(number, hidden, intermediate),
+            gate_up: self.places.matrix(number, 2 * intermediate, hidden),
+            down: self.places.matrix(number, hidden, intermediate),
         }
     }
 
     fn norm(&mut self, norm: RmsNorm, len: usize) -> Norm {
-        Norm { weight: self.vector(len), epsilon: norm.epsilon }
+        Norm { weight: self.places.vector(len), epsilon: norm.epsilon }
+    }
+}
+
+/// Hands out places in order.
+pub(crate) struct Places {
+    pub offset: usize,
+    pub format: Format,
+}
+
+impl Places {
+    pub fn after(header: &[u8], format: Format) -> Self {
+        Self { offset: header.len().next_multiple_of(ALIGNMENT), format }
     }
 
-    fn vector(&mut self, len: usize) -> Vector {
+    pub fn vector(&mut self, len: usize) -> Vector {
         Vector { offset: self.take(len * size_of::<f32>()), len }
     }
 
-    fn matrix(&mut self, number: NumberFormat, rows: usize, columns: usize) -> Matrix {
+    pub fn matrix(&mut self, number: NumberFormat, rows: usize, columns: usize) -> Matrix {
         let offset = self.take(rows.div_ceil(PANEL) * number.panel_bytes(columns));
         Matrix { offset, format: Format { number, ..self.format }, rows, columns }
     }

@@ -1,9 +1,11 @@
 //! What a model is, apart from any device: its [`Description`], the [`layout`] of its packed
 //! weights, and the one [`forward`] pass. `anchorite-cpu` and `anchorite-cuda` supply that pass's
-//! [`Operations`], and each offers an engine a [`Backend`].
+//! [`Operations`], and each offers an engine a [`Backend`]. An [`encoder`] has no KV cache, and runs
+//! on the CPU alone.
 
 mod backend;
 mod description;
+pub mod encoder;
 pub mod format;
 mod forward;
 pub mod layout;

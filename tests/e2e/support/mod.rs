@@ -1,5 +1,6 @@
 pub mod balancer;
 pub mod direct;
+pub mod hub;
 pub mod processes;
 pub mod proxy;
 mod rig;
@@ -47,13 +48,50 @@ pub fn endless() -> Value {
     )
 }
 
+/// A request with this text for each route other than the two of completions. It takes a rig
+/// that has had [`Rig::add_encoders`].
+pub fn other_routes(text: &str) -> Vec<(&'static str, Value)> {
+    let messages = json!({"model": "tiny", "messages": [{"role": "user", "content": text}], "max_tokens": 30, "temperature": 0});
+    let response = json!({"model": "tiny", "input": text, "instructions": text, "max_output_tokens": 30, "temperature": 0});
+    let streamed = |request: &Value| with(request.clone(), json!({"stream": true}));
+    let tokens = Vec::from_iter(text.bytes().map(|byte| u32::from(byte) + 3));
+    vec![
+        ("/v1/responses", streamed(&response)),
+        ("/v1/responses", response),
+        ("/v1/messages", streamed(&messages)),
+        ("/v1/messages", messages.clone()),
+        ("/v1/messages/count_tokens", messages),
+        ("/v1/embeddings", json!({"model": "embedder", "input": [text, text]})),
+        ("/v1/rerank", json!({"model": "reranker", "query": text, "documents": [text]})),
+        ("/tokenize", json!({"model": "tiny", "prompt": text})),
+        ("/detokenize", json!({"model": "tiny", "tokens": tokens})),
+    ]
+}
+
+/// Sends each of [`other_routes`] as it is, and then with a fault.
+pub async fn use_other_routes(client: &Arc<Client>, text: &str) {
+    let faults =
+        json!({"input": {text: text}, "messages": text, "documents": text, "tokens": text});
+    for (path, request) in other_routes(text) {
+        let response = client.send(&Call::post(path, &request)).await.unwrap();
+        assert_eq!(response.status(), 200, "{path}");
+        response.into_body().collect().await.unwrap();
+        let (status, refusal) = post(client, path, &with(request, faults.clone())).await;
+        assert!(status == 400 && !refusal.to_string().contains(text), "{path}: {refusal}");
+    }
+}
+
 pub fn with(mut request: Value, fields: Value) -> Value {
     request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     request
 }
 
 pub async fn call(client: &Arc<Client>, request: &Value) -> (u16, Value) {
-    let response = client.send(&Call::post(CHAT, request)).await.unwrap();
+    post(client, CHAT, request).await
+}
+
+pub async fn post(client: &Arc<Client>, path: &str, request: &Value) -> (u16, Value) {
+    let response = client.send(&Call::post(path, request)).await.unwrap();
     let status = response.status().as_u16();
     (
         status,

@@ -11,6 +11,7 @@ use std::{
 use anchorite_client::{
     Attested, Client, Endpoint, Lease, Options, Policy, TenantKeys, Unverified,
 };
+use anchorite_loader::testing;
 use anchorite_simulator::Simulator;
 use rustix::process::Signal;
 use serde_json::Value;
@@ -69,12 +70,32 @@ impl Rig {
             server: None,
         };
         fs::create_dir(rig.path("tiny")).unwrap();
-        anchorite_loader::testing::write_tiny_model(rig.path("tiny"), 1).unwrap();
+        testing::write_tiny_model(rig.path("tiny"), 1).unwrap();
         for tenant in 0..rig.plan.tenants.len() {
             fs::write(rig.path(&format!("{tenant}.key")), &*TenantKeys::generate().expose_file())
                 .unwrap();
         }
         rig.write_config();
+        rig
+    }
+
+    /// From the next start on, it also serves the models `embedder` and `reranker`.
+    pub fn add_encoders(&mut self) {
+        let embedder = testing::random_encoder(&testing::tiny_encoder_config(), 2);
+        self.add_model("embedder", &testing::with_pooling(embedder, "mean"));
+        self.plan.settings += "aliases = ['text-embedding-3-small']\n";
+        self.add_model("reranker", &testing::random_encoder(&testing::tiny_reranker_config(), 3));
+    }
+
+    pub fn add_model(&mut self, name: &str, files: &testing::Files) {
+        testing::write_folder(self.path(name), files).unwrap();
+        self.plan.settings += &format!("\n[[models]]\nsource = '{name}'\n");
+    }
+
+    pub fn with_encoders(plan: Plan) -> Self {
+        let mut rig = Self::prepare(plan);
+        rig.add_encoders();
+        rig.start();
         rig
     }
 

@@ -3,8 +3,8 @@
 use std::sync::{Arc, LazyLock};
 
 use anchorite_api::{Context, Exchange, Model, Route};
-use anchorite_wire::engine::{Event, Finish, Scored};
-use anchorite_wire::model::ModelMetadata;
+use anchorite_wire::engine::{Event, Finish, Pooling, Scored};
+use anchorite_wire::model::{Embedding, ModelMetadata, Task};
 
 macro_rules! data {
     ($name:literal) => {
@@ -12,15 +12,25 @@ macro_rules! data {
     };
 }
 
-static MODELS: LazyLock<[Arc<Model>; 4]> = LazyLock::new(|| {
+static MODELS: LazyLock<[Arc<Model>; 6]> = LazyLock::new(|| {
     let (bytes, pieces) = (data!("tokenizer_bytes.json"), data!("tokenizer_pieces.json"));
+    let embedding = Embedding {
+        dimensions: 4,
+        pooling: Pooling::Mean,
+        normalize: true,
+        lowercase: false,
+        prompts: Default::default(),
+        default_prompt: String::new(),
+    };
     let families = [
-        (bytes, data!("templates/qwen3.jinja")),
-        (bytes, data!("templates/smollm2.jinja")),
-        (bytes, data!("templates/like_llama3.jinja")),
-        (pieces, data!("templates/like_mistral_tools.jinja")),
+        (bytes, data!("templates/qwen3.jinja"), Task::Generate),
+        (bytes, data!("templates/smollm2.jinja"), Task::Generate),
+        (bytes, data!("templates/like_llama3.jinja"), Task::Generate),
+        (pieces, data!("templates/like_mistral_tools.jinja"), Task::Generate),
+        (bytes, "", Task::Embed(embedding)),
+        (pieces, "", Task::Score { lowercase: true }),
     ];
-    families.map(|(tokenizer, template)| {
+    families.map(|(tokenizer, template, task)| {
         let text = ModelMetadata {
             tokenizer_json: tokenizer.into(),
             tokenizer_config_json: br#"{"bos_token": "<s>", "eos_token": "</s>"}"#.into(),
@@ -28,8 +38,8 @@ static MODELS: LazyLock<[Arc<Model>; 4]> = LazyLock::new(|| {
             stop_tokens: Vec::new(),
             context_tokens: 4096,
             vocab_size: 501,
-            block_bytes: 0,
-            kv_layout: String::new(),
+            task,
+            ..ModelMetadata::default()
         };
         Arc::new(Model::load("m", &text).unwrap())
     })
@@ -39,12 +49,26 @@ static MODELS: LazyLock<[Arc<Model>; 4]> = LazyLock::new(|| {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some((&pick, bytes)) = bytes.split_first() else { return };
     let (body, tokens) = bytes.split_at(bytes.iter().take_while(|&&byte| byte != 0xff).count());
-    let route = if pick & 4 == 0 { Route::Chat } else { Route::Completions };
+    let family = usize::from(pick % 4);
+    let (route, model) = match pick / 4 % 9 {
+        0 => (Route::Chat, family),
+        1 => (Route::Completions, family),
+        2 => (Route::Responses, family),
+        3 => (Route::Messages, family),
+        4 => (Route::CountTokens, family),
+        5 => (Route::Tokenize, family),
+        6 => (Route::Detokenize, family),
+        7 => (Route::Embeddings, 4),
+        _ => (Route::Rerank, 5),
+    };
     let context = Context { id: [0; 16], created: 0, seed: 0 };
-    let mut exchange = match Exchange::begin(&MODELS[usize::from(pick % 4)], route, body, context) {
+    let mut exchange = match Exchange::begin(&MODELS[model], route, body, context) {
         Ok(exchange) => exchange,
         Err(error) => return assert!(error.status() < 500),
     };
+    if model != family {
+        return assert!(exchange.take_jobs().iter().all(|job| job.prompt.len() <= 4096));
+    }
     let _ = exchange.first_masks();
     let _ = exchange.on_event(0, Event::Started { cached_tokens: 0 });
     for pair in tokens.rchunks_exact(2).rev() {

@@ -13,8 +13,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         stop_tokens: vec![0],
         context_tokens: 4096,
         vocab_size: 501,
-        block_bytes: 0,
-        kv_layout: String::new(),
+        ..ModelMetadata::default()
     };
     match pick % 3 {
         0 => text.tokenizer_json = bytes.into(),

@@ -80,7 +80,7 @@ fn random_weights(config: Uniform) -> Result<File> {
     let allocate = |bytes| WritableMap::new("weights", bytes);
     let weights =
         anchorite_loader::testing::random_weights(config.describe(), config.format, 1, allocate)?
-            .finish();
+            .finish(usize::MAX)?;
     anchorite_sys::seal(&weights)?;
     Ok(weights.into())
 }

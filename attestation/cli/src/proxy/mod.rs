@@ -75,15 +75,23 @@ impl RunProxy {
         let boot = verify_within_quota(client).await?;
         let (model, made_key) =
             (&boot.claims().model.name, given.is_none().then(|| proxy.api_key()));
+        let listed = boot
+            .appraisal()
+            .all_claims()
+            .iter()
+            .flat_map(|claims| &claims.models)
+            .map(|it| &*it.name)
+            .collect::<Vec<_>>();
+        let models = if listed.is_empty() { vec![&**model] } else { listed };
         if self.json {
             let socket = self.listen.socket().map(|path| path.to_string_lossy());
             let ready = json!({
-                "base_url": proxy.base_url(), "api_key": made_key, "model": model,
+                "base_url": proxy.base_url(), "api_key": made_key, "model": model, "models": models,
                 "socket": socket, "monitor": monitor,
             });
             say!("{ready}");
         } else {
-            say!("Verified {}, which serves {model}.", target.url);
+            say!("Verified {}, which serves {}.", target.url, models.join(", "));
             if let Some(socket) = self.listen.socket() {
                 say!("Connect through the Unix socket {}, with:", socket.display());
             }
@@ -101,7 +109,7 @@ impl RunProxy {
         }
         if let Some(path) = &self.receipts {
             let folder = Folder::open(path, self.keep_texts)?;
-            proxy.keep_receipts(move |record, request, reply| {
+            proxy.keep_receipts_any(move |record, request, reply| {
                 Ok(folder.keep(record, request, reply).map_err(|error| one_line(&error))?)
             });
         }

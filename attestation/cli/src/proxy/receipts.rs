@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anchorite_client::receipt::{Record, Transcript};
+use anchorite_client::receipt::{AnyRoute, Record, Transcript};
 use anchorite_files::{self as files, Readers};
 use anyhow::{Context, Result};
 use serde_json::json;
@@ -26,7 +26,12 @@ impl Folder {
     }
 
     /// The receipt comes last, so that whoever sees it finds its texts.
-    pub fn keep(&self, record: &Record, request: &[u8], reply: &Transcript) -> Result<()> {
+    pub fn keep(
+        &self,
+        record: &Record<AnyRoute>,
+        request: &[u8],
+        reply: &Transcript,
+    ) -> Result<()> {
         let name = self.path.join(record.receipt.statement.reply_id());
         let write =
             |kind, text: &str| files::create(&name.with_extension(kind), text, Readers::Owner);

@@ -11,7 +11,7 @@ use anchorite_files::{
     usage_log::{Line, Record},
 };
 use anchorite_protocol::{
-    Hex, PublicKey, TenantId,
+    ClaimsV2, Hex, ModelClaim, PublicKey, TenantId,
     usage::{METER_BINDING, Signed, Statement, Totals, USAGE_VERSION, meter_fingerprint},
 };
 use anchorite_verify::{Attestation, Expected, Finding, Policy, Refusal};
@@ -20,7 +20,7 @@ use serde::Serialize;
 
 const MAX_REASONS: usize = 100;
 
-/// One tenant in one boot.
+/// One tenant and one meter. Each boot has a meter for each model.
 type Account = (TenantId, Hex<32>);
 
 /// What one tenant used, in all the boots that the log covers.
@@ -31,6 +31,25 @@ pub struct Bill {
     pub boots: u32,
     /// Boots without a last statement: they still run, or crashed, or the log was cut short.
     pub open_boots: u32,
+    pub models: Vec<ModelBill>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ModelBill {
+    #[serde(flatten)]
+    pub model: ModelClaim,
+    #[serde(flatten)]
+    pub totals: Totals,
+}
+
+impl Bill {
+    fn add(&mut self, model: &ModelClaim, totals: Totals) {
+        self.totals.add(totals);
+        match self.models.iter_mut().find(|known| known.model == *model) {
+            Some(known) => known.totals.add(totals),
+            None => self.models.push(ModelBill { model: model.clone(), totals }),
+        }
+    }
 }
 
 /// What the logs show. They are accepted if there are no `reasons`.
@@ -72,8 +91,8 @@ pub struct Rules<'a> {
 /// Takes the lines of any number of logs, in any order.
 pub struct Audit<'a> {
     rules: Rules<'a>,
-    /// Each signing key that has been seen, with the reason if its attestation was refused.
-    meters: BTreeMap<Account, Option<String>>,
+    /// Each signing key that has been seen, with its claims or the reason why they were refused.
+    meters: BTreeMap<Account, Result<ClaimsV2, String>>,
     statements: BTreeMap<Account, BTreeMap<u64, Statement>>,
     pub findings: Findings,
 }
@@ -100,9 +119,14 @@ impl<'a> Audit<'a> {
             Record::Meter { meter, tenant, logged_at, attestation } => {
                 let logged_at = SystemTime::UNIX_EPOCH + Duration::from_secs(logged_at.into());
                 let at = self.rules.at.unwrap_or(logged_at);
-                let refusal = self.meter(meter, tenant, &attestation, at).err();
-                let known = self.meters.entry((tenant, meter.0)).or_default();
-                *known = known.take().or(refusal.map(|why| format!("{place}: {}", one_line(&why))));
+                let claims = self.meter(meter, tenant, &attestation, at);
+                let account = (tenant, meter.0);
+                if !self.meters.get(&account).is_some_and(Result::is_err) {
+                    self.meters.insert(
+                        account,
+                        claims.map_err(|why| format!("{place}: {}", one_line(&why))),
+                    );
+                }
                 Ok(())
             }
             Record::Usage(signed) => self.statement(signed).inspect_err(|_| {
@@ -130,13 +154,14 @@ impl<'a> Audit<'a> {
         tenant: TenantId,
         attestation: &serde_json::Value,
         at: SystemTime,
-    ) -> Result<()> {
+    ) -> Result<ClaimsV2> {
         let attestation = Attestation::from_json(&serde_json::to_vec(attestation)?)?;
+        let claims = attestation.unverified_claims()?;
         let expected = Expected {
             tenant,
             binding: METER_BINDING,
             cell_key: meter_fingerprint(meter),
-            boot_ca: attestation.unverified_claims()?.boot_ca,
+            boot_ca: claims.boot_ca,
         };
         let appraisals = self.rules.policies.iter().map(|policy| {
             let appraisal = policy.appraise(&attestation, &expected, at);
@@ -150,7 +175,7 @@ impl<'a> Audit<'a> {
             bail!("the meter's attestation is refused: {}", explain(refusal));
         }
         self.findings.simulated |= simulated;
-        Ok(())
+        Ok(claims)
     }
 
     /// Adds up a period of Unix seconds. If `closed`, each boot needs its last statement.
@@ -159,12 +184,13 @@ impl<'a> Audit<'a> {
         for account in meters.keys() {
             statements.entry(*account).or_default();
         }
+        let mut boots = BTreeMap::new();
         for (account @ (tenant, meter), statements) in &statements {
             let mut faults = gaps(statements);
             match meters.get(account) {
-                Some(None) => {}
+                Some(Ok(_)) => {}
                 None => faults.insert(0, "no accepted attestation names this meter".into()),
-                Some(Some(reason)) => {
+                Some(Err(reason)) => {
                     let in_period = statements.values().any(|it| period.contains(&it.time));
                     if faults.is_empty() && !in_period {
                         findings.left_out += 1;
@@ -181,16 +207,24 @@ impl<'a> Audit<'a> {
                 findings
                     .withhold(*tenant, format!("tenant {tenant}: a boot has no last statement"));
             }
+            let Some(Ok(claims)) = meters.get(account) else { continue };
             let (bill, mut before) =
                 (findings.bills.entry(*tenant).or_default(), Totals::default());
             for statement in statements.values() {
                 if period.contains(&statement.time) {
-                    bill.totals.add(statement.totals.since(before));
+                    bill.add(&claims.model, statement.totals.since(before));
                 }
                 before = statement.totals;
             }
+            *boots.entry((*tenant, claims.boot_ca)).or_insert(false) |= open;
+        }
+        for ((tenant, _), open) in boots {
+            let bill = findings.bills.entry(tenant).or_default();
             bill.boots += 1;
             bill.open_boots += u32::from(open);
+            bill.models.sort_by(|a, b| {
+                (&a.model.name, a.model.digest).cmp(&(&b.model.name, b.model.digest))
+            });
         }
         findings.bills.retain(|tenant, _| !findings.withheld.contains(tenant));
         findings

@@ -10,6 +10,7 @@ use std::{
 };
 
 use anchorite_files::{note, one_line};
+use anchorite_protocol::usage::Totals;
 use anchorite_verify::{MAX_ATTESTATION_BYTES, Policy};
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -93,16 +94,27 @@ impl Check {
             if simulated {
                 note!("{SIMULATED_WARNING}");
             }
-            let rows = bills.iter().map(|(tenant, Bill { totals, boots, open_boots })| {
-                [
-                    tenant.to_string(),
-                    totals.requests.to_string(),
-                    totals.prompt_tokens.to_string(),
-                    totals.cached_tokens.to_string(),
-                    totals.completion_tokens.to_string(),
-                    format!("{boots} ({open_boots} open)"),
-                ]
-            });
+            let row = |name: String, totals: &Totals, boots: String| {
+                let Totals { requests, prompt_tokens, cached_tokens, completion_tokens } = totals;
+                let [requests, prompt, cached, completion] =
+                    [requests, prompt_tokens, cached_tokens, completion_tokens].map(u64::to_string);
+                [name, requests, prompt, cached, completion, boots]
+            };
+            let rows =
+                bills.iter().flat_map(|(tenant, Bill { totals, boots, open_boots, models })| {
+                    // One model's line would only repeat its tenant's.
+                    let parts = models.iter().filter(|_| models.len() > 1);
+                    let parts = parts.map(|it| {
+                        row(
+                            format!("  {}", it.model.name.escape_debug()),
+                            &it.totals,
+                            String::new(),
+                        )
+                    });
+                    [row(tenant.to_string(), totals, format!("{boots} ({open_boots} open)"))]
+                        .into_iter()
+                        .chain(parts)
+                });
             table::print(
                 ["TENANT", "REQUESTS", "PROMPT", "OF WHICH CACHED", "COMPLETION", "BOOTS"],
                 rows,

@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use anchorite_protocol::{
-    CLOCK_HEADER, Hex, MAX_BODY_BYTES, bearer, receipt::RECEIPT_HEADER, sha256,
+    CLOCK_HEADER, Hex, MAX_BODY_BYTES, bearer,
+    http::{API_KEY_HEADER, encoding_refusal},
+    receipt::RECEIPT_HEADER,
+    sha256,
 };
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::{Method, Request, StatusCode, body::Incoming, header};
@@ -14,7 +17,7 @@ use super::{
     hosts::{Host, Hosts},
     keeping::{Keeper, Pending},
     monitor::{self, HEALTH_PATH, METRICS_PATH},
-    reply::{Reply, boxed, failure, refusal},
+    reply::{ErrorShape, Reply, boxed, failure, refusal},
     report::Reporter,
 };
 use crate::{Call, Client, padding::PADDING_HEADER};
@@ -32,6 +35,7 @@ pub struct Forwarder {
 impl Forwarder {
     pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Reply {
         let host = self.hosts.as_ref().map_or(Host::Allowed, |hosts| hosts.judge(&request));
+        let errors = ErrorShape::at(request.uri().path());
         let reply = match (request.uri().path(), host) {
             (HEALTH_PATH, _) | (METRICS_PATH, Host::Allowed) => {
                 return monitor::answer(&self.client, &request);
@@ -57,12 +61,14 @@ impl Forwarder {
                 }
             }
         };
-        self.reporter.follow(reply)
+        self.reporter.follow(errors.apply(reply))
     }
 
     fn has_key(&self, request: &Request<Incoming>) -> bool {
-        let given = request.headers().get(header::AUTHORIZATION).and_then(bearer);
-        given.is_some_and(|key| sha256(key.as_bytes()).0.ct_eq(&self.key_hash.0).into())
+        let bearer = request.headers().get(header::AUTHORIZATION).and_then(bearer);
+        let plain = request.headers().get(API_KEY_HEADER).map(|key| key.as_bytes());
+        let mut given = bearer.map(str::as_bytes).into_iter().chain(plain);
+        given.any(|key| sha256(key).0.ct_eq(&self.key_hash.0).into())
     }
 
     async fn forward(&self, mut call: Call) -> Reply {
@@ -77,8 +83,8 @@ impl Forwarder {
         match keeper.filter(|_| response.status().is_success()) {
             Some(keeper) => {
                 let boot = response.extensions_mut().remove().expect("a response names its boot");
-                let reporter = self.reporter.clone();
-                Pending { keeper, boot, request: call.body, reporter }.relay(response).await
+                let (reporter, errors) = (self.reporter.clone(), ErrorShape::at(&call.path));
+                Pending { keeper, boot, request: call.body, errors, reporter }.relay(response).await
             }
             None => response.map(boxed),
         }
@@ -87,6 +93,11 @@ impl Forwarder {
 
 async fn read_call(request: Request<Incoming>, wait: Duration) -> Result<Call, Reply> {
     let (head, mut body) = request.into_parts();
+    let mut encodings = head.headers.get_all(header::CONTENT_ENCODING).iter();
+    if let Some(message) = encodings.find_map(|value| encoding_refusal(value.as_bytes())) {
+        discard(body).await;
+        return Err(refusal(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_encoding", &message));
+    }
     let bad = |code, message: &str| refusal(StatusCode::BAD_REQUEST, code, message);
     let Ok(read) = time::timeout(wait, Limited::new(&mut body, MAX_BODY_BYTES).collect()).await
     else {

@@ -17,16 +17,17 @@ use hyper::{
 use tokio::{sync::mpsc, task};
 
 use super::{
-    reply::{CUT_SHORT, Failure, Reply, boxed, error_json, refusal},
+    reply::{CUT_SHORT, ErrorShape, Failure, Reply, boxed, refusal},
     report::Reporter,
 };
 use crate::{
     VerifiedBoot,
-    receipt::{self, Flaw, MAX_REPLY_BYTES, Record, Texts, Transcript},
-    sse::{DONE, Line, Lines},
+    receipt::{self, AnyRoute, Flaw, MAX_REPLY_BYTES, Record, Texts, Transcript},
+    sse::{DONE, Line, Lines, MESSAGE_STOP},
 };
 
-pub type Keeper = dyn Fn(&Record, &[u8], &Transcript) -> Result<(), Failure> + Send + Sync;
+pub type Keeper =
+    dyn Fn(&Record<AnyRoute>, &[u8], &Transcript) -> Result<(), Failure> + Send + Sync;
 
 const CODE: &str = "receipt_failed";
 
@@ -35,6 +36,7 @@ pub struct Pending {
     pub keeper: Arc<Keeper>,
     pub boot: Arc<VerifiedBoot>,
     pub request: Bytes,
+    pub errors: ErrorShape,
     pub reporter: Arc<Reporter>,
 }
 
@@ -69,13 +71,14 @@ impl Pending {
         }
     }
 
-    /// Passes on whole lines, so that an error can always take the place of `[DONE]`.
+    /// Passes on whole lines, so that an error can always take the place of the stream's end.
     async fn relay_stream(
         self,
         mut body: Incoming,
         application: &mpsc::Sender<Piece>,
     ) -> Option<()> {
         let (mut unread, mut transcript) = (Lines::default(), Transcript::default());
+        let mut progress = Progress::Streaming;
         loop {
             match body.frame().await? {
                 Ok(frame) => frame.data_ref().into_iter().for_each(|piece| unread.push(piece)),
@@ -83,24 +86,31 @@ impl Pending {
             }
             let (mut lines, mut failure) = (Vec::new(), None);
             while let Some(line) = unread.next() {
-                let read = match Line::parse(line) {
-                    Line::Data { data: DONE, .. } => {
-                        self.keep(std::mem::take(&mut transcript)).await
+                let parsed = Line::parse(line);
+                if let Line::Name(b"response.completed" | b"response.incomplete") = parsed {
+                    progress = Progress::Holding(Vec::new());
+                }
+                let read = match (&progress, parsed) {
+                    (Progress::Kept, _) => Ok(()),
+                    (_, Line::Data { data: DONE, .. } | Line::Name(MESSAGE_STOP)) => {
+                        let kept = self.keep(std::mem::take(&mut transcript)).await;
+                        let was = std::mem::replace(&mut progress, Progress::Kept);
+                        kept.map(|()| lines.extend(was.into_held()))
                     }
                     _ => transcript.add_line(line).map_err(Into::into),
                 };
                 failure = read.err();
-                if failure.is_some() {
-                    break;
+                match &mut progress {
+                    _ if failure.is_some() => break,
+                    Progress::Holding(held) => held.extend(line),
+                    Progress::Streaming | Progress::Kept => lines.extend(line),
                 }
-                lines.extend(line);
             }
             let overlong = (unread.unread_bytes() > MAX_REPLY_BYTES).then(|| Flaw::NotText.into());
             if let Some(failure) = failure.or(overlong) {
                 let message = withheld(&failure);
                 self.reporter.reply_broke(CODE, &message);
-                let error = error_json(StatusCode::INTERNAL_SERVER_ERROR, CODE, &message);
-                lines.extend(format!("data: {error}\n\n").bytes());
+                lines.extend(self.errors.event(CODE, &message).bytes());
                 return application.send(Ok(lines.into())).await.ok();
             }
             application.send(Ok(lines.into())).await.ok()?;
@@ -111,14 +121,28 @@ impl Pending {
         let (keeper, boot, request) =
             (self.keeper.clone(), self.boot.clone(), self.request.clone());
         task::spawn_blocking(move || {
-            let receipt = reply.receipt().ok_or(Flaw::Missing)??;
+            let receipt = reply.receipt_any().ok_or(Flaw::Missing)??;
+            let claims = boot.appraisal().all_claims().ok_or(Flaw::NoClaims)?;
             let texts = Texts { request: Some(&request), reply: Some(&reply) };
-            match receipt::flaws(&receipt, boot.claims(), texts, SystemTime::now()).first() {
+            match receipt::flaws(&receipt, claims, texts, SystemTime::now()).first() {
                 Some(&flaw) => Err(flaw.into()),
                 None => keeper(&Record::new(receipt, boot.attestation().clone()), &request, &reply),
             }
         })
         .await?
+    }
+}
+
+enum Progress {
+    Streaming,
+    /// An application takes a Response's last event for its end, so that waits for the receipt too.
+    Holding(Vec<u8>),
+    Kept,
+}
+
+impl Progress {
+    fn into_held(self) -> Vec<u8> {
+        if let Self::Holding(held) = self { held } else { Vec::new() }
     }
 }
 

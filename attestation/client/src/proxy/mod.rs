@@ -24,7 +24,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::{
     Client,
-    receipt::{Record, Transcript},
+    receipt::{AnyRoute, Record, Transcript},
 };
 
 const BODY_WAIT: Duration = Duration::from_secs(60);
@@ -103,10 +103,24 @@ impl Proxy {
 
     /// Asks for a receipt of every completion, checks it, and hands it to `keeper` with the
     /// request and the reply. If either fails, the application gets an error in place of the
-    /// reply's end. `keeper` may block.
+    /// reply's end. `keeper` may block. A reply at any other route is withheld: see
+    /// [`Self::keep_receipts_any`].
     pub fn keep_receipts(
         &mut self,
         keeper: impl Fn(&Record, &[u8], &Transcript) -> Result<(), Failure> + Send + Sync + 'static,
+    ) {
+        self.keep_receipts_any(move |record, request, reply| {
+            keeper(&record.to_v1()?, request, reply)
+        });
+    }
+
+    /// As [`Self::keep_receipts`], for every route that takes a body.
+    pub fn keep_receipts_any(
+        &mut self,
+        keeper: impl Fn(&Record<AnyRoute>, &[u8], &Transcript) -> Result<(), Failure>
+        + Send
+        + Sync
+        + 'static,
     ) {
         self.keeper = Some(Arc::new(keeper));
     }

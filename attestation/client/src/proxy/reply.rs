@@ -1,5 +1,6 @@
 //! The replies that the proxy writes itself.
 
+use anchorite_protocol::http::{bare_path, messages_error};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, combinators::BoxBody};
 use hyper::{
@@ -34,7 +35,7 @@ pub fn failure(error: &Error) -> Reply {
     refusal(status, code, &error.to_string())
 }
 
-pub fn error_json(status: StatusCode, code: &str, message: &str) -> Value {
+fn error_json(status: StatusCode, code: &str, message: &str) -> Value {
     let kind = if status.is_server_error() { "server_error" } else { "invalid_request_error" };
     json!({"error": {"message": message, "type": kind, "param": null, "code": code}})
 }
@@ -46,6 +47,44 @@ pub fn refusal(status: StatusCode, code: &'static str, message: &str) -> Reply {
     }
     reply.extensions_mut().insert(Refused { code, message: message.into() });
     reply
+}
+
+/// Whose SDK reads the errors at a path.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ErrorShape {
+    OpenAi,
+    Anthropic,
+}
+
+impl ErrorShape {
+    pub fn at(path: &str) -> Self {
+        if bare_path(path).starts_with("/messages") { Self::Anthropic } else { Self::OpenAi }
+    }
+
+    /// Gives one of the proxy's own refusals this shape.
+    pub fn apply(self, mut reply: Reply) -> Reply {
+        if self == Self::Anthropic
+            && let Some(Refused { code, message }) = reply.extensions().get()
+        {
+            let error = messages_error(reply.status().as_u16(), code, message);
+            *reply.body_mut() = boxed(Full::from(error.to_string()));
+        }
+        reply
+    }
+
+    /// Ends a stream.
+    pub fn event(self, code: &str, message: &str) -> String {
+        let status = StatusCode::INTERNAL_SERVER_ERROR;
+        match self {
+            Self::OpenAi => format!("data: {}\n\n", error_json(status, code, message)),
+            Self::Anthropic => {
+                format!(
+                    "event: error\ndata: {}\n\n",
+                    messages_error(status.as_u16(), code, message)
+                )
+            }
+        }
+    }
 }
 
 pub fn json_reply(status: StatusCode, json: &Value) -> Reply {

@@ -2,6 +2,9 @@
 //!
 //! A [`Call`](crate::Call) can ask for a [`Receipt`], which a [`Transcript`] then finds in the
 //! reply. A [`Record`] joins it to the boot's attestation, and [`check`] judges the two.
+//!
+//! Those types name chat and text completions. With [`AnyRoute`] as their parameter, and through the
+//! functions whose names end in `_any`, they hold a receipt for any route.
 
 mod transcript;
 mod verdict;
@@ -11,8 +14,12 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-pub use anchorite_protocol::receipt::Receipt;
-use anchorite_protocol::{Claims, receipt::RECEIPT_VERSION, sha256};
+pub use anchorite_protocol::receipt::{AnyRoute, Receipt};
+use anchorite_protocol::{
+    ClaimsV2,
+    receipt::{NEWEST_RECEIPT_VERSION, RECEIPT_VERSION, Route},
+    sha256,
+};
 use anchorite_verify::{
     ATTESTATION_VERSION, Attestation, Files, Policy, check_evidence, save_evidence,
 };
@@ -24,35 +31,46 @@ pub use verdict::{Flaw, Verdict};
 
 use crate::tls;
 
-/// Of receipts and of records. One that was kept must be read for ever, so the start never moves.
-const VERSIONS: RangeInclusive<u32> = 1..=RECEIPT_VERSION;
+/// Of receipts. One that was kept must be read for ever, so the start never moves.
+const VERSIONS: RangeInclusive<u32> = 1..=NEWEST_RECEIPT_VERSION;
 
 /// A receipt, with all that it takes to check it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Record {
+pub struct Record<R = Route> {
     version: u32,
     /// What the cell signed.
-    pub receipt: Receipt,
+    pub receipt: Receipt<R>,
     /// Of the boot that the cell ran in, on any connection of this tenant's.
     pub attestation: Attestation,
 }
 
 impl Record {
-    /// Checks nothing.
-    pub fn new(receipt: Receipt, attestation: Attestation) -> Self {
-        Self { version: RECEIPT_VERSION, receipt, attestation }
-    }
-
     /// Reads a file that the proxy kept.
     pub fn from_json(json: &[u8]) -> Result<Self, Flaw> {
+        Record::from_json_any(json)?.to_v1()
+    }
+}
+
+impl Record<AnyRoute> {
+    pub(crate) fn to_v1(&self) -> Result<Record, Flaw> {
+        let receipt = self.receipt.to_v1().ok_or(Flaw::NotACompletion)?;
+        Ok(Record { version: self.version, receipt, attestation: self.attestation.clone() })
+    }
+
+    /// As [`Record::from_json`], for any route.
+    pub fn from_json_any(json: &[u8]) -> Result<Self, Flaw> {
         #[derive(Deserialize)]
         struct Parts {
             receipt: Versioned,
             attestation: Versioned,
         }
         // Each part has a version of its own, which may be why the whole cannot be read.
-        versioned(json).map_err(|flaw| match (flaw, parse::<Parts>(json)) {
+        let record = match parse::<Versioned>(json)?.version {
+            RECEIPT_VERSION => parse(json),
+            version => Err(Flaw::Version(version)),
+        };
+        record.map_err(|flaw| match (flaw, parse::<Parts>(json)) {
             (Flaw::Version(_), _) => flaw,
             (_, Ok(Parts { receipt, .. })) if !VERSIONS.contains(&receipt.version) => {
                 Flaw::Version(receipt.version)
@@ -63,10 +81,17 @@ impl Record {
             _ => flaw,
         })
     }
+}
+
+impl<R: Copy + Serialize + Into<AnyRoute>> Record<R> {
+    /// Checks nothing.
+    pub fn new(receipt: Receipt<R>, attestation: Attestation) -> Self {
+        Self { version: RECEIPT_VERSION, receipt, attestation }
+    }
 
     /// As [`check`], with the record's own evidence.
     pub fn check(&self, texts: Texts, policy: &Policy, at: SystemTime) -> Verdict {
-        check(&self.receipt, &save_evidence(&self.attestation), texts, policy, at)
+        check_any(&self.receipt.to_any(), &save_evidence(&self.attestation), texts, policy, at)
     }
 }
 
@@ -104,9 +129,20 @@ pub fn check(
     policy: &Policy,
     at: SystemTime,
 ) -> Verdict {
+    check_any(&receipt.to_any(), evidence, texts, policy, at)
+}
+
+/// As [`check`], for any route.
+pub fn check_any(
+    receipt: &Receipt<AnyRoute>,
+    evidence: &Files,
+    texts: Texts,
+    policy: &Policy,
+    at: SystemTime,
+) -> Verdict {
     let appraisal = check_evidence(evidence, Some(policy), at);
     Verdict {
-        flaws: match appraisal.claims() {
+        flaws: match appraisal.all_claims() {
             Some(claims) => flaws(receipt, claims, texts, at),
             None => vec![Flaw::NoClaims],
         },
@@ -117,35 +153,47 @@ pub fn check(
     }
 }
 
-pub(crate) fn flaws(receipt: &Receipt, claims: &Claims, texts: Texts, at: SystemTime) -> Vec<Flaw> {
+pub(crate) fn flaws(
+    receipt: &Receipt<AnyRoute>,
+    claims: &ClaimsV2,
+    texts: Texts,
+    at: SystemTime,
+) -> Vec<Flaw> {
     let (statement, mut flaws) = (&receipt.statement, Vec::new());
     let mut require = |holds: bool, flaw| flaws.extend((!holds).then_some(flaw));
     require(VERSIONS.contains(&receipt.version), Flaw::Version(receipt.version));
+    // The signature covers the version through the route.
+    let is_relabelled =
+        VERSIONS.contains(&receipt.version) && receipt.version != statement.route.version();
     match certified_key(receipt, claims, at) {
-        Some(key) => require(receipt.is_signed_by(&key), Flaw::Signature),
+        Some(key) => require(receipt.is_signed_by(&key) && !is_relabelled, Flaw::Signature),
         None => require(false, Flaw::Certificate),
     }
     require(statement.tenant == claims.tenant, Flaw::Tenant);
     require(statement.boot_ca == claims.boot_ca, Flaw::Boot);
-    require(statement.model_digest == claims.model.digest, Flaw::Model);
+    require(claims.model_digests().contains(&statement.model_digest), Flaw::Model);
     let Some(salts) = &receipt.salts else {
         require(texts.request.is_none() && texts.reply.is_none(), Flaw::NoSalts);
         return flaws;
     };
-    require(salts.belong_to(statement), Flaw::Salts);
+    require(salts.are_those_of(statement.request, statement.reply), Flaw::Salts);
     if let Some(request) = texts.request {
         require(salts.commit_to_request(request) == statement.request, Flaw::Request);
     }
     if let Some(reply) = texts.reply {
         let carries_no_other =
-            reply.receipt().is_none_or(|carried| carried.as_ref() == Ok(receipt));
+            reply.receipt_any().is_none_or(|carried| carried.as_ref() == Ok(receipt));
         require(carries_no_other && reply.commit(salts) == statement.reply, Flaw::Reply);
     }
     flaws
 }
 
 /// The signer may be a later cell than the one that was attested, so trust runs through the CA.
-fn certified_key(receipt: &Receipt, claims: &Claims, at: SystemTime) -> Option<[u8; 65]> {
+fn certified_key(
+    receipt: &Receipt<AnyRoute>,
+    claims: &ClaimsV2,
+    at: SystemTime,
+) -> Option<[u8; 65]> {
     let [leaf, ca] = receipt.certificates.each_ref().map(|text| BASE64.decode(text.as_bytes()));
     let (leaf, ca) = (leaf.ok()?, ca.ok().filter(|ca| sha256(ca) == claims.boot_ca)?);
     let at = UnixTime::since_unix_epoch(at.duration_since(UNIX_EPOCH).ok()?);

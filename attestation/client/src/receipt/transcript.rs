@@ -1,9 +1,9 @@
 //! Takes a reply apart into the text that was signed, and its receipt.
 
-use anchorite_protocol::receipt::{Commitment, RECEIPT_MEMBER, Receipt, Salts};
+use anchorite_protocol::receipt::{AnyRoute, Commitment, RECEIPT_MEMBER, Receipt, Salts};
 
 use super::{Flaw, versioned};
-use crate::sse::{self, DONE, Line};
+use crate::sse::{self, DONE, Line, MESSAGE_STOP, MESSAGE_STOP_DATA};
 
 /// The most text that a reply may have, its padding aside.
 pub const MAX_REPLY_BYTES: usize = 256 << 20;
@@ -14,6 +14,8 @@ pub struct Transcript {
     text: String,
     receipt: Option<String>,
     framing: Framing,
+    /// From an `event:` line, until its data has come.
+    name: Option<String>,
 }
 
 #[derive(Default, Clone, Copy, PartialEq)]
@@ -34,7 +36,11 @@ impl Transcript {
         let mut transcript = Self::default();
         let mut lines = body.split_inclusive(|&byte| byte == b'\n');
         lines.try_for_each(|line| transcript.add_line(line))?;
-        if transcript.framing == Framing::InEvent { Err(Flaw::Framing) } else { Ok(transcript) }
+        if transcript.framing == Framing::InEvent || transcript.name.is_some() {
+            Err(Flaw::Framing)
+        } else {
+            Ok(transcript)
+        }
     }
 
     /// Reads one more line of a body. A stream must be framed as a cell frames it, so that any
@@ -46,8 +52,21 @@ impl Transcript {
         if self.text.len() + content.len() > MAX_REPLY_BYTES {
             return Err(Flaw::NotText);
         }
-        self.framing = match (self.framing, Line::parse(line)) {
+        let (line, name) = (Line::parse(line), self.name.take());
+        self.framing = match (self.framing, line) {
             _ if content.contains('\r') => return Err(Flaw::Framing),
+            _ if name.as_ref().is_some_and(|name| !is_of_type(line, name)) => {
+                return Err(Flaw::Framing);
+            }
+            (Unknown | BetweenEvents, Line::Name(name)) => {
+                self.name = Some(text(name)?.into());
+                BetweenEvents
+            }
+            (BetweenEvents, Line::Data { data: MESSAGE_STOP_DATA, .. })
+                if name.is_some_and(|name| name.as_bytes() == MESSAGE_STOP) =>
+            {
+                Done
+            }
             (InEvent, Line::Blank) => BetweenEvents,
             (framing, Line::Blank) => framing,
             (Done, Line::Padding) => Done,
@@ -90,6 +109,11 @@ impl Transcript {
 
     /// The receipt that the reply carried, if it carried one. It is not yet checked.
     pub fn receipt(&self) -> Option<Result<Receipt, Flaw>> {
+        Some(self.receipt_any()?.and_then(|receipt| receipt.to_v1().ok_or(Flaw::NotACompletion)))
+    }
+
+    /// As [`Self::receipt`], for any route.
+    pub fn receipt_any(&self) -> Option<Result<Receipt<AnyRoute>, Flaw>> {
         self.receipt.as_ref().map(|json| versioned(json.as_bytes()))
     }
 
@@ -98,6 +122,13 @@ impl Transcript {
         self.text.split_terminator('\n').for_each(|line| committer.add_line(line.as_bytes()));
         committer.finish()
     }
+}
+
+/// An event's name is not signed, so it must repeat the `type` that starts its data.
+fn is_of_type(line: Line, name: &str) -> bool {
+    let start = format!("{{\"type\":\"{name}\"");
+    !name.contains('"')
+        && matches!(line, Line::Data { data, spaced: true } if data.starts_with(start.as_bytes()))
 }
 
 #[cfg(test)]
@@ -127,6 +158,8 @@ mod tests {
             Transcript::of(stream.as_bytes()).map(|transcript| transcript.text)
         };
         assert_eq!(with("data: 2\n\ndata: 3\n\n").unwrap(), "1\n2\n3\n", "the control");
+        let named = with("event: a\ndata: {\"type\":\"a\"}\n\n");
+        assert_eq!(named.unwrap(), "1\n{\"type\":\"a\"}\n");
         for rest in [
             "data: [DONE]\n\ndata: 2\n\n",
             "2\n\n",
@@ -135,6 +168,11 @@ mod tests {
             "data: 2\n \ndata: 3\n\n",
             "data: 2\n",
             "event: error\ndata: 2\n\n",
+            "event: a\ndata: {\"type\":\"ab\"}\n\n",
+            "event: a\n\ndata: {\"type\":\"a\"}\n\n",
+            "event: a\nevent: b\ndata: {\"type\":\"b\"}\n\n",
+            "event: a\n",
+            "event: message_stop\ndata: {\"type\":\"message_stop\"}\n\ndata: 2\n\n",
             ": words\n\n",
             ":\rdata: 2\n\n",
             ": anchorite_receipt {}\n\n",

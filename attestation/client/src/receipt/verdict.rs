@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anchorite_protocol::receipt::{RECEIPT_VERSION, Statement};
+use anchorite_protocol::receipt::{AnyRoute, Statement};
 use anchorite_verify::Appraisal;
 use serde_json::{Value, json};
 
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 pub enum Flaw {
     #[error("this is not a receipt, or is a damaged one (line {line}, column {column})")]
     Unreadable { line: usize, column: usize },
-    #[error("this release reads receipts up to version {RECEIPT_VERSION}, not {0}")]
+    #[error("the receipt or its file has version {0}, which this release does not read")]
     Version(u32),
     #[error("the reply is not UTF-8 text of at most 256 MiB")]
     NotText,
@@ -43,6 +43,8 @@ pub enum Flaw {
     Reply,
     #[error("the receipt's attestation is of version {0}, which takes a newer release to read")]
     AttestationVersion(u32),
+    #[error("the receipt is for another route than a completion, which this program does not read")]
+    NotACompletion,
 }
 
 /// The outcome of [`check`](super::check).
@@ -50,7 +52,7 @@ pub enum Flaw {
 pub struct Verdict {
     pub(super) appraisal: Appraisal,
     pub(super) flaws: Vec<Flaw>,
-    pub(super) statement: Statement,
+    pub(super) statement: Statement<AnyRoute>,
     pub(super) request_given: bool,
     pub(super) reply_given: bool,
 }
@@ -85,6 +87,10 @@ impl Verdict {
     fn write_statement(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (id, usage) = (self.statement.reply_id(), self.statement.usage);
         writeln!(f, "  ok         a cell of tenant {} signed {id}", self.statement.tenant)?;
+        let models = self.appraisal.all_claims().map_or(&[][..], |claims| &claims.models);
+        if let Some(model) = models.iter().find(|it| it.digest == self.statement.model_digest) {
+            writeln!(f, "  ok         model: {} ({})", model.name.escape_debug(), model.digest)?;
+        }
         writeln!(
             f,
             "  ok         usage: {} prompt tokens ({} cached), {} completion tokens",

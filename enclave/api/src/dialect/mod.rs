@@ -1,10 +1,15 @@
 //! A dialect is one wire shape of the API. Only dialects know the names of fields and events.
 
+mod fields;
+pub mod messages;
 pub mod openai;
+pub mod responses;
+pub mod tokens;
+pub mod vectors;
 
 use std::{io, sync::Arc};
 
-use anchorite_protocol::receipt;
+use serde_json::{Value, json};
 
 use crate::{
     ApiError, Model,
@@ -32,6 +37,34 @@ pub struct ServerEvent {
     pub data: String,
 }
 
+impl ServerEvent {
+    fn done() -> Self {
+        Self { name: None, data: "[DONE]".into() }
+    }
+
+    /// An event whose data starts with its name, as `type`. Readers of receipts rely on that.
+    fn named(name: &'static str, fields: impl IntoIterator<Item = Value>) -> Self {
+        let data = fields.into_iter().fold(json!({"type": name}), merged);
+        Self { name: Some(name), data: data.to_string() }
+    }
+}
+
+/// The members of both objects.
+fn merged(mut object: Value, more: Value) -> Value {
+    if let (Some(members), Value::Object(more)) = (object.as_object_mut(), more) {
+        members.extend(more);
+    }
+    object
+}
+
+impl Context {
+    /// Unique to one part of one reply.
+    fn part_id(&self, prefix: &str, index: usize) -> String {
+        format!("{prefix}_{:016x}{index:08x}", u128::from_be_bytes(self.id) as u64)
+    }
+}
+
+/// A dialect for generating text.
 pub trait Dialect {
     /// Reads a request, and makes the renderer of its reply. JSON that is nested in a string must be
     /// charged to `budget` before it is parsed.
@@ -41,28 +74,23 @@ pub trait Dialect {
         budget: &mut Budget,
         model: &Arc<Model>,
         context: Context,
+        reply_id: String,
     ) -> Result<(Request<'a>, Box<dyn Renderer>), ApiError>;
-
-    /// The body of a refusal.
-    fn error_body(&self, error: &ApiError) -> String;
-
-    /// How a receipt names this dialect's route.
-    fn receipt_route(&self) -> receipt::Route;
 }
 
 /// Writes one reply.
 ///
 /// A stream is the renderings of its events, then its last events, any receipt, and its terminator.
-/// One that fails ends in its error event instead.
+/// One that fails ends in its error events instead.
 pub trait Renderer: Send {
     fn event(&mut self, event: &Event) -> Vec<ServerEvent>;
 
     fn last_events(&mut self, usage: &Usage) -> Vec<ServerEvent>;
 
     /// A receipt covers every event but this one.
-    fn terminator(&self) -> Option<ServerEvent>;
+    fn terminator(&self) -> ServerEvent;
 
-    fn error_event(&mut self, error: &ApiError) -> ServerEvent;
+    fn error_events(&mut self, error: &ApiError) -> Vec<ServerEvent>;
 
     /// Writes a reply that is not streamed, as one JSON object on one line.
     fn write_whole(

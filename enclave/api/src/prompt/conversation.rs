@@ -14,18 +14,20 @@ use crate::{
 
 pub fn variables(chat: &Chat, template: &Template, tokenizer: &Tokenizer) -> Map<String, Value> {
     let mut writer = Writer { template, tokenizer, short_ids: HashMap::new() };
-    let mut messages: Vec<_> = chat.messages.iter().map(|one| writer.message(one)).collect();
+    let closed = &chat.messages[..chat.messages.len() - usize::from(chat.continues)];
+    let mut messages: Vec<_> = closed.iter().map(|one| writer.message(one)).collect();
     let mut tools: Vec<_> = chat.tools.iter().map(|tool| writer.guard(&tool.definition)).collect();
     if !template.has_tools {
-        messages = plain_tools::spell_out(messages, &std::mem::take(&mut tools));
+        messages =
+            plain_tools::spell_out(messages, &std::mem::take(&mut tools), template.has_system_role);
     }
     let mut variables = Map::new();
     variables.insert("messages".into(), messages.into());
     variables.insert("tools".into(), (!tools.is_empty()).then_some(tools).into());
     variables.insert("documents".into(), Value::Null);
-    variables.insert("add_generation_prompt".into(), true.into());
     if let Some(switch) = &chat.think_switch {
         variables.insert("enable_thinking".into(), switch.on.into());
+        variables.extend(switch.effort.map(|effort| ("reasoning_effort".into(), effort.into())));
     }
     variables
 }
@@ -47,7 +49,9 @@ impl<'a> Writer<'a> {
         };
 
         let mut written = json!({"role": role, "content": self.content(message)});
-        for (key, text) in [("name", message.name), ("reasoning_content", message.reasoning)] {
+        for (key, text) in
+            [("name", message.name), ("reasoning_content", message.reasoning.as_deref())]
+        {
             if let Some(text) = text {
                 written[key] = self.tokenizer.guard(text).into();
             }

@@ -3,12 +3,13 @@
 mod conversation;
 mod plain_tools;
 
-use crate::model::{THINK_CLOSE, THINK_OPEN};
-use crate::reply::Thinking;
-use crate::request::{Chat, RawPrompt};
-use crate::template::Template;
-use crate::tokenizer::Tokenizer;
-use crate::{ApiError, Model};
+use crate::{
+    ApiError, Model,
+    model::{THINK_CLOSE, THINK_OPEN},
+    reply::Thinking,
+    request::{Chat, RawPrompt},
+    tokenizer::Tokenizer,
+};
 
 pub struct Prompt {
     pub tokens: Vec<u32>,
@@ -16,22 +17,32 @@ pub struct Prompt {
 }
 
 impl Prompt {
-    pub fn of_chat(
+    pub fn of_chat(chat: &Chat, model: &Model, now: u64, field: &str) -> Result<Self, ApiError> {
+        let prompt = Self::of_any_length(chat, model, now, field, true)?;
+        Ok(Self { tokens: fit(prompt.tokens, model, field)?, ..prompt })
+    }
+
+    /// For counting, so it need not fit the context. `opens_reply` adds what starts the assistant's turn.
+    pub fn of_any_length(
         chat: &Chat,
         model: &Model,
-        template: &Template,
         now: u64,
         field: &str,
+        opens_reply: bool,
     ) -> Result<Self, ApiError> {
-        let variables = conversation::variables(chat, template, &model.tokenizer);
-        let text = template.render(variables, now, field)?;
-        let thinking = match model.think_tokens {
+        let template = model.template(field)?;
+        let mut variables = conversation::variables(chat, template, &model.tokenizer);
+        variables.insert("add_generation_prompt".into(), opens_reply.into());
+        let mut text = template.render(variables, now, field)?;
+        let mut thinking = match model.think_tokens {
             Some(tokens) if text.trim_end().ends_with(THINK_OPEN) => Thinking::Now(tokens),
             Some(tokens) if !text.trim_end().ends_with(THINK_CLOSE) => Thinking::May(tokens),
             _ => Thinking::No,
         };
         if let Some(switch) = &chat.think_switch
+            && let Some(asker) = &switch.field
             && !template.switches_thinking
+            && !(template.takes_effort && switch.effort.is_some())
             && switch.on != matches!(thinking, Thinking::Now(_))
         {
             let complaint = match switch.on {
@@ -40,11 +51,17 @@ impl Prompt {
                 }
                 false => "asks for no thinking, but this model always thinks; leave it out",
             };
-            return Err(ApiError::unsupported(&switch.field, complaint));
+            return Err(ApiError::unsupported(asker, complaint));
+        }
+        if let Some(begun) = chat.messages.last().filter(|_| chat.continues) {
+            if matches!(thinking, Thinking::Now(_)) {
+                text.push_str(THINK_CLOSE);
+            }
+            text += &model.tokenizer.guard(&begun.content);
+            thinking = Thinking::No;
         }
         // The template writes beginning-of-sequence itself.
-        let tokens = encode(&text, false, model, field)?;
-        Ok(Self { tokens: fit(tokens, model, field)?, thinking })
+        Ok(Self { tokens: encode(&text, false, model, field)?, thinking })
     }
 
     pub fn of_raw(prompt: &RawPrompt, model: &Model, field: &str) -> Result<Self, ApiError> {
@@ -68,7 +85,7 @@ impl Prompt {
 
 /// The tokenizer takes some hundred times its input in memory. So a long text is first counted
 /// in pieces, and encoded whole only if it might fit.
-fn encode(text: &str, framed: bool, model: &Model, field: &str) -> Result<Vec<u32>, ApiError> {
+pub fn encode(text: &str, framed: bool, model: &Model, field: &str) -> Result<Vec<u32>, ApiError> {
     const PIECE_BYTES: usize = 32 << 10;
     let encode = |text| {
         let tokens = model.tokenizer.encode(text, framed);

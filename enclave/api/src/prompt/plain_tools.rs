@@ -14,7 +14,7 @@ const INSTRUCTIONS: &str = r#"You can call functions. For example, if there were
 These are the functions that you have:
 "#;
 
-pub fn spell_out(messages: Vec<Value>, tools: &[Value]) -> Vec<Value> {
+pub fn spell_out(messages: Vec<Value>, tools: &[Value], has_system_role: bool) -> Vec<Value> {
     let mut spelled: Vec<Value> = Vec::new();
     let mut after_result = false;
     for mut message in messages {
@@ -42,7 +42,12 @@ pub fn spell_out(messages: Vec<Value>, tools: &[Value]) -> Vec<Value> {
         let text = format!("{INSTRUCTIONS}{}", list.join("\n\n"));
         match spelled.first_mut() {
             Some(first) if first["role"] == "system" => append(first, "\n\n", &text),
-            _ => spelled.insert(0, json!({"role": "system", "content": text})),
+            _ if has_system_role => spelled.insert(0, json!({"role": "system", "content": text})),
+            Some(first) if first["role"] == "user" => {
+                first["content"] =
+                    format!("{text}\n\n{}", first["content"].as_str().unwrap_or_default()).into();
+            }
+            _ => spelled.insert(0, json!({"role": "user", "content": text})),
         }
     }
     spelled

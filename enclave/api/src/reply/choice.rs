@@ -152,6 +152,7 @@ impl Choice {
         let found = self.stops.push(text, stops);
         self.delta.content.push_str(&found.before);
         let Some(cut) = found.rest else { return false };
+        self.delta.stop_string = stops.iter().find(|stop| cut.starts_with(*stop)).cloned();
         // Tokens that lie wholly in the stop string would give it away.
         let mut cut = cut.len();
         while let Some((_, length)) = self.held_scores.pop_if(|(_, length)| *length <= cut) {

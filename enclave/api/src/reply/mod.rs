@@ -14,6 +14,8 @@ pub enum Event {
     /// The engine has taken up this choice.
     Started {
         choice: usize,
+        /// So far, which for one choice is all of the prompt's.
+        usage: Usage,
     },
     Delta {
         choice: usize,
@@ -32,7 +34,7 @@ pub enum FinishReason {
 }
 
 /// Tokens, over all choices.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub prompt: usize,
     pub cached: usize,
@@ -48,6 +50,8 @@ pub struct Delta {
     pub calls: Vec<CallDelta>,
     pub scores: Vec<Score>,
     pub finish_reason: Option<FinishReason>,
+    /// The one that ended the reply.
+    pub stop_string: Option<String>,
 }
 
 pub struct CallDelta {
@@ -63,7 +67,29 @@ pub struct Score {
     pub offset: usize,
 }
 
+/// A stretch of a reply, for the dialects that send each as an item or a block of its own.
+#[derive(Clone, PartialEq)]
+pub enum Part {
+    Reasoning,
+    Text,
+    Call { index: usize, name: String },
+}
+
 impl Delta {
+    /// Each piece of text in order, with its part if that is another than the one before it.
+    pub fn pieces(&self, mut open: Option<Part>) -> Vec<(Option<Part>, &str)> {
+        let texts = [(Part::Reasoning, &self.reasoning), (Part::Text, &self.content)];
+        let mut pieces = Vec::new();
+        for (part, text) in texts.into_iter().filter(|(_, text)| !text.is_empty()) {
+            let is_new = open.replace(part.clone()).as_ref() != Some(&part);
+            pieces.push((is_new.then_some(part), &**text));
+        }
+        for CallDelta { index, name, arguments } in &self.calls {
+            pieces.push((name.clone().map(|name| Part::Call { index: *index, name }), arguments));
+        }
+        pieces
+    }
+
     pub fn is_empty(&self) -> bool {
         self.content.is_empty()
             && self.reasoning.is_empty()

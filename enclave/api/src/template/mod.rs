@@ -1,15 +1,19 @@
 //! A model's chat template, rendered as Transformers renders it.
 
+mod printing;
 pub mod python;
+mod strftime;
 
 use std::io::{self, Write};
 
+use anchorite_wire::model::ModelMetadata;
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value, json};
 
 use crate::{
     ApiError, ModelError,
     limits::MAX_PROMPT_BYTES,
+    tokenizer::named_tokens,
     tool_syntax::{TAGGED, ToolSyntax},
 };
 
@@ -21,7 +25,9 @@ const TOOL_USE: &str = "tool_use";
 pub struct Template {
     environment: Environment<'static>,
     pub has_developer_role: bool,
+    pub has_system_role: bool,
     pub switches_thinking: bool,
+    pub takes_effort: bool,
     pub cuts_thinking: bool,
     /// Whether the template itself presents tools, calls and results.
     pub has_tools: bool,
@@ -29,8 +35,9 @@ pub struct Template {
 }
 
 impl Template {
-    /// `file` is `chat_template.jinja`, and `config` is `tokenizer_config.json`.
-    pub fn load(file: Option<&str>, config: &Value) -> Result<Option<Self>, ModelError> {
+    /// `config` is `tokenizer_config.json`, whose templates count only where there is no file.
+    pub fn load(model: &ModelMetadata, config: &Value) -> Result<Option<Self>, ModelError> {
+        let file = model.chat_template.as_deref();
         let configured = &config["chat_template"];
         let named = |name: &str| {
             configured.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
@@ -38,17 +45,16 @@ impl Template {
         let Some(source) = file.or(configured.as_str()).or_else(|| named(DEFAULT)) else {
             return Ok(None);
         };
-        let for_tools = named(TOOL_USE).filter(|_| file.is_none());
+        let for_tools =
+            model.tool_template.as_deref().or(named(TOOL_USE).filter(|_| file.is_none()));
 
         let mut environment = Environment::new();
         environment.set_trim_blocks(true);
         environment.set_lstrip_blocks(true);
         environment.set_fuel(Some(FUEL));
         python::install(&mut environment);
-        for name in ["bos_token", "eos_token", "unk_token", "pad_token"] {
-            if let Some(token) = Self::special_token(config, name) {
-                environment.add_global(name, token);
-            }
+        for (name, token) in named_tokens(config) {
+            environment.add_global(name.to_owned(), token);
         }
         for (name, source) in [(DEFAULT, Some(source)), (TOOL_USE, for_tools)] {
             if let Some(source) = source {
@@ -59,11 +65,14 @@ impl Template {
         let mut template = Self {
             environment,
             has_developer_role: source.contains("'developer'") || source.contains("\"developer\""),
+            has_system_role: true,
+            takes_effort: source.contains("reasoning_effort"),
             switches_thinking: source.contains("enable_thinking"),
             cuts_thinking: source.contains("split('</think>')"),
             has_tools: false,
             tool_syntax: &TAGGED,
         };
+        template.has_system_role = template.prints_system_messages();
         if let Some(syntax) = template.own_tool_syntax() {
             template.has_tools = true;
             template.tool_syntax = syntax;
@@ -102,8 +111,14 @@ impl Template {
         }
     }
 
-    pub fn special_token<'a>(config: &'a Value, name: &str) -> Option<&'a str> {
-        config[name].as_str().or(config[name]["content"].as_str())
+    /// Some templates refuse a system message, and some drop it.
+    fn prints_system_messages(&self) -> bool {
+        let text = "sample_instructions";
+        let messages =
+            json!([{"role": "system", "content": text}, {"role": "user", "content": "A"}]);
+        let variables =
+            Map::from_iter([("messages".into(), messages), ("tools".into(), Value::Null)]);
+        self.render(variables, 0, "").is_ok_and(|prompt| prompt.contains(text))
     }
 
     pub fn render(
@@ -116,9 +131,9 @@ impl Template {
         let template = self.environment.get_template(if with_tools { TOOL_USE } else { DEFAULT });
         let template = template.or_else(|_| self.environment.get_template(DEFAULT));
         let template = template.map_err(|error| refusal(&error, "", field))?;
-        variables.insert(python::NOW.into(), now.into());
+        variables.insert(strftime::NOW.into(), now.into());
         let mut output = Bounded(Vec::new());
-        match template.render_captured_to(variables, &mut output) {
+        match template.render_captured_to(printing::from_json(variables.into()), &mut output) {
             Ok(_) => Ok(String::from_utf8_lossy(&output.0).into_owned()),
             Err(error) => Err(refusal(&error, template.source(), field)),
         }

@@ -2,22 +2,72 @@
 
 use std::fmt::Write;
 
-use minijinja::value::Kwargs;
-use minijinja::{Environment, Error, ErrorKind, State};
-use serde_json::{Number, Value};
+use minijinja::{
+    Environment, Error, ErrorKind, State,
+    value::{Kwargs, ValueKind, from_args},
+};
+use serde_json::Value;
 
+use super::{printing, strftime::strftime_now};
 use crate::tokenizer::GUARD;
 
-/// The variable that holds the request's time, in seconds since 1970.
-pub const NOW: &str = "anchorite_now";
-
 pub fn install(environment: &mut Environment) {
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    use ValueKind::{Bool, Iterable, Map, Number, Seq, String as Text, Undefined};
+    environment.set_unknown_method_callback(method);
+    environment.set_formatter(|out, _, value| Ok(printing::write_str(out, value)?));
+    environment.add_filter("string", |value: minijinja::Value| {
+        let mut text = String::new();
+        printing::write_str(&mut text, &value).map(|()| text).map_err(Error::from)
+    });
+    // Where Python's types answer otherwise than MiniJinja's.
+    for name in ["iterable", "sequence"] {
+        environment.add_test(name, |value: &minijinja::Value| {
+            matches!(value.kind(), Seq | Map | Iterable | Text | Undefined)
+        });
+    }
+    environment
+        .add_test("number", |value: &minijinja::Value| matches!(value.kind(), Number | Bool));
     environment.add_filter("tojson", tojson);
     environment.add_function("strftime_now", strftime_now);
     environment.add_function("raise_exception", |words: String| {
         Err::<(), _>(Error::new(ErrorKind::InvalidOperation, words))
     });
+}
+
+/// The methods of strings that MiniJinja's own set lacks.
+fn method(
+    state: &State,
+    value: &minijinja::Value,
+    name: &str,
+    arguments: &[minijinja::Value],
+) -> Result<minijinja::Value, Error> {
+    let argument = || from_args::<(&str,)>(arguments).map(|(text,)| text);
+    let list = |parts: &[&str]| parts.iter().copied().collect();
+    Ok(match (value.as_str(), name) {
+        (Some(text), "removeprefix") => text.strip_prefix(argument()?).unwrap_or(text).into(),
+        (Some(text), "removesuffix") => text.strip_suffix(argument()?).unwrap_or(text).into(),
+        (Some(text), "partition") => match text.split_once(argument()?) {
+            Some((before, after)) => list(&[before, argument()?, after]),
+            None => list(&[text, "", ""]),
+        },
+        (Some(text), "rpartition") => match text.rsplit_once(argument()?) {
+            Some((before, after)) => list(&[before, argument()?, after]),
+            None => list(&["", "", text]),
+        },
+        (Some(text), "rsplit") => {
+            let (separator, most): (&str, Option<usize>) = from_args(arguments)?;
+            let mut parts = Vec::from_iter(
+                text.rsplitn(most.unwrap_or(text.len()).saturating_add(1), separator),
+            );
+            parts.reverse();
+            list(&parts)
+        }
+        _ => {
+            return minijinja_contrib::pycompat::unknown_method_callback(
+                state, value, name, arguments,
+            );
+        }
+    })
 }
 
 /// Jinja reads every line ending as `\n`. Transformers adds a `generation` block, for training.
@@ -70,7 +120,9 @@ impl Style<'_> {
             Value::Array(items) => (['[', ']'], items.iter().map(|item| (None, item)).collect()),
             Value::Object(map) => (['{', '}'], map.iter().map(|(k, v)| (Some(k), v)).collect()),
             Value::String(text) => return self.string(out, text),
-            Value::Number(number) => return out.push_str(&repr(number)),
+            Value::Number(number) if number.is_f64() => {
+                return out.extend(number.as_f64().map(printing::float));
+            }
             word => return out.push_str(&word.to_string()),
         };
         out.push(brackets[0]);
@@ -107,55 +159,5 @@ impl Style<'_> {
                 }
             }
         }
-    }
-}
-
-/// Rust and Python choose the same digits and notation, but Python signs and pads the exponent.
-fn repr(number: &Number) -> String {
-    let Some(float) = number.as_f64().filter(|_| number.is_f64()) else {
-        return number.to_string();
-    };
-    let text = format!("{float:?}");
-    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
-        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
-        _ => text,
-    }
-}
-
-/// The date directives of `strftime`, in UTC.
-fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
-    const MONTHS: &str =
-        "January February March April May June July August September October November December";
-    let now = state.lookup(NOW).and_then(|now| u64::try_from(now).ok()).unwrap_or(0);
-    let (year, month, day) = date(now);
-    let name = MONTHS.split(' ').nth(month).unwrap_or_default();
-    let text = format
-        .replace("%Y", &year.to_string())
-        .replace("%m", &format!("{:02}", month + 1))
-        .replace("%d", &format!("{day:02}"))
-        .replace("%B", name)
-        .replace("%b", name.get(..3).unwrap_or_default());
-    if text.contains('%') {
-        return Err(Error::new(ErrorKind::InvalidOperation, "unknown strftime directive"));
-    }
-    Ok(text)
-}
-
-/// The year, the month from 0 and the day from 1.
-fn date(seconds: u64) -> (u64, usize, u64) {
-    const DAYS_IN_400_YEARS: u64 = 146_097;
-    let days = seconds / 86_400;
-    let (mut year, mut days) = (1970 + days / DAYS_IN_400_YEARS * 400, days % DAYS_IN_400_YEARS);
-    loop {
-        let leap =
-            year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400));
-        let lengths = [31, 28 + u64::from(leap), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31];
-        for (month, length) in lengths.into_iter().enumerate() {
-            if days < length {
-                return (year, month, days + 1);
-            }
-            days -= length;
-        }
-        year += 1;
     }
 }

@@ -1,6 +1,6 @@
 //! Malformed requests and a misbehaving engine give errors, never a panic.
 
-use anchorite_api::{Action, Exchange, ServerEvent};
+use anchorite_api::{Action, Exchange, Route, ServerEvent};
 use anchorite_wire::engine::{Event, Finish, Scored};
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -55,11 +55,66 @@ fn spoil(value: &mut Value, rng: &mut Rng) {
 fn ten_thousand_malformed_requests_get_a_4xx_that_quotes_nothing() {
     let chats = ["qwen3", "smollm2", "like_llama3", "like_mistral_tools"].map(Server::chat);
     let (raw, samples) = (Server::completions(), samples());
+    damage(10_000, |rng| {
+        let sample = rng.choice(&samples).unwrap();
+        (if sample["prompt"].is_null() { rng.choice(&chats).unwrap() } else { &raw }, sample)
+    });
+}
+
+#[test]
+fn so_do_ten_thousand_at_each_other_route() {
+    let schema = json!({"type": "object", "properties": {SECRET: {"enum": [SECRET]}}});
+    let format = json!({"type": "json_schema", "name": SECRET, "schema": schema});
+    let text = |kind| json!([{"type": kind, "text": SECRET}]);
+    let responses = json!({
+        "instructions": SECRET, "max_output_tokens": 9, "stream": true, "metadata": {SECRET: SECRET},
+        "reasoning": {"effort": "low"}, "text": {"format": format}, "include": [SECRET],
+        "tools": [{"type": "function", "name": "t", "parameters": schema, "strict": true}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "t"}]},
+        "input": [
+            user(text("input_text")), {"type": "reasoning", "content": text("reasoning_text")},
+            {"type": "function_call", "call_id": SECRET, "name": "t", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": SECRET, "output": SECRET},
+        ],
+    });
+    let blocks = json!([{"type": "thinking", "thinking": SECRET}, {"type": "tool_use", "id": SECRET, "name": "t", "input": {SECRET: 1}}]);
+    let result = json!([{"type": "tool_result", "tool_use_id": SECRET, "content": text("text"), "is_error": true}]);
+    let messages = json!({
+        "system": text("text"), "stop_sequences": [SECRET], "thinking": {"type": "adaptive"},
+        "tools": [{"name": "t", "input_schema": schema}], "tool_choice": {"type": "auto"},
+        "output_config": {"format": format, "effort": "high"},
+        "messages": [user(SECRET), {"role": "assistant", "content": blocks}, user(result)],
+    });
+    let chat = |route| Server::at(route, "qwen3");
+    for (server, sample) in [
+        (chat(Route::Responses), responses),
+        (chat(Route::Messages), messages.clone()),
+        (chat(Route::CountTokens), messages),
+        (
+            chat(Route::Tokenize),
+            json!({"prompt": SECRET, "messages": [user(SECRET)], "return_token_strs": true}),
+        ),
+        (chat(Route::Detokenize), json!({"tokens": [1, 2, 300]})),
+        (
+            Server::encoder(Route::Embeddings),
+            json!({"input": [SECRET, [1]], "dimensions": 2, "encoding_format": "base64", "prompt_name": "query", "truncate_prompt_tokens": 4}),
+        ),
+        (
+            Server::encoder(Route::Rerank),
+            json!({"query": SECRET, "documents": [SECRET, {"text": SECRET}], "top_n": 1, "max_tokens_per_doc": 3}),
+        ),
+    ] {
+        server.begin(&sample).map(drop).unwrap();
+        damage(10_000, |_| (&server, &sample));
+    }
+}
+
+/// Damages the requests that `pick` gives, until this many have been refused.
+fn damage<'a>(refusals: u32, pick: impl Fn(&mut Rng) -> (&'a Server, &'a Value)) {
     let mut rng = Rng::with_seed(5);
     let (mut refused, mut accepted) = (0, 0);
-    while refused < 10_000 {
-        let sample = rng.choice(&samples).unwrap();
-        let server = if sample["prompt"].is_null() { rng.choice(&chats).unwrap() } else { &raw };
+    while refused < refusals {
+        let (server, sample) = pick(&mut rng);
         let mut body = server.body(sample);
         (0..rng.u8(1..3)).for_each(|_| spoil(&mut body, &mut rng));
         let mut body = body.to_string().into_bytes();

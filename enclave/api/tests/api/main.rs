@@ -3,10 +3,16 @@
 
 mod completions;
 mod hostile;
+mod keywords;
 mod limits;
+mod messages;
 mod prompts;
 mod requests;
+mod responses;
 mod schemas;
 mod streaming;
 mod support;
+mod templates;
+mod tokens;
 mod tools;
+mod vectors;

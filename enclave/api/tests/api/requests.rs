@@ -1,4 +1,4 @@
-use anchorite_api::{Exchange, Model, model_json, models_json};
+use anchorite_api::{Exchange, Model};
 use anchorite_wire::engine::Sampling;
 use serde_json::{Value, json};
 
@@ -154,8 +154,6 @@ fn fields_that_ask_for_nothing_are_accepted() {
 fn only_the_served_model_exists() {
     let error = Server::chat("smollm2").begin(&json!({"model": "gpt-4o"})).err().unwrap();
     assert_eq!((&error["status"], &error["code"]), (&json!(404), &json!("model_not_found")));
-    assert_eq!(models_json("org/tiny")["data"][0], model_json("org/tiny", "org/tiny").unwrap());
-    assert_eq!(model_json("org/tiny", "tiny").unwrap_err().status(), 404);
 }
 
 const _: fn() = || {

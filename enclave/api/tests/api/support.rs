@@ -4,14 +4,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anchorite_api::{Action, Context, Exchange, Model, Route};
-use anchorite_wire::engine::{Event, Finish, JobSpec, Scored};
-use anchorite_wire::model::ModelMetadata;
+use anchorite_wire::engine::{Event, Finish, JobSpec, Pooling, Scored};
+use anchorite_wire::model::{Embedding, ModelMetadata, Task};
 use serde_json::{Value, json};
 
 pub const CONTEXT: Context = Context { id: [7; 16], created: 1_709_251_199, seed: 99 };
 pub const CONTEXT_TOKENS: u32 = 4096;
 /// More than the tokenizers use, and no multiple of 32, as in real models.
 pub const VOCAB_SIZE: u32 = 501;
+
+pub const THINKS_AND_CALLS: &str = "<think>\nHm.\n</think>\n\nOne moment.\n<tool_call>\n{\"name\": \"tide\", \"arguments\": {\"port\": \"Cork\"}}\n</tool_call>";
 
 pub fn data(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name)
@@ -29,8 +31,7 @@ pub fn model_metadata(tokenizer: &str, template: Option<String>) -> ModelMetadat
         stop_tokens: Vec::new(),
         context_tokens: CONTEXT_TOKENS,
         vocab_size: VOCAB_SIZE,
-        block_bytes: 0,
-        kv_layout: String::new(),
+        ..ModelMetadata::default()
     }
 }
 
@@ -53,6 +54,57 @@ impl Server {
         Self::new(&model_metadata("bytes", None), Route::Completions)
     }
 
+    /// A chat model, at another route.
+    pub fn at(route: Route, template_name: &str) -> Self {
+        Self::new(&model_metadata("bytes", Some(template(template_name))), route)
+    }
+
+    /// A model with a context of 16 tokens, for the route of embeddings or of reranking. It has
+    /// four dimensions, and frames an input with `<s>` and `</s>`.
+    pub fn encoder(route: Route) -> Self {
+        let (mut tokenizer, ids) = (read_json(&data("tokenizer_bytes.json")), Self::completions());
+        tokenizer["post_processor"] = json!({"type": "BertProcessing", "cls": ["<s>", ids.id("<s>")], "sep": ["</s>", ids.id("</s>")]});
+        let task = match route {
+            Route::Rerank => Task::Score { lowercase: false },
+            _ => Task::Embed(Embedding {
+                dimensions: 4,
+                pooling: Pooling::Mean,
+                normalize: true,
+                lowercase: false,
+                prompts: [("query".into(), "q: ".into())].into(),
+                default_prompt: String::new(),
+            }),
+        };
+        let tokenizer_json = tokenizer.to_string().into();
+        Self::new(
+            &ModelMetadata {
+                task,
+                tokenizer_json,
+                context_tokens: 16,
+                ..model_metadata("bytes", None)
+            },
+            route,
+        )
+    }
+
+    /// The reply, once the engine has given these vectors, last first.
+    pub fn encoded(&self, fields: &Value, vectors: &[&[f32]]) -> Value {
+        let mut exchange = self.begin(fields).unwrap();
+        assert_eq!(exchange.take_jobs().len(), vectors.len());
+        for (input, vector) in vectors.iter().enumerate().rev() {
+            assert!(!exchange.is_done());
+            for event in [
+                Event::Started { cached_tokens: 0 },
+                Event::Vector(vector.to_vec()),
+                Event::Finished(Finish::Stop),
+            ] {
+                exchange.on_event(input, event).unwrap();
+            }
+        }
+        assert!(exchange.is_done());
+        serde_json::from_slice(&exchange.into_body()).unwrap()
+    }
+
     pub fn new(text: &ModelMetadata, route: Route) -> Self {
         let tokenizer = tokenizers::Tokenizer::from_bytes(&text.tokenizer_json).unwrap();
         Self { model: Arc::new(Model::load("org/tiny", text).unwrap()), route, tokenizer }
@@ -73,8 +125,12 @@ impl Server {
     /// `fields` over a minimal request.
     pub fn body(&self, fields: &Value) -> Value {
         let base = match self.route {
-            Route::Chat => json!({"model": "org/tiny", "messages": [user("Name three rivers.")]}),
             Route::Completions => json!({"model": "org/tiny", "prompt": "Rivers:"}),
+            Route::Responses => json!({"input": "Name three rivers."}),
+            Route::Messages => json!({"messages": [user("Name three rivers.")], "max_tokens": 999}),
+            Route::Chat => json!({"model": "org/tiny", "messages": [user("Name three rivers.")]}),
+            Route::Rerank => json!({"query": "sea"}),
+            _ => json!({}),
         };
         with(&base, fields.clone())
     }
@@ -314,6 +370,11 @@ pub fn tool(name: &str, parameters: Value) -> Value {
 
 pub fn tide() -> Value {
     tool("tide", json!({"type": "object", "properties": {"port": {"type": "string"}}}))
+}
+
+pub fn described_tide() -> Value {
+    let function = json!({"name": "tide", "description": "High water", "parameters": tide()["function"]["parameters"]});
+    json!({"type": "function", "function": function})
 }
 
 pub fn call(id: &str, arguments: &str) -> Value {

@@ -48,6 +48,7 @@ pub fn greedy(prompt: Vec<u32>, max_tokens: u32) -> JobSpec {
         logprobs: Some(2),
         score_prompt: false,
         constrained: false,
+        encoding: None,
     }
 }
 

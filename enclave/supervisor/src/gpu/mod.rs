@@ -4,10 +4,12 @@
 mod holder;
 mod pool;
 
-use std::{convert::Infallible, os::fd::OwnedFd, rc::Rc, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap, convert::Infallible, os::fd::OwnedFd, rc::Rc, sync::Arc, time::Duration,
+};
 
 use anchorite_attester::{Card, Target};
-use anchorite_protocol::{Isolation, SandboxLayer};
+use anchorite_protocol::{Device, Isolation, SandboxLayer};
 use anchorite_wire::{
     frame::Message,
     gpu::{Compute, Driver, Found, GpuAccess, Memory, Probe, Started},
@@ -19,7 +21,10 @@ use anchorite_wire::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use holder::Holder;
 use pool::{Pool, Slot};
-use tokio::{task, time};
+use tokio::{
+    task::{self, JoinSet},
+    time,
+};
 
 use crate::{
     child::{Child, Spawner},
@@ -38,15 +43,20 @@ const READY_POLL: Duration = Duration::from_secs(1);
 pub struct Gpu {
     driver: Driver,
     card: Arc<Card>,
-    holder: Option<Holder>,
-    /// Without a holder the probe stays, so that unified memory never loses its last client. In
+    /// By the index of each model that runs here.
+    models: BTreeMap<usize, Resident>,
+    /// Without a holder the last probe stays, so that unified memory never loses its last client. In
     /// confidential mode that would mean a new session with the GPU.
     keeper: Option<(Child, Link)>,
-    memory: Memory,
     offers_mig: bool,
     pub pool: Rc<Pool>,
     /// How many engines run at once.
     pub engines: u16,
+}
+
+struct Resident {
+    holder: Option<Rc<Holder>>,
+    memory: Memory,
 }
 
 /// Finds the card, and refuses what it does not offer. This needs no model, so it fails early.
@@ -68,65 +78,95 @@ pub fn find(driver: &Driver, compute: Compute, attested: Option<&str>) -> Result
 }
 
 impl Gpu {
-    /// Starts the holder if weights are shared, and then a trial engine on each target.
+    /// Starts the holders if weights are shared, and then a trial engine for each model on each target.
     pub async fn open(
         mut driver: Driver,
         card: Card,
         spawner: &Spawner,
-        model: &SealedModel,
+        models: &[SealedModel],
         setup: &Setup,
     ) -> Result<Self> {
         // The loader's cache can name any folder, and a confined process reads only those it is given.
         driver.libraries.extend(card.folder.clone().filter(|it| !driver.libraries.contains(it)));
-        let starter = Starter { driver: &driver, spawner, model };
-        let holder = match (setup.compute, &card.targets[..]) {
-            (Compute::CudaShared(interval), [whole]) => {
-                Some(Holder::start(&starter, whole, model, interval).await?)
-            }
-            _ => None,
-        };
-        // An instance is worth its name only to an engine that has it alone. On a whole GPU, the
-        // holder or the probe keeps a context.
-        let contexts = if card.partitioned { 1 } else { MAX_CONTEXTS - 1 };
-        let mut keeper = None;
-        let (lane_bytes, mut found) = (setup.pooled_lane_bytes, Vec::new());
-        for target in &card.targets {
-            let probe = Probe { pooled_lanes: setup.pooled_lanes, lane_bytes };
-            let probe = Packet::with_descriptors(probe, weights(model, holder.as_ref())?);
-            let (mut process, link, started) = starter.start(Role::Probe, target, probe).await?;
-            if card.partitioned || holder.is_some() {
-                process.end(Duration::ZERO).await;
-            } else {
-                keeper = Some((process, link));
-            }
-            found.push(started.message.memory.context("the probe did not measure the GPU")?);
-        }
-        let pool = Pool::new(found.iter().map(|it| Slot { bytes: it.free, contexts }).collect());
-        let memory = found.into_iter().max_by_key(|it| it.free).context("there is no GPU")?;
-        let needed = memory.engine.saturating_add(lane_bytes);
-        let engines = pool.capacity(needed).min(setup.max_engines);
+        let models: Vec<_> = models.iter().filter(|model| model.device == Device::Cuda).collect();
         ensure!(
-            engines > 0,
-            "an engine needs {} MiB of GPU memory with its `kv_memory`, and {} MiB are free",
-            needed >> 20,
-            memory.free >> 20
+            !models.is_empty(),
+            "`device` is cuda, but embedding and reranking models run on the CPU"
         );
-        let offers_mig = card.partitioned && spawner.layers().contains(&SandboxLayer::Landlock);
-        Ok(Self { driver, card: Arc::new(card), holder, keeper, memory, offers_mig, pool, engines })
-    }
-
-    /// What the engine that serves this tenant takes on the device. All of it is taken at start.
-    pub fn bytes_for(&self, tenant: &Tenant) -> u64 {
-        match tenant.terms.isolation {
-            Isolation::Pooled => self.memory.pooled_engine,
-            _ => self.memory.engine.saturating_add(tenant.quota.kv_bytes),
+        let (mut holders, starter) =
+            (Vec::new(), |model| Starter { driver: &driver, spawner, model });
+        for &model in &models {
+            holders.push(match (setup.compute, &card.targets[..]) {
+                (Compute::CudaShared(interval), [whole]) => {
+                    Some(Rc::new(Holder::start(&starter(model), whole, model, interval).await?))
+                }
+                _ => None,
+            });
         }
+        // An instance is worth its name only to an engine that has it alone. On a whole GPU, each
+        // holder or the probe keeps a context.
+        let kept = holders.iter().flatten().count().max(1) as u16;
+        let contexts = if card.partitioned { 1 } else { MAX_CONTEXTS - kept };
+        let (mut keeper, mut residents) = (None, BTreeMap::new());
+        let (lane_bytes, mut free) = (setup.pooled_lane_bytes, vec![0; card.targets.len()]);
+        for (model, holder) in models.into_iter().zip(holders) {
+            let mut found = Vec::new();
+            for (target, free) in card.targets.iter().zip(&mut free) {
+                let probe = Probe { pooled_lanes: setup.pooled_lanes, lane_bytes };
+                let probe = Packet::with_descriptors(probe, weights(model, holder.as_deref())?);
+                let (mut process, link, started) =
+                    starter(model).start(Role::Probe, target, probe).await?;
+                if card.partitioned || holder.is_some() {
+                    process.end(Duration::ZERO).await;
+                } else if let Some((mut earlier, _)) = keeper.replace((process, link)) {
+                    earlier.end(Duration::ZERO).await;
+                }
+                let memory = started.message.memory.context("the probe did not measure the GPU")?;
+                *free = memory.free.max(*free);
+                found.push(memory);
+            }
+            let memory = found.into_iter().max_by_key(|it| it.free).context("there is no GPU")?;
+            residents.insert(model.index, Resident { holder, memory });
+        }
+        let pool = Pool::new(free.iter().map(|&bytes| Slot { bytes, contexts }).collect());
+        let mut engines = 0;
+        for Resident { memory, .. } in residents.values() {
+            let needed = memory.engine.saturating_add(lane_bytes);
+            ensure!(
+                pool.capacity(needed) > 0,
+                "an engine needs {} MiB of GPU memory with its `kv_memory`, and {} MiB are free",
+                needed >> 20,
+                memory.free >> 20
+            );
+            engines = pool.capacity(needed).min(setup.max_engines).max(engines);
+        }
+        let offers_mig = card.partitioned && spawner.layers().contains(&SandboxLayer::Landlock);
+        Ok(Self {
+            driver,
+            card: Arc::new(card),
+            models: residents,
+            keeper,
+            offers_mig,
+            pool,
+            engines,
+        })
     }
 
-    pub fn admit(&self, tenant: &Tenant) -> Result<(), RosterRefusal> {
-        if tenant.terms.isolation == Isolation::Mig && !self.offers_mig {
+    /// What the engine that serves this tenant takes on the device, all of it at its start. `None`
+    /// for a model that runs on the CPU.
+    pub fn bytes_for(&self, tenant: &Tenant, model: &SealedModel) -> Option<u64> {
+        let memory = &self.models.get(&model.index)?.memory;
+        Some(match tenant.terms.isolation {
+            Isolation::Pooled => memory.pooled_engine,
+            _ => memory.engine.saturating_add(tenant.quota.kv_bytes),
+        })
+    }
+
+    pub fn admit(&self, tenant: &Tenant, models: &[&SealedModel]) -> Result<(), RosterRefusal> {
+        let largest = models.iter().filter_map(|model| self.bytes_for(tenant, model)).max();
+        if tenant.terms.isolation == Isolation::Mig && !(self.offers_mig && largest.is_some()) {
             Err(RosterRefusal::NoMig)
-        } else if self.pool.capacity(self.bytes_for(tenant)) == 0 {
+        } else if largest.is_some_and(|bytes| self.pool.capacity(bytes) == 0) {
             Err(RosterRefusal::TooLargeForGpu)
         } else {
             Ok(())
@@ -147,15 +187,20 @@ impl Gpu {
         on_gpu(spec, &self.driver, self.target(reservation), model)
     }
 
-    pub fn shared_copy(&self) -> Option<&OwnedFd> {
-        self.holder.as_ref().map(|holder| &holder.copy)
+    pub fn shared_copy(&self, model: &SealedModel) -> Option<&OwnedFd> {
+        self.models.get(&model.index)?.holder.as_ref().map(|holder| &holder.copy)
     }
 
     /// Returns if the GPU is lost, or shared weights can no longer be trusted.
     pub async fn guard(&self) -> Result<Infallible> {
         let context = async {
-            match (&self.holder, &self.keeper) {
-                (Some(holder), _) => holder.guard().await,
+            let holders = self.models.values().filter_map(|model| model.holder.clone());
+            let mut guards = JoinSet::new();
+            for holder in holders {
+                guards.spawn_local(async move { holder.guard().await });
+            }
+            match (guards.join_next().await, &self.keeper) {
+                (Some(failure), _) => failure?,
                 (None, Some((_, link))) => {
                     let _ = link.receive::<Started>().await;
                     bail!("the process that keeps the GPU's session open has ended")

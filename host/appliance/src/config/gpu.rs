@@ -88,7 +88,11 @@ impl Config {
             return Ok(());
         }
         let precision = self.precision();
-        ensure!(precision == Precision::Bf16, "CUDA computes in bf16, and not in {precision}");
+        // What the tables name may turn out to run on the CPU.
+        ensure!(
+            precision == Precision::Bf16 || self.model.is_none(),
+            "CUDA computes in bf16, and not in {precision}"
+        );
         if in_vm {
             ensure!(
                 uuid.is_none() && libraries.is_none() && root.is_none(),

@@ -2,6 +2,7 @@
 
 mod edit;
 mod gpu;
+mod model;
 mod neighbours;
 mod tenant;
 
@@ -17,7 +18,7 @@ use anchorite_files as files;
 use anchorite_protocol::{Device, Precision, SandboxLayer};
 use anchorite_text::{Span, TextError, parse_address};
 use anchorite_verify::SignedRelease;
-use anchorite_wire::host::{self, HOST_VERSION, MAX_TENANTS, Setup};
+use anchorite_wire::host::{self, HOST_VERSION, MAX_TENANTS, ModelOffer, Setup};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Deserializer, de};
 
@@ -25,6 +26,7 @@ use crate::log;
 
 pub use edit::Editor;
 pub use gpu::{GpuConfig, Weights};
+pub use model::ModelConfig;
 pub use neighbours::Neighbour;
 pub(crate) use tenant::MIN_MEMORY;
 pub use tenant::{Quotas, TenantConfig};
@@ -36,8 +38,10 @@ const CONFIG_VERSION: u32 = 1;
 pub struct Config {
     pub version: Option<u32>,
     pub platform: Platform,
-    #[serde(deserialize_with = "trimmed")]
-    pub model: String,
+    #[serde(default, deserialize_with = "some_trimmed")]
+    pub model: Option<String>,
+    #[serde(default)]
+    pub models: Vec<ModelConfig>,
     #[serde(default = "loopback", deserialize_with = "address")]
     pub listen: SocketAddr,
     pub device: Option<Device>,
@@ -142,11 +146,15 @@ fn trimmed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Erro
     }
 }
 
+fn some_trimmed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    trimmed(deserializer).map(Some)
+}
+
+/// An address to listen on. `localhost` is the only name, so that no lookup is needed.
 fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
     parse_address(&String::deserialize(deserializer)?).map_err(de::Error::custom)
 }
 
-/// An address to listen on. `localhost` is the only name, so that no lookup is needed.
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
         let config = files::parse(path, Self::from_file)?;
@@ -161,6 +169,7 @@ impl Config {
             config.version.unwrap_or(CONFIG_VERSION),
             CONFIG_VERSION,
         )?;
+        config.check_models().map_err(TextError::new)?;
         if config.tenants.len() > MAX_TENANTS {
             return refuse(format!("there are more than {MAX_TENANTS} tenants"));
         }
@@ -210,7 +219,7 @@ impl Config {
         self.release.as_ref().map(read).transpose().context("`release` is not a signed release")
     }
 
-    pub fn setup(&self, model_name: &str) -> Result<Setup> {
+    pub fn setup(&self, first: &ModelOffer) -> Result<Setup> {
         let or =
             |span: Option<Span>, seconds| span.map_or(Duration::from_secs(seconds), |span| span.0);
         let cores =
@@ -218,8 +227,8 @@ impl Config {
         let basic = [SandboxLayer::Seccomp, SandboxLayer::Landlock, SandboxLayer::NoDumps];
         Ok(Setup {
             version: HOST_VERSION,
-            model_name: self.model_name.as_deref().unwrap_or(model_name).trim().into(),
-            precision: self.precision(),
+            model_name: first.name.clone(),
+            precision: first.precision,
             compute: self.compute(),
             domain: self.domain.as_ref().map(|domain| domain.trim().to_ascii_lowercase()),
             threads: self.threads.map_or(cores, NonZeroU16::get),
@@ -300,7 +309,10 @@ mod tests {
                 .map(|()| files::parse(file.path(), Config::from_file))
                 .unwrap()
         };
-        assert_eq!(read("platform\u{a0}= 'simulated'\nmodel =\u{a0}'m'").unwrap().model, "m");
+        assert_eq!(
+            read("platform\u{a0}= 'simulated'\nmodel =\u{a0}'m'").unwrap().model.unwrap(),
+            "m"
+        );
         assert!(read(" \r\n").err().unwrap().to_string().ends_with("is empty"));
     }
 }

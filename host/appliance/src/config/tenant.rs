@@ -23,6 +23,8 @@ pub struct TenantConfig {
     /// Left off the roster, with its settings and its stored blocks kept.
     #[serde(default)]
     pub suspended: bool,
+    /// Names or aliases. Without the key it may use all.
+    pub models: Option<Vec<String>>,
     isolation: Option<Isolation>,
     wipe_delay: Option<WipeDelay>,
     traffic_shaping: Option<TrafficShaping>,

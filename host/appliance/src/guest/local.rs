@@ -2,7 +2,6 @@
 
 use std::{fs::File, net::TcpListener, process::Stdio};
 
-use anchorite_models::ModelFiles;
 use anchorite_simulator::Simulator;
 use anchorite_wire::{
     host::Launch,
@@ -16,7 +15,7 @@ use tokio::{
 };
 
 use super::{Guest, Started};
-use crate::config::Config;
+use crate::{config::Config, models::Archives};
 
 /// Dropping it kills the supervisor, and so every other process.
 pub struct Supervisor(Child);
@@ -25,7 +24,7 @@ pub struct Supervisor(Child);
 pub fn start(
     config: &Config,
     listener: TcpListener,
-    model: ModelFiles,
+    models: Archives,
     simulator: Option<Simulator>,
 ) -> Result<Started> {
     let address = listener.local_addr()?;
@@ -55,8 +54,7 @@ pub fn start(
         launcher,
         Packet::with_descriptors(launch, [listener.into(), guest_archive, guest_channel]),
     )?;
-    let sending =
-        task::spawn_blocking(move || model.write_archive(&mut File::from(archive), "Loading"));
+    let sending = task::spawn_blocking(move || models.write(&mut File::from(archive), "Loading"));
     let guest = Guest::Local(Supervisor(supervisor));
     Ok(Started { guest, channel, address, simulator, sending: Some(sending) })
 }

@@ -11,12 +11,14 @@ use std::{
 };
 
 use anchorite_files::{self as files, Readers};
-use anchorite_models::ModelFiles;
 use anchorite_simulator::{SimulatedCpu, Simulator};
 use anyhow::{Result, ensure};
 use tokio::task::JoinHandle;
 
-use crate::config::{Config, Platform};
+use crate::{
+    config::{Config, Platform},
+    models::Archives,
+};
 
 /// Dropping it kills the guest.
 pub enum Guest {
@@ -41,12 +43,12 @@ impl Guest {
         config: &Config,
         image: Option<&Path>,
         listener: TcpListener,
-        model: ModelFiles,
+        models: Archives,
     ) -> Result<Started> {
         let simulator = simulator(config)?;
         match image {
-            Some(image) => vm::start(config, image, listener, model, simulator).await,
-            None => local::start(config, listener, model, simulator),
+            Some(image) => vm::start(config, image, listener, models, simulator).await,
+            None => local::start(config, listener, models, simulator),
         }
     }
 

@@ -6,7 +6,6 @@ use std::{
     path::Path,
 };
 
-use anchorite_models::ModelFiles;
 use anchorite_simulator::{SimulatedCpu, Simulator};
 use anchorite_vm::{Plan, Vm};
 use anchorite_wire::{
@@ -19,7 +18,10 @@ use anyhow::{Context, Result, ensure};
 use tokio::task;
 
 use super::{Guest, Started};
-use crate::config::{Config, Platform};
+use crate::{
+    config::{Config, Platform},
+    models::Archives,
+};
 
 impl Config {
     pub fn vm_plan(&self, image: &Path, listen: SocketAddr) -> Result<Plan> {
@@ -40,7 +42,7 @@ pub async fn start(
     config: &Config,
     image: &Path,
     listener: TcpListener,
-    model: ModelFiles,
+    models: Archives,
     mut simulator: Option<Simulator>,
 ) -> Result<Started> {
     let plan = config.vm_plan(image, listener.local_addr()?)?;
@@ -56,7 +58,7 @@ pub async fn start(
             scratch.display()
         )
     })?;
-    let copy = move || model.write_archive(&mut disk, "Copying").map(|()| disk);
+    let copy = move || models.write(&mut disk, "Copying").map(|()| disk);
     let disk = task::spawn_blocking(copy).await??;
     let boot = Boot {
         simulator: simulator.as_ref().map(|simulator| simulator.expose_file().to_string()),

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anchorite_files::usage_log::{Line, Record};
-use anchorite_protocol::{TenantId, usage::USAGE_VERSION};
+use anchorite_protocol::{Hex, TenantId, usage::USAGE_VERSION};
 use anyhow::{Context, Result, ensure};
 
 use super::file::LogFile;
@@ -22,9 +22,11 @@ const RETRY: Duration = Duration::from_secs(10);
 /// A disk that hangs must not keep the records from being printed.
 const LAST_WRITE_WAIT: Duration = Duration::from_secs(5);
 
-/// What has arrived for one tenant in this boot.
+/// What has arrived for one tenant in this boot, by meter.
+type Account = BTreeMap<Hex<32>, Progress>;
+
 #[derive(Default)]
-struct Account {
+struct Progress {
     attested: bool,
     stated: bool,
     closed: bool,
@@ -87,12 +89,14 @@ impl Ledger {
     pub fn add(&self, record: Record) {
         let mut state = self.state();
         match &record {
-            Record::Meter { tenant, .. } => {
-                state.accounts.entry(*tenant).or_default().attested = true;
+            Record::Meter { tenant, meter, .. } => {
+                state.accounts.entry(*tenant).or_default().entry(meter.0).or_default().attested =
+                    true;
             }
             Record::Usage(signed) => {
                 let account = state.accounts.entry(signed.statement.tenant).or_default();
-                (account.stated, account.closed) = (true, signed.statement.last);
+                let meter = account.entry(signed.statement.meter.0).or_default();
+                (meter.stated, meter.closed) = (true, signed.statement.last);
             }
         }
         let line = serde_json::to_string(&Line { version: USAGE_VERSION, record });
@@ -192,8 +196,12 @@ fn unsigned(
     name: impl Fn(TenantId) -> String,
 ) -> Option<String> {
     // A tenant whose requests were all refused has had an engine, and still gets no statement.
-    let owed = |account: &Account| account.stated || ending != Ending::InOrder;
-    let open = accounts.iter().filter(|(_, it)| owed(it) && !(it.closed && it.attested));
+    let owed =
+        |account: &Account| account.values().any(|it| it.stated) || ending != Ending::InOrder;
+    let settled = |account: &Account| {
+        !account.is_empty() && account.values().all(|it| it.closed && it.attested)
+    };
+    let open = accounts.iter().filter(|(_, it)| owed(it) && !settled(it));
     let names: Vec<_> = open.map(|(tenant, _)| name(*tenant)).collect();
     if !names.is_empty() {
         return Some(format!(
@@ -243,7 +251,9 @@ mod tests {
     #[test]
     fn usage_counts_as_unsigned_only_where_the_guest_may_owe_some() {
         let tenant = MeterKey::generate().public().tenant_id();
-        let account = |attested, stated, closed| Some(Account { attested, stated, closed });
+        let account = |attested, stated, closed| {
+            Some(Account::from([(Hex([0; 32]), Progress { attested, stated, closed })]))
+        };
         for (account, expected) in [
             (None, [false, false, true]),
             (account(false, false, false), [false, true, true]),

@@ -1,6 +1,6 @@
-//! OpenAI's chat completions, text completions and list of models.
+//! OpenAI's chat completions and text completions.
 
-mod chat;
+pub mod chat;
 mod logprobs;
 mod options;
 mod render;
@@ -8,17 +8,15 @@ mod unsupported;
 
 use std::sync::Arc;
 
-use anchorite_protocol::{Hex, receipt};
-use serde_json::{Value, json};
-
 use self::render::Envelope;
 use super::{Context, Dialect, Renderer};
 use crate::{
     ApiError, Model,
     json::{Budget, Field},
-    model::check_name,
     request::{FieldNames, Input, Request},
 };
+
+pub use self::render::error_json;
 
 /// The two kinds of completion, which share most of their fields.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,13 +32,14 @@ impl Dialect for Kind {
         budget: &mut Budget,
         model: &Arc<Model>,
         context: Context,
+        reply_id: String,
     ) -> Result<(Request<'a>, Box<dyn Renderer>), ApiError> {
         let options = options::read(body, *self, model, context.seed)?;
         let envelope = Envelope {
             model: Arc::clone(model),
             kind: *self,
             id: context.id,
-            reply_id: self.receipt_route().reply_id(Hex(context.id)),
+            reply_id,
             created: context.created,
             stream: options.stream,
             include_usage: body.get("stream_options").get("include_usage").boolean()? == Some(true),
@@ -59,30 +58,4 @@ impl Dialect for Kind {
         };
         Ok((Request { input, options, fields }, Box::new(envelope)))
     }
-
-    fn error_body(&self, error: &ApiError) -> String {
-        render::error_body(error)
-    }
-
-    fn receipt_route(&self) -> receipt::Route {
-        match self {
-            Self::Chat => receipt::Route::Chat,
-            Self::Text => receipt::Route::Completions,
-        }
-    }
-}
-
-/// The body of `GET /v1/models`.
-pub fn models_json(name: &str) -> Value {
-    json!({"object": "list", "data": [entry(name)]})
-}
-
-/// The body of `GET /v1/models/{requested}`.
-pub fn model_json(name: &str, requested: &str) -> Result<Value, ApiError> {
-    check_name(name, requested)?;
-    Ok(entry(name))
-}
-
-fn entry(name: &str) -> Value {
-    json!({"id": name, "object": "model", "created": 0, "owned_by": "anchorite"})
 }

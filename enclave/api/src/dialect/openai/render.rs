@@ -48,7 +48,7 @@ impl Renderer for Envelope {
     fn event(&mut self, event: &Event) -> Vec<ServerEvent> {
         let choices = match event {
             Event::Started { .. } if self.kind == Kind::Text => return Vec::new(),
-            &Event::Started { choice: index } => {
+            &Event::Started { choice: index, .. } => {
                 let payload = json!({"delta": {"role": "assistant", "content": ""}});
                 vec![ChoiceBody { index, payload, logprobs: None, finish_reason: None }]
             }
@@ -61,12 +61,12 @@ impl Renderer for Envelope {
         Vec::from_iter(self.include_usage.then(|| self.chunk(Vec::new(), Some(usage))))
     }
 
-    fn terminator(&self) -> Option<ServerEvent> {
-        Some(ServerEvent { name: None, data: "[DONE]".into() })
+    fn terminator(&self) -> ServerEvent {
+        ServerEvent::done()
     }
 
-    fn error_event(&mut self, error: &ApiError) -> ServerEvent {
-        ServerEvent { name: None, data: error_body(error) }
+    fn error_events(&mut self, error: &ApiError) -> Vec<ServerEvent> {
+        vec![ServerEvent { name: None, data: error_json(error).to_string() }]
     }
 
     fn write_whole(
@@ -80,7 +80,7 @@ impl Renderer for Envelope {
     }
 }
 
-pub fn error_body(error: &ApiError) -> String {
+pub fn error_json(error: &ApiError) -> Value {
     let kind = match error.status() {
         401 => "authentication_error",
         403 => "permission_error",
@@ -89,7 +89,7 @@ pub fn error_body(error: &ApiError) -> String {
         _ => "invalid_request_error",
     };
     let ApiError { code, message, param, .. } = error;
-    json!({"error": {"message": message, "type": kind, "param": param, "code": code}}).to_string()
+    json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
 }
 
 fn finish_reason(reason: FinishReason) -> &'static str {

@@ -1,12 +1,11 @@
 //! Fields of OpenAI and of other servers that would change the reply, and that we cannot honour.
 
-use serde_json::Value;
-
 use super::Kind;
-use crate::{ApiError, json::Field};
-
-/// Each field with the JSON values that ask for nothing, which clients often send unasked.
-type Table = &'static [(&'static str, &'static [&'static str])];
+use crate::{
+    ApiError,
+    dialect::fields::{self, Table},
+    json::Field,
+};
 
 const EVERYWHERE: Table = &[
     ("add_generation_prompt", &["true"]),
@@ -63,13 +62,6 @@ pub fn refuse(body: &Field, kind: Kind) -> Result<(), ApiError> {
         Kind::Chat => IN_CHAT,
         Kind::Text => IN_COMPLETIONS,
     };
-    for (table, complaint) in [(EVERYWHERE, "is not supported"), (here, "is not supported here")] {
-        for (name, harmless) in table {
-            let field = body.get(name);
-            if field.value.map(Value::to_string).is_some_and(|sent| !harmless.contains(&&*sent)) {
-                return Err(field.unsupported(complaint));
-            }
-        }
-    }
-    Ok(())
+    fields::refuse(body, EVERYWHERE, "is not supported")?;
+    fields::refuse(body, here, "is not supported here")
 }

@@ -3,6 +3,11 @@
 //!
 //! Every object is treated as a schema, wherever it stands, since a `$ref` can point anywhere.
 
+mod rewrite;
+
+pub use self::rewrite::Strictness;
+use self::rewrite::rewrite;
+
 use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
@@ -14,7 +19,7 @@ use crate::limits::*;
 const LARGEST_BOUND: f64 = 9_007_199_254_740_991.0;
 
 /// What the schemas of one request have cost so far.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct SchemaBudget {
     values: usize,
     patterns: usize,
@@ -22,8 +27,22 @@ pub struct SchemaBudget {
 }
 
 impl SchemaBudget {
-    /// Returns the schema if it is safe to compile.
-    pub fn admit(&mut self, mut schema: Value, field: &str) -> Result<Value, ApiError> {
+    /// Returns the schema as it is to be compiled, and the first keyword in it that cannot be.
+    pub fn admit(
+        &mut self,
+        schema: Value,
+        field: &str,
+        strictness: Strictness,
+    ) -> Result<(Value, Option<&'static str>), ApiError> {
+        // The rewriting needs a bounded input as much as the compiler does.
+        let before = self.clone();
+        let mut schema = self.bound(schema, field)?;
+        let keyword = rewrite(&mut schema, strictness);
+        *self = before;
+        Ok((self.bound(schema, field)?, keyword))
+    }
+
+    fn bound(&mut self, mut schema: Value, field: &str) -> Result<Value, ApiError> {
         narrow_bounds(&mut schema);
         let mut survey =
             Survey { field, budget: self, references: HashSet::new(), steps: Vec::new() };

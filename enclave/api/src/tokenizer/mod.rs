@@ -4,24 +4,31 @@
 //! The tokenizer looks for control tokens first, and only then does our normalizer remove the
 //! guards. So guarded text gets the ids of plain text, whatever a template puts around it.
 
+mod config;
+mod file;
+
 use std::cell::Cell;
 
-use serde::{
-    Deserialize, Deserializer,
-    de::{Error, SeqAccess, Visitor},
-};
+use serde_json::Value;
 use tokenizers::{
-    AddedToken, DecoderWrapper, NormalizedString, Normalizer, NormalizerWrapper,
-    PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
-    models::bpe::{BPE, Vocab},
+    AddedToken, DecoderWrapper, Encoding, Model, ModelWrapper, NormalizedString, Normalizer,
+    NormalizerWrapper, PostProcessor, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
 };
 
+pub use self::config::named_tokens;
+use self::file::File;
 use crate::ModelError;
 
 pub const GUARD: char = '\u{fdd0}';
 
 pub struct Tokenizer {
-    inner: TokenizerImpl<BPE, Unguard, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>,
+    inner: TokenizerImpl<
+        ModelWrapper,
+        Unguard,
+        PreTokenizerWrapper,
+        PostProcessorWrapper,
+        DecoderWrapper,
+    >,
     /// The characters with which control tokens begin.
     control_starts: Vec<char>,
     /// Tokens spell bytes as GPT-2 does, rather than as SentencePiece does.
@@ -29,14 +36,34 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub fn load(json: &[u8], vocab_size: u32) -> Result<Self, ModelError> {
+    /// `config` is `tokenizer_config.json`.
+    pub fn load(
+        json: &[u8],
+        config: &Value,
+        vocab_size: u32,
+        lowercase: bool,
+    ) -> Result<Self, ModelError> {
         fn unusable(error: impl ToString) -> ModelError {
             ModelError::Tokenizer(error.to_string())
         }
         let mut file: File = serde_json::from_slice(json).map_err(unusable)?;
-        let highest = file.model.vocab.values().copied().max();
-        let mut inner = TokenizerImpl::new(file.model.build().map_err(unusable)?);
-        inner.with_normalizer(Some(Unguard(file.normalizer))).map_err(unusable)?;
+        config::apply(config, &mut file);
+        let highest = file.model.drop_beyond(vocab_size, &file.added_tokens);
+        if let Some(token) = highest.filter(|&token| token >= vocab_size) {
+            return Err(ModelError::Vocabulary { token, vocab_size });
+        }
+        let model = file.model.build().map_err(unusable)?;
+        // A token that was added without growing the model, as padding often is, stays plain text.
+        let mut next_id = model.get_vocab_size();
+        file.added_tokens.retain(|token| {
+            let is_new = model.token_to_id(&token.content).is_none();
+            next_id += usize::from(is_new);
+            !is_new || next_id <= vocab_size as usize
+        });
+        let mut inner = TokenizerImpl::new(model);
+        inner
+            .with_normalizer(Some(Unguard { own: file.normalizer, lowercase }))
+            .map_err(unusable)?;
         inner.with_pre_tokenizer(file.pre_tokenizer).with_post_processor(file.post_processor);
 
         let mut control_starts = Vec::new();
@@ -49,11 +76,12 @@ impl Tokenizer {
         control_starts.dedup();
         inner.add_tokens(file.added_tokens).map_err(unusable)?;
 
-        let added = inner.get_added_vocabulary().get_vocab().values().copied();
-        if let Some(token) = added.chain(highest).find(|&token| token >= vocab_size) {
+        let mut added = inner.get_added_vocabulary().get_vocab().values().copied();
+        if let Some(token) = added.find(|&token| token >= vocab_size) {
             return Err(ModelError::Vocabulary { token, vocab_size });
         }
-        let byte_level = file.decoder.is_some_and(|decoder| decoder.is_byte_level());
+        let byte_level = file.decoder.as_ref().is_some_and(is_byte_level);
+        inner.with_decoder(file.decoder);
         Ok(Self { inner, control_starts, byte_level })
     }
 
@@ -79,6 +107,41 @@ impl Tokenizer {
         Some(self.inner.encode_fast(prepared, framed).ok()?.get_ids().to_vec())
     }
 
+    /// The tokens of a text, unframed. Of a long one, they may stop anywhere past the first `enough`:
+    /// the library takes some hundred times its input in memory.
+    pub fn head(&self, text: &str, enough: usize) -> Option<Encoding> {
+        /// Tokens before a cut that it may have changed.
+        const MARGIN: usize = 128;
+        let mut bytes = 8 * (enough + MARGIN);
+        loop {
+            let start = &text[..text.floor_char_boundary(bytes)];
+            let encoding = self.inner.encode_fast(Self::verbatim(start), false).ok()?;
+            if start.len() == text.len() || encoding.len() > enough + MARGIN {
+                return Some(encoding);
+            }
+            bytes *= 2;
+        }
+    }
+
+    /// Adds the tokenizer's own tokens to one text, or to a pair.
+    pub fn frame(&self, first: Encoding, second: Option<Encoding>) -> Option<Encoding> {
+        self.inner.post_process(first, second, true).ok()
+    }
+
+    /// How many tokens that adds.
+    pub fn frame_tokens(&self, is_pair: bool) -> usize {
+        self.inner.get_post_processor().map_or(0, |frame| frame.added_tokens(is_pair))
+    }
+
+    pub fn decode(&self, tokens: &[u32]) -> Option<String> {
+        self.inner.decode(tokens, false).ok()
+    }
+
+    /// A token as the vocabulary writes it.
+    pub fn piece(&self, token: u32) -> String {
+        self.inner.id_to_token(token).unwrap_or_default()
+    }
+
     pub fn id(&self, token: &str) -> Option<u32> {
         self.inner.token_to_id(token)
     }
@@ -98,7 +161,7 @@ impl Tokenizer {
 
     /// What a token spells, which may be part of a character. Empty for an unused id.
     pub fn bytes(&self, token: u32) -> Vec<u8> {
-        let piece = self.inner.id_to_token(token).unwrap_or_default();
+        let piece = self.piece(token);
         if self.added(token).is_some() {
             piece.into_bytes()
         } else if self.byte_level {
@@ -118,6 +181,13 @@ fn is_control(token: &AddedToken) -> bool {
     token.special || token.content.starts_with(['<', '['])
 }
 
+fn is_byte_level(decoder: &DecoderWrapper) -> bool {
+    match decoder {
+        DecoderWrapper::Sequence(steps) => steps.get_decoders().iter().any(is_byte_level),
+        _ => matches!(decoder, DecoderWrapper::ByteLevel(_)),
+    }
+}
+
 /// GPT-2 spells printable bytes as themselves, and numbers the others from U+0100.
 fn gpt2_byte(c: char) -> Option<u8> {
     match u32::from(c) {
@@ -130,7 +200,11 @@ fn gpt2_byte(c: char) -> Option<u8> {
 }
 
 /// Removes guards, then runs the model's own normalizer.
-struct Unguard(Option<NormalizerWrapper>);
+struct Unguard {
+    own: Option<NormalizerWrapper>,
+    /// Sentence-transformers can ask for this before it.
+    lowercase: bool,
+}
 
 impl Normalizer for Unguard {
     fn normalize(&self, text: &mut NormalizedString) -> tokenizers::Result<()> {
@@ -142,110 +216,9 @@ impl Normalizer for Unguard {
                 !dropped.get()
             });
         }
-        self.0.as_ref().map_or(Ok(()), |normalizer| normalizer.normalize(text))
-    }
-}
-
-/// The library's own reader copies the vocabulary into a JSON tree, and turns its cache on.
-#[derive(Deserialize)]
-struct File {
-    #[serde(default)]
-    added_tokens: Vec<AddedToken>,
-    normalizer: Option<NormalizerWrapper>,
-    pre_tokenizer: Option<PreTokenizerWrapper>,
-    post_processor: Option<PostProcessorWrapper>,
-    decoder: Option<Decoder>,
-    model: BpeFile,
-}
-
-/// As much of a decoder as says how tokens spell bytes.
-#[derive(Deserialize)]
-struct Decoder {
-    #[serde(rename = "type")]
-    kind: Option<String>,
-    /// The steps of a `Sequence`.
-    #[serde(default)]
-    decoders: Vec<Decoder>,
-}
-
-impl Decoder {
-    fn is_byte_level(&self) -> bool {
-        self.kind.as_deref() == Some("ByteLevel") || self.decoders.iter().any(Self::is_byte_level)
-    }
-}
-
-#[derive(Deserialize)]
-struct BpeFile {
-    #[serde(rename = "type")]
-    _kind: Option<Kind>,
-    unk_token: Option<String>,
-    continuing_subword_prefix: Option<String>,
-    end_of_word_suffix: Option<String>,
-    fuse_unk: Option<bool>,
-    byte_fallback: Option<bool>,
-    ignore_merges: Option<bool>,
-    vocab: Vocab,
-    merges: Vec<Merge>,
-}
-
-#[derive(Deserialize)]
-enum Kind {
-    #[serde(rename = "BPE")]
-    Bpe,
-}
-
-impl BpeFile {
-    fn build(self) -> tokenizers::Result<BPE> {
-        let affixes = [self.continuing_subword_prefix, self.end_of_word_suffix];
-        if affixes.iter().flatten().any(|affix| !affix.is_empty()) {
-            return Err("subword prefixes and suffixes are not supported".into());
+        if self.lowercase {
+            text.lowercase();
         }
-        // The library panics on such a merge.
-        let longest = self.vocab.keys().map(String::len).max().unwrap_or(0);
-        if self.merges.iter().any(|Merge(left, right)| left.len() + right.len() > longest) {
-            return Err("a merge is not in the vocabulary".into());
-        }
-        let merges = self.merges.into_iter().map(|Merge(left, right)| (left, right)).collect();
-        let mut builder = BPE::builder()
-            // The cache would keep tenants' words.
-            .cache_capacity(0)
-            .vocab_and_merges(self.vocab, merges)
-            .fuse_unk(self.fuse_unk == Some(true))
-            .byte_fallback(self.byte_fallback == Some(true))
-            .ignore_merges(self.ignore_merges == Some(true));
-        if let Some(token) = self.unk_token {
-            builder = builder.unk_token(token);
-        }
-        builder.build()
-    }
-}
-
-/// Written as `"left right"` or as `["left", "right"]`.
-struct Merge(String, String);
-
-impl<'de> Deserialize<'de> for Merge {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
-        impl<'de> Visitor<'de> for Either {
-            type Value = Merge;
-
-            fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-                formatter.write_str("a pair of tokens")
-            }
-
-            fn visit_str<E: Error>(self, pair: &str) -> Result<Merge, E> {
-                let (left, right) = pair.split_once(' ').ok_or_else(no_pair)?;
-                Ok(Merge(left.into(), right.into()))
-            }
-
-            fn visit_seq<A: SeqAccess<'de>>(self, mut pair: A) -> Result<Merge, A::Error> {
-                let mut next = || pair.next_element()?.ok_or_else(no_pair);
-                Ok(Merge(next()?, next()?))
-            }
-        }
-        fn no_pair<E: Error>() -> E {
-            E::custom("a merge needs two tokens")
-        }
-        deserializer.deserialize_any(Either)
+        self.own.as_ref().map_or(Ok(()), |normalizer| normalizer.normalize(text))
     }
 }

@@ -1,0 +1,51 @@
+//! A model's folder means what it means to transformers, or else it is refused.
+
+use std::fs;
+
+use anchorite_loader::testing::{random_model, tiny_config, write_folder};
+use serde_json::json;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn case_tied_config_own_head() {
+    let (mut rig, tied) =
+        (Rig::prepare(Plan::default()), with(tiny_config(), json!({"tie_word_embeddings": true})));
+    let mut own_head = random_model(&tiny_config(), 1, "BF16", 1);
+    own_head[0].1 = tied.to_string().into();
+    rig.add_model("own-head", &own_head);
+    rig.add_model("no-head", &random_model(&tied, 1, "BF16", 1));
+    rig.start();
+    let client = rig.client(0);
+    let answer = async |model| {
+        ask(&client, &with(prompt("hi", 4), json!({"model": model}))).await["choices"].take()
+    };
+    assert_eq!(answer("own-head").await, answer("tiny").await);
+    assert_ne!(answer("no-head").await, answer("tiny").await);
+}
+
+#[tokio::test]
+async fn a_file_enters_the_digest_only_if_it_changes_an_answer() {
+    let mut rig = Rig::prepare(Plan::default());
+    let digest_with = |name: &str, content: &str| {
+        write_folder(rig.path("tiny"), &vec![(name.into(), content.into())]).unwrap();
+        anchorite(rig.folder.path(), "digest tiny")
+    };
+    let plain = digest_with("README.md", "A model.").stdout;
+    assert_eq!(
+        digest_with("special_tokens_map.json", r#"{"eos_token": "<|im_end|>"}"#).stdout,
+        plain
+    );
+    let template = "{{ tools | length }} in <tool_call> blocks: {{ messages[0].content }}";
+    let for_tools = digest_with("additional_chat_templates/tool_use.jinja", template);
+    assert!(for_tools.status.success() && for_tools.stdout != plain);
+    assert!(text(&digest_with("adapter_config.json", "{}").stderr).contains("adapter"));
+
+    fs::remove_file(rig.path("tiny/adapter_config.json")).unwrap();
+    rig.start();
+    let tools = json!({"tools": [{"type": "function", "function": {"name": "tide"}}]});
+    let reply =
+        ask(&rig.client(0), &with(prompt("hi", 1), with(tools, json!({"ignore_eos": false}))))
+            .await;
+    assert_eq!(reply["usage"]["prompt_tokens"], "1 in <tool_call> blocks: hi".len());
+}
