@@ -39,7 +39,7 @@ for pattern in "${not_for_the_tenant[@]}"; do lacks tenant "$pattern"; done
 
 # The control: `anchorite` has both sides in it, and its tests other cryptography, so every pattern
 # must find something there.
-linked anchorite --edges dev >"$SCRATCH/everything"
+linked anchorite --package anchorite-verify --edges dev >"$SCRATCH/everything"
 for pattern in "${not_for_the_guest[@]}" "$other_cryptography" "${not_for_the_tenant[@]}"; do
     lacks everything "$pattern" 2>/dev/null && { echo "$pattern matches nothing" >&2; exit 1; }
 done
