@@ -1,8 +1,9 @@
 # shellcheck shell=bash
-# the SmolLM2 models against Transformers
+# real models against Transformers and sentence-transformers
 
 build
 MODEL_135M=$(model_folder "$SMALL")
 MODEL_360M=$(model_folder "$LARGE")
 export MODEL_135M MODEL_360M
 cargo test --test api --test reference -- --ignored --test-threads 1 reference_prompt smollm2
+python3 tests/reference/check_vectors.py "$ANCHORITE"
