@@ -12,7 +12,24 @@ from pathlib import Path
 from typing import IO
 
 HERE = Path(__file__).parent
-PROGRAM, MODEL, NODE_SCRIPT = sys.argv[1:]
+PROGRAM, MODEL, NODE_FOLDER = sys.argv[1:]
+MODELS = {
+    "MODEL": MODEL,
+    "EMBEDDER": "sentence-transformers/all-MiniLM-L6-v2",
+    "RERANKER": "cross-encoder/ms-marco-MiniLM-L6-v2",
+}
+PYTHON_CLIENTS = [
+    "python_openai",
+    "langchain_client",
+    "agent_frameworks",
+    "anthropic_client",
+    "llamaindex_client",
+]
+NO_TELEMETRY = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
+    "DO_NOT_TRACK": "1",
+}
 
 
 def run(*command: str, **env: str) -> str:
@@ -21,7 +38,8 @@ def run(*command: str, **env: str) -> str:
 
 @contextmanager
 def demo(*flags: str) -> Iterator[IO[str]]:
-    command = [PROGRAM, "demo", "--model", MODEL, "--precision", "q8", *flags]
+    command = [PROGRAM, "demo", "--precision", "q8", *flags]
+    command += [f"--model={name}" for name in MODELS.values()]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
         try:
@@ -36,9 +54,12 @@ def sdks_and_curl(folder: Path) -> None:
         ready = json.loads(output.readline())
         tenant = ready["tenants"][0]
         env = {"OPENAI_BASE_URL": tenant["base_url"], "OPENAI_API_KEY": tenant["api_key"]}
-        for script in "python_openai.py", "langchain_client.py":
-            print(run(sys.executable, str(HERE / script), MODEL=MODEL, **env), end="")
-        print(run("node", NODE_SCRIPT, MODEL=MODEL, **env), end="")
+        env["ANTHROPIC_BASE_URL"] = tenant["base_url"].removesuffix("/v1")
+        env |= {"ANTHROPIC_API_KEY": tenant["api_key"]} | MODELS | NO_TELEMETRY
+        for script in PYTHON_CLIENTS:
+            print(run(sys.executable, f"{HERE}/{script}.py", **env), end="")
+        for script in "node_openai", "vercel_ai":
+            print(run("node", f"{NODE_FOLDER}/{script}.mjs", **env), end="")
 
         key, ca = ["--key", tenant["key_file"]], str(folder / "ca.pem")
         run(

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# rustfmt, clippy, ruff, mypy and shellcheck
+# rustfmt, clippy, ruff, mypy, eslint and shellcheck
 
 cargo fmt --check
 # No `mod` line names these files, so cargo does not find them.
@@ -9,4 +9,6 @@ python_tools
 ruff check .
 ruff format --check .
 mypy
+node_tools
+(cd "$TOOLS/node" && npx eslint --max-warnings 0 .)
 git grep -lz --untracked '^#!/usr/bin/env bash' | xargs -0 shellcheck --external-sources tests/suites/*.sh
