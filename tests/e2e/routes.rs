@@ -97,3 +97,15 @@ async fn a_batch_of_any_allowed_size_is_answered_in_order() {
         |index| vector(index) == vector(index % 7) && vector(index) != vector((index + 1) % 7)
     ));
 }
+
+#[tokio::test]
+async fn one_quota_of_tokens_covers_every_model() {
+    let tenants = vec![Some("quota.tokens_per_minute = 60"), Some("")];
+    let rig = Rig::with_encoders(Plan { tenants, ..Plan::default() });
+    for (tenant, expected) in [(0, 429), (1, 200)] {
+        let embed = json!({"model": "embedder", "input": vec!["x".repeat(100); 6]});
+        assert_eq!(post(&rig.client(tenant), "/v1/embeddings", &embed).await.0, 200);
+        let (cell, key) = (Direct::to(&rig, tenant).await, token(&rig.keys(tenant)));
+        assert_eq!(cell.chat(&key, &prompt("hi", 1)).await.status, expected);
+    }
+}
