@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 MODEL = os.environ["MODEL"]
 GREEDY: dict[str, Any] = {"model": MODEL, "temperature": 0, "max_completion_tokens": 64}
+ENCODERS = [os.environ["EMBEDDER"], os.environ["RERANKER"]]
 QUESTION: list[ChatCompletionMessageParam] = [
     {"role": "user", "content": "What is the capital of France?"}
 ]
@@ -30,7 +31,7 @@ class Capital(BaseModel):
 
 
 def models() -> None:
-    assert [model.id for model in client.models.list()] == [MODEL]
+    assert [model.id for model in client.models.list()] == [MODEL, *ENCODERS]
     assert client.models.retrieve(MODEL).id == MODEL
 
 
