@@ -3,6 +3,7 @@ imagePullSecrets: [{name: registry}]
 replicas: 3
 config:
   model: /models/llama
+  models: [{source: /models/encoder, name: embedder, aliases: [text-embedding-3-small]}]
   store: {s3: {bucket: blocks, region: eu-west-1, prefix: one}}
   timers: {cell_idle: 1m}
   vm: {vcpu_type: EPYC-Genoa, qemu_arguments: [-name, "one, two"]}

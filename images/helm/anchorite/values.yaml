@@ -10,7 +10,7 @@ replicas: 2
 cpus: 4
 memoryGiB: 16
 
-# Keys of the config file, as in docs/operating.md. `model` is required.
+# Keys of the config file, as in docs/operating.md. `model` or `models` is required.
 # A change restarts the replicas one by one, unless it is to `quota`.
 config: {}
 #  model: HuggingFaceTB/SmolLM2-360M-Instruct

@@ -5,6 +5,13 @@
   {{- $path := print $prefix (regexMatch "^[a-z0-9_]+$" $key | ternary $key (toJson $key)) -}}
   {{- if kindIs "map" $value -}}
     {{- include "anchorite.toml" (list (print $path ".") $value) -}}
+  {{- else if and (kindIs "slice" $value) $value (kindIs "map" (first $value)) -}}
+    {{- $tables := list -}}
+    {{- range $value -}}
+      {{- $keys := include "anchorite.toml" (list "" .) | trim | replace "\n" ", " -}}
+      {{- $tables = append $tables (printf "{%s}" $keys) -}}
+    {{- end -}}
+    {{- printf "%s = [%s]\n" $path (join ", " $tables) -}}
   {{- else if not (kindIs "invalid" $value) -}}
     {{- printf "%s = %s\n" $path (toRawJson $value) -}}
   {{- end -}}

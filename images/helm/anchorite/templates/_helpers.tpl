@@ -35,7 +35,9 @@ labels:
 {{- define "anchorite.check" -}}
 {{- $simulated := eq .Values.platform "simulated" -}}
 {{- $_ := required "set `image` to your build of appliance.Containerfile" .Values.image -}}
-{{- $_ = required "set `config.model` to a Hugging Face id or a mounted folder" .Values.config.model -}}
+{{- if not (or .Values.config.model .Values.config.models) -}}
+  {{- fail "set `config.model` to a Hugging Face id or a mounted folder, or list `config.models`" -}}
+{{- end -}}
 {{- if $simulated -}}
   {{- $_ = required "set `secrets.simulator` to a Secret that holds simulator.key" .Values.secrets.simulator -}}
   {{- if .Values.devices.gpu }}{{ fail "`devices.gpu` needs the platform snp or tdx" }}{{ end -}}
