@@ -22,6 +22,6 @@ put=(curl --fail --silent --max-time 20 --aws-sigv4 aws:amz:us-east-1:s3 --user 
 wait_for "${put[@]}" "$S3_ENDPOINT/blocks" || { tail "$SCRATCH/weed.log"; exit 1; }
 wait_for "${put[@]}" --data ready "$S3_ENDPOINT/blocks/ready"
 
-cargo test --test e2e -- --ignored replicas::cluster::
+cargo test --test e2e -- --ignored replicas::cluster:: || { grep "^[EW]" "$SCRATCH/weed.log" | tail -n 30; exit 1; }
 cargo test --test e2e -- cache::
 cargo test --test wiping
