@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # two replicas behind real HAProxy, and the sealed cache on a real S3 server
 
-conda_tool seaweedfs
+conda_tool seaweedfs 4.18
 debian_tools haproxy haproxy
 # Debian's package may need libraries that were unpacked beside it.
 libraries=$(find "$TOOLS/haproxy" -name '*.so*' -printf '%h\n' | sort -u | paste -sd:)
@@ -21,6 +21,8 @@ put=(curl --fail --silent --max-time 20 --aws-sigv4 aws:amz:us-east-1:s3 --user 
     --header "x-amz-content-sha256: UNSIGNED-PAYLOAD")
 wait_for "${put[@]}" "$S3_ENDPOINT/blocks" || { tail "$SCRATCH/weed.log"; exit 1; }
 wait_for "${put[@]}" --data ready "$S3_ENDPOINT/blocks/ready"
+# Some writes get 500 until it has made the bucket's seven volumes, a quarter of a minute later.
+wait_for grep "Registered Volume 7" "$SCRATCH/weed.log"
 
 cargo test --test e2e -- --ignored replicas::cluster:: || { grep "^[EW]" "$SCRATCH/weed.log" | tail -n 30; exit 1; }
 cargo test --test e2e -- cache::
