@@ -16,6 +16,7 @@ mod memory;
 mod mistakes;
 mod models;
 mod operations;
+mod organisation;
 mod policies;
 mod pooled;
 mod quotas;

@@ -11,7 +11,7 @@ use tokio::task;
 
 use crate::{
     connect::{Target, Usage},
-    proxy::follow_key_file,
+    keys::follow_key_file,
     say,
 };
 

@@ -4,17 +4,20 @@ use anyhow::Result;
 use clap::Subcommand;
 
 use crate::{
-    Passed, audit, chat, credentials, evidence, image, key, policy, proxy, receipt, say, usage,
+    Passed, audit, chat, credential, evidence, image, key, offline, policy, proxy, receipt, say,
+    usage,
 };
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Make a tenant's key file
     #[command(after_help = "Example:\n  anchorite keygen --out tenant.key")]
-    Keygen(credentials::Keygen),
-    /// Sign an API key for clients that reach the cell without the proxy
+    Keygen(offline::Keygen),
+    #[command(subcommand)]
+    Credential(credential::CredentialCommand),
+    /// Sign an API key for one user, to use with a gateway or with the cell itself
     #[command(after_help = "Example:\n  anchorite token --key tenant.key --user ann --ttl 7d")]
-    Token(credentials::MakeToken),
+    Token(offline::MakeToken),
     /// Write a policy
     #[command(
         subcommand,
@@ -25,13 +28,13 @@ pub enum Command {
     #[command(
         after_help = "Example:\n  anchorite digest HuggingFaceTB/SmolLM2-135M-Instruct --precision q8"
     )]
-    Digest(credentials::Digest),
+    Digest(offline::Digest),
     /// Check what an appliance is, and send it nothing secret
     #[command(
         after_help = "Example:\n  anchorite verify llm.example.com --key tenant.key --policy policy.toml"
     )]
     Verify(evidence::Verify),
-    /// Offer a verified appliance to OpenAI clients on this machine
+    /// Offer a verified appliance to OpenAI clients, on this machine or as a shared gateway
     #[command(
         after_help = "Example:\n  anchorite proxy llm.example.com --key tenant.key --policy policy.toml"
     )]
@@ -62,7 +65,7 @@ pub enum Command {
     Image(image::ImageCommand),
     #[command(subcommand)]
     Receipt(receipt::ReceiptCommand),
-    /// Verify the signed totals that tenants are billed by
+    /// Verify the signed totals that tenants are billed by, or show usage by user
     #[command(
         subcommand,
         after_help = "Example:\n  anchorite usage check usage.jsonl --policy policy.toml"
@@ -103,6 +106,8 @@ impl Command {
             Self::Audit(audit) => return audit.run().await,
             Self::Receipt(receipt) => return receipt.run(),
             Self::Usage(usage::UsageCommand::Check(check)) => return check.run(),
+            Self::Usage(usage::UsageCommand::Users(users)) => users.run().await?,
+            Self::Credential(credential) => credential.run().await?,
             Self::Image(image) => image.run()?,
             Self::Keygen(keygen) => keygen.run()?,
             Self::Token(token) => token.run()?,

@@ -17,7 +17,11 @@ use serde_json::{Value, json};
 
 use crate::{
     Passed,
-    connect::{Target, load_policy},
+    connect::{
+        Target, load_policy,
+        visit::{carries_list, exchange_lists},
+    },
+    keys::load_signing_keys,
     say,
 };
 
@@ -45,12 +49,18 @@ impl Verify {
     }
 
     async fn appraise(&self) -> Result<Appraisal> {
-        let (keys, policy) = self.target.load()?;
+        let (keys, policy) = (load_signing_keys(&self.target.key)?, self.target.policy()?);
         let connection = Unverified::connect(&self.target.url, keys.tenant_id()).await?;
-        let connection = match connection.verify(&keys, &policy).await {
+        let mut connection = match connection.verify(&keys, &policy).await {
             Err(Error::Refused(appraisal)) => return Ok(*appraisal),
             outcome => outcome?,
         };
+        // After a restart, this is what lets the cell take the tokens of those who verify nothing.
+        if let Err(error) = exchange_lists(&mut connection, &keys, &self.target.key).await
+            && carries_list(&keys)
+        {
+            anchorite_files::note!("warning: the appliance does not take this --key: {error}");
+        }
         let boot = connection.boot();
         if let Some(folder) = &self.save_evidence {
             save(boot.attestation(), folder)
@@ -106,6 +116,12 @@ pub fn rfc3339(text: &str) -> Result<SystemTime, &'static str> {
     time.map(Into::into).or(Err("expected a time with its zone, such as 2026-01-31T12:00:00Z"))
 }
 
+pub fn date_or_time(text: &str) -> Result<SystemTime, &'static str> {
+    rfc3339(text)
+        .or_else(|_| rfc3339(&format!("{}T00:00:00Z", text.trim())))
+        .or(Err("expected a date, such as 2026-01-31, or a time with its zone, such as 2026-01-31T12:00:00Z"))
+}
+
 impl Check {
     pub fn run(self) -> Result<Passed> {
         let appraise = || {
@@ -151,4 +167,17 @@ pub fn show<V: Display>(
         (Err(_), false) => {}
     }
     Ok(accepted(&outcome?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plain_date_is_its_start_in_utc() {
+        assert_eq!(date_or_time(" 2026-12-01 "), Ok(rfc3339("2026-12-01T01:00:00+01:00").unwrap()));
+        for text in ["", "2026-02-30", "01/12/2026", "2026-12-01T00:00:00"] {
+            assert!(date_or_time(text).is_err(), "{text}");
+        }
+    }
 }

@@ -1,12 +1,15 @@
 //! The life of the KV key.
 
-use anchorite_client::{Attested, Error, Lease, Policy, Replicas, TenantKeys};
+use std::path::Path;
+
+use anchorite_client::{Error, Lease};
 use anchorite_files::{self as files, Readers, note};
-use anchorite_protocol::KeyStatus;
-use anyhow::{Context, Result, ensure};
+use anchorite_protocol::{Identity, KeyFile, KeyStatus, KvKey, KvKeySource};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
-    connect::{Target, log::warn_of_weaknesses},
+    connect::{Target, visit::Visit},
+    keys::{self, load_keys, load_signing_keys},
     say,
 };
 
@@ -41,7 +44,17 @@ pub struct Arguments {
 impl KeyCommand {
     pub async fn run(self) -> Result<()> {
         let (Self::Status(arguments) | Self::Forget(arguments) | Self::Rotate(arguments)) = &self;
-        let (target, (keys, policy)) = (&arguments.target, arguments.target.load()?);
+        let (target, rotates) = (&arguments.target, matches!(self, Self::Rotate(_)));
+        let policy = target.policy()?;
+        if rotates {
+            // First, so that no appliance can stop a rotation.
+            rotate_file(&target.key)?;
+        }
+        let keys = if rotates { load_keys(&target.key) } else { load_signing_keys(&target.key) }?;
+        ensure!(
+            keys.lends_key(),
+            "the key routes need the root or a gateway's credential, and --key is a member's"
+        );
         let (done, status) = match self {
             Self::Status(_) => {
                 let mut cell = Visit::new(target, &keys, &policy).first_trusted().await?;
@@ -52,14 +65,6 @@ impl KeyCommand {
                 ("The key is wiped, and the stored blocks are deleted.\n", status)
             }
             Self::Rotate(_) => {
-                // First, so that no appliance can stop a rotation.
-                let (path, keys) = (&target.key, keys.rotated());
-                ensure!(
-                    path.is_file(),
-                    "{} is not a file, so it cannot keep a new key",
-                    path.display()
-                );
-                files::replace(path, &keys.expose_file(), Readers::Owner)?;
                 let status = replace_key(Visit::new(target, &keys, &policy)).await.context(
                     "the key file has a new KV key, so replace any copies of it; \
                      but it was not lent, and the appliance may keep the old key or its blocks",
@@ -76,12 +81,26 @@ impl KeyCommand {
     }
 }
 
+fn rotate_file(path: &Path) -> Result<()> {
+    let KeyFile { identity, kv_key, .. } = keys::read(path)?;
+    if matches!(&identity, Identity::Held(keys) if keys.credential().is_some()) {
+        bail!(
+            "the KV key is replaced in the root's file, from which gateways are then issued anew"
+        );
+    } else if matches!(kv_key, Some(KvKeySource::Command(_))) {
+        bail!("the KV key comes from a command; replace it at its source, then run `key forget`");
+    }
+    ensure!(path.is_file(), "{} is not a file, so it cannot keep a new key", path.display());
+    let rotated = KeyFile::new(identity, Some(KvKeySource::Held(KvKey::generate())));
+    files::replace(path, &rotated.expose(), Readers::Owner)
+}
+
 /// No miss is harmless. A replica that is refused today may have been lent the key before, and one
 /// that has suspended the tenant keeps its blocks.
 async fn forget(mut visit: Visit<'_>) -> Result<KeyStatus> {
     let mut cell = visit.first_trusted().await.context("nothing was wiped or deleted")?;
     let status = cell.forget_key(visit.keys).await.inspect_err(|error| visit.miss(error));
-    visit.forget_in_the_rest().await;
+    forget_in_the_rest(&mut visit).await;
     status
         .ok()
         .filter(|_| visit.missed.is_empty())
@@ -98,60 +117,16 @@ async fn replace_key(mut visit: Visit<'_>) -> Result<KeyStatus, Error> {
         cell.lend_key(keys, lease).await
     };
     let lent = lent.await;
-    visit.forget_in_the_rest().await;
+    forget_in_the_rest(&mut visit).await;
     if lent.is_ok() && !visit.missed.is_empty() {
         note!("warning: a replica may keep the old key until its lease ends, and its blocks");
     }
     lent
 }
 
-/// Goes through the replicas, and warns of each that it misses.
-struct Visit<'a> {
-    replicas: Replicas<'a>,
-    keys: &'a TenantKeys,
-    missed: Vec<String>,
-}
-
-impl<'a> Visit<'a> {
-    fn new(target: &'a Target, keys: &'a TenantKeys, policy: &'a Policy) -> Self {
-        Self { replicas: Replicas::new(&target.url, keys, policy), keys, missed: Vec::new() }
-    }
-
-    /// The replica that a proxy would use.
-    async fn first_trusted(&mut self) -> Result<Attested, Error> {
-        let mut errors = Vec::new();
-        while let Some(replica) = self.replicas.next().await {
-            match replica {
-                Ok(cell) => {
-                    errors.iter().for_each(|error| self.miss(error));
-                    warn_of_weaknesses(cell.boot());
-                    return Ok(cell);
-                }
-                Err(error) => errors.push(error),
-            }
-        }
-        let main = errors.remove(errors.iter().position(Error::is_distrust).unwrap_or(0));
-        self.missed.push(main.to_string());
-        errors.iter().for_each(|error| self.miss(error));
-        Err(main)
-    }
-
-    async fn forget_in_the_rest(&mut self) {
-        while let Some(replica) = self.replicas.next().await {
-            if let Err(error) = async { replica?.forget_key(self.keys).await }.await {
-                self.miss(&error);
-            }
-        }
-    }
-
-    /// Refused replicas come once each. One that is down fails alike under each of its names.
-    fn miss(&mut self, error: &Error) {
-        let message = error.to_string();
-        if error.is_distrust() || !self.missed.contains(&message) {
-            note!("warning: a replica is passed over: {message}");
-            self.missed.push(message);
-        }
-    }
+async fn forget_in_the_rest(visit: &mut Visit<'_>) {
+    let keys = visit.keys;
+    visit.the_rest(async |cell| cell.forget_key(keys).await).await;
 }
 
 fn describe(status: &KeyStatus) -> String {

@@ -8,13 +8,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anchorite_protocol::{DRAINING_HEADER, TenantKeys};
+use anchorite_protocol::{
+    ACCESS_HEADER, AccessList, DRAINING_HEADER, Hex, PublicKey, RootSigned, TenantKeys,
+};
 use anchorite_verify::Policy;
 use hyper::{Response, body::Incoming};
 use tokio::time;
 
 use crate::{
-    Attested, Call, DEFAULT_USER, Endpoint, Error, Lease, Unverified, VerifiedBoot, lock,
+    Attested, Call, Caller, DEFAULT_USER, Endpoint, Error, Lease, Unverified, VerifiedBoot, lock,
     metrics::{self, Metrics},
     pool::Pool,
     retry::Attempts,
@@ -52,6 +54,8 @@ pub enum Notice<'a> {
     HostStorageChanged(bool),
     /// This client did not ask for host storage, but [joined](Client::join_lease) a lease with it.
     HostStorageKept,
+    /// A cell had a newer access list. A program that saves it can carry it to other boots.
+    AccessList(&'a RootSigned<AccessList>),
 }
 
 /// A connection whose cell holds these keys.
@@ -61,7 +65,10 @@ struct Ready {
     /// The verdicts under which it was admitted. A new policy replaces them, and so retires it.
     verdicts: Arc<Verdicts>,
     name_index: ServerNameIndex,
-    lent: Instant,
+    /// `None` if the key is to be lent before the next call.
+    lent: Option<Instant>,
+    /// The number of the cell's access list, once lists have been exchanged.
+    list: Option<u64>,
 }
 
 /// One tenant's client of an appliance, or of the replicas behind one address.
@@ -69,7 +76,10 @@ pub struct Client {
     endpoint: Endpoint,
     options: Options,
     verdicts: Mutex<Arc<Verdicts>>,
+    pub(crate) public_key: PublicKey,
     keys: Mutex<Arc<TenantKeys>>,
+    /// The newest that it has seen, which it carries to every cell.
+    access_list: Mutex<Option<RootSigned<AccessList>>>,
     latest_keys: Mutex<Box<dyn Fn() -> Option<TenantKeys> + Send>>,
     joins_lease: AtomicBool,
     lease_checked: Mutex<Option<Instant>>,
@@ -94,6 +104,8 @@ impl Client {
             endpoint,
             options,
             verdicts: Mutex::new(Verdicts::new(policy)),
+            public_key: keys.public_key(),
+            access_list: Mutex::new(keys.access_list().cloned()),
             keys: Mutex::new(Arc::new(keys)),
             latest_keys: Mutex::new(Box::new(|| None)),
             joins_lease: AtomicBool::new(false),
@@ -105,7 +117,8 @@ impl Client {
         })
     }
 
-    /// Asks `latest` before each call, so that a rotated KV key is used at once. The keys of
+    /// Asks `latest` before each call, so that a rotated KV key or a new credential is used at once.
+    /// The keys of
     /// another tenant are ignored.
     pub fn follow_keys(&self, latest: impl Fn() -> Option<TenantKeys> + Send + 'static) {
         *lock(&self.latest_keys) = Box::new(latest);
@@ -155,12 +168,35 @@ impl Client {
     fn keys(&self) -> Arc<TenantKeys> {
         let mut keys = lock(&self.keys);
         if let Some(latest) = lock(&self.latest_keys)()
-            && latest.kv_key().expose() != keys.kv_key().expose()
-            && latest.tenant_id() == keys.tenant_id()
+            && latest.public_key() == self.public_key
         {
-            *keys = Arc::new(latest);
+            latest.access_list().inspect(|list| _ = self.learn(list));
+            let credential = |keys: &TenantKeys| keys.credential().map(|it| it.id());
+            let is_rotated =
+                latest.lends_key() && latest.kv_key().expose() != keys.kv_key().expose();
+            if is_rotated || credential(&latest) != credential(&keys) {
+                *keys = Arc::new(latest);
+            }
         }
         keys.clone()
+    }
+
+    /// True if the list is news.
+    fn learn(&self, list: &RootSigned<AccessList>) -> bool {
+        let mut own = lock(&self.access_list);
+        let is_newer = own.as_ref().is_none_or(|own| own.number < list.number);
+        if is_newer {
+            *own = Some(list.clone());
+        }
+        is_newer
+    }
+
+    fn list_number(&self) -> u64 {
+        lock(&self.access_list).as_ref().map_or(0, |list| list.number)
+    }
+
+    pub(crate) fn own_caller(&self) -> Caller {
+        Caller::User(self.options.user.clone())
     }
 
     /// Verifies the appliance now, so that a refusal shows before the first call.
@@ -176,15 +212,33 @@ impl Client {
     /// A call is tried again, on another replica if there is one, only while it cannot have
     /// started: its body has not been sent, or a cell that is ending has said so.
     pub async fn send(self: &Arc<Self>, call: &Call) -> Result<Response<Incoming>, Error> {
+        self.send_as(&self.own_caller(), call).await
+    }
+
+    /// As [`send`](Self::send), on someone else's behalf.
+    pub async fn send_as(
+        self: &Arc<Self>,
+        caller: &Caller,
+        call: &Call,
+    ) -> Result<Response<Incoming>, Error> {
+        self.send_numbered(caller, None, call).await
+    }
+
+    pub(crate) async fn send_numbered(
+        self: &Arc<Self>,
+        caller: &Caller,
+        series: Option<Hex<16>>,
+        call: &Call,
+    ) -> Result<Response<Incoming>, Error> {
         if let Some(ready) = self.take_idle() {
-            match self.send_on(ready, call).await {
+            match self.send_on(ready, caller, series, call).await {
                 Err(error) if error.is_transient() => {}
                 outcome => return outcome,
             }
         }
-        self.persist(
-            |name_index| async move { self.send_on(self.open(name_index).await?, call).await },
-        )
+        self.persist(|name_index| async move {
+            self.send_on(self.open(name_index).await?, caller, series, call).await
+        })
         .await
     }
 
@@ -211,30 +265,63 @@ impl Client {
     async fn send_on(
         self: &Arc<Self>,
         mut ready: Ready,
+        caller: &Caller,
+        series: Option<Hex<16>>,
         call: &Call,
     ) -> Result<Response<Incoming>, Error> {
-        let Options { user, lease, clock } = &self.options;
-        if ready.lent.elapsed() > lease.ttl / 3 {
-            self.lend(&mut ready.connection, &ready.keys).await?;
-            ready.lent = Instant::now();
-        }
-        let call = Call { clock: call.clock.or(*clock), ..call.clone() };
-        let sending = ready.connection.send(&ready.keys, user, &call);
+        // After a restart, a cell takes no token of the root's until it has been given the list key.
+        self.make_ready(&mut ready, matches!(caller, Caller::Token(_))).await?;
+        let call = Call { clock: call.clock.or(self.options.clock), ..call.clone() };
+        let sending = ready.connection.send_as(&ready.keys, caller, series, &call);
         let mut response = self.renewing(ready.name_index, sending).await?;
         if response.headers().contains_key(DRAINING_HEADER) {
             response = Error::unless_success(response).await?;
         }
+        let listed = response.headers_mut().remove(ACCESS_HEADER);
+        let listed = listed.and_then(|number| number.to_str().ok()?.parse().ok()).unwrap_or(0);
         let client = self.clone();
         tokio::spawn(async move {
-            if client.renewing(ready.name_index, ready.connection.reusable()).await {
+            let is_open = client.renewing(ready.name_index, ready.connection.reusable()).await;
+            let is_behind = listed > client.list_number();
+            if is_open && (!is_behind || client.exchange_lists(&mut ready).await.is_ok()) {
                 client.keep(ready);
             }
         });
         Ok(response)
     }
 
+    /// Brings the cell what it lacks. The list goes first, since it may end a thief's lease.
+    async fn make_ready(&self, ready: &mut Ready, needs_list_key: bool) -> Result<(), Error> {
+        let is_due = match ready.list {
+            Some(number) => number < self.list_number(),
+            // A tenant that has neither may be served by a release that knows no lists.
+            None => needs_list_key || ready.keys.credential().is_some() || self.list_number() > 0,
+        };
+        if is_due {
+            self.exchange_lists(ready).await?;
+        }
+        let is_stale = ready.lent.is_none_or(|lent| lent.elapsed() > self.options.lease.ttl / 3);
+        if is_stale && ready.keys.lends_key() {
+            self.lend(&mut ready.connection, &ready.keys).await?;
+            ready.lent = Some(Instant::now());
+        }
+        Ok(())
+    }
+
+    async fn exchange_lists(&self, ready: &mut Ready) -> Result<(), Error> {
+        let own = lock(&self.access_list).clone();
+        let theirs = ready.connection.exchange_access_list(&ready.keys, own.as_ref()).await?;
+        // A new list may have ended the lease.
+        (ready.list, ready.lent) = (Some(theirs.number), None);
+        if let Some(list) = theirs.newer.filter(|list| self.learn(list)) {
+            self.notify(Notice::AccessList(&list));
+        }
+        Ok(())
+    }
+
     /// Keeps the lease alive, over other connections, for as long as the work takes.
     async fn renewing<T>(&self, name_index: ServerNameIndex, work: impl Future<Output = T>) -> T {
+        let lends_key = lock(&self.keys).lends_key();
         let renew = async {
             loop {
                 time::sleep(self.options.lease.ttl / 3).await;
@@ -243,7 +330,7 @@ impl Client {
         };
         tokio::select! {
             outcome = work => outcome,
-            never = renew => never,
+            never = renew, if lends_key => never,
         }
     }
 
@@ -277,13 +364,15 @@ impl Client {
             let (keys, verdicts) = (self.keys(), lock(&self.verdicts).clone());
             let unverified =
                 Unverified::connect_by(&self.endpoint, keys.tenant_id(), name_index).await?;
-            let mut connection =
+            let connection =
                 verdicts.admit(unverified, &keys, |outcome| self.attested(outcome)).await?;
             // The policy may have been replaced meanwhile.
             if self.is_current(&verdicts) {
-                self.lend(&mut connection, &keys).await?;
+                let mut ready =
+                    Ready { connection, keys, verdicts, name_index, lent: None, list: None };
+                self.make_ready(&mut ready, false).await?;
                 self.metrics.count(metrics::CONNECTIONS, "");
-                return Ok(Ready { connection, keys, verdicts, name_index, lent: Instant::now() });
+                return Ok(ready);
             }
         }
     }

@@ -7,8 +7,9 @@ use std::{
 };
 
 use anchorite_protocol::{
-    AttestOffer, Binding, CLOCK_HEADER, Claims, Grant, Hex, KeyLease, KeyStatus, MAX_LEASE_SECONDS,
-    Purpose, TenantId, TenantKeys, Token, random, receipt::RECEIPT_HEADER, sha256,
+    ATTEST_PATH, AttestOffer, Binding, CLOCK_HEADER, Claims, Hex, KEY_PATH, KeyLease, KeyStatus,
+    MAX_LEASE_SECONDS, Purpose, TenantId, TenantKeys, random, receipt::RECEIPT_HEADER,
+    receipt_start::SERIES_HEADER, sha256,
 };
 use anchorite_verify::{Appraisal, Attestation, Expected, Policy, Refusal, Verified};
 use bytes::Bytes;
@@ -17,17 +18,16 @@ use rustls::AlertDescription::UnrecognisedName;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    Endpoint, Error,
+    Caller, Endpoint, Error,
     padding::padded_body,
     server_name::ServerNameIndex,
     tls::{self, Peer},
-    wire::{Wire, unix_now},
+    wire::Wire,
 };
 
 /// The user of a token that names none.
 pub const DEFAULT_USER: &str = "default";
 const CONNECT_WAIT: Duration = Duration::from_secs(20);
-const TOKEN_SECONDS: u64 = 600;
 /// With `max_age = 0`, how long the connection that was attested takes new calls.
 const SHORTEST_REUSE: Duration = Duration::from_secs(10);
 
@@ -82,7 +82,10 @@ impl Unverified {
         let question = Bytes::from(serde_json::json!(offer).to_string());
         let mut tries_left = 20;
         let answer = loop {
-            match wire.signed(keys, Purpose::Attest, Method::POST, question.clone()).await {
+            match wire
+                .signed(keys, Purpose::Attest, Method::POST, ATTEST_PATH, question.clone())
+                .await
+            {
                 Err(Error::Status { status: 429, .. }) if tries_left > 0 => tries_left -= 1,
                 answer => break answer?,
             }
@@ -226,7 +229,7 @@ impl Call {
 
 /// A connection to a cell that has met the policy.
 pub struct Attested {
-    wire: Wire,
+    pub(crate) wire: Wire,
     boot: Arc<VerifiedBoot>,
 }
 
@@ -264,7 +267,7 @@ impl Attested {
         method: Method,
         body: Bytes,
     ) -> Result<KeyStatus, Error> {
-        let answer = self.wire.signed(keys, Purpose::Key, method, body).await?;
+        let answer = self.wire.signed(keys, Purpose::Key, method, KEY_PATH, body).await?;
         serde_json::from_slice(&answer).or(Err(Error::Malformed("a key status")))
     }
 
@@ -276,19 +279,24 @@ impl Attested {
         user: &str,
         call: &Call,
     ) -> Result<Response<Incoming>, Error> {
-        let (claims, issued) = (self.boot.claims(), unix_now());
-        let grant = Grant {
-            user: user.into(),
-            issued,
-            expires: issued + TOKEN_SECONDS,
-            isolation: vec![claims.isolation],
-            boot: Some(claims.boot_ca),
-        };
-        let bearer = format!("Bearer {}", Token::sign(keys, &grant).expose());
+        self.send_as(keys, &Caller::User(user.into()), None, call).await
+    }
+
+    /// With a `series`, a reply that has a receipt is numbered in it.
+    pub(crate) async fn send_as(
+        &mut self,
+        keys: &TenantKeys,
+        caller: &Caller,
+        series: Option<Hex<16>>,
+        call: &Call,
+    ) -> Result<Response<Incoming>, Error> {
         let mut head = Request::builder()
             .method(&call.method)
             .uri(&call.path)
-            .header(header::AUTHORIZATION, bearer);
+            .header(header::AUTHORIZATION, caller.authorization(keys, self.boot.claims()));
+        if let Some(series) = series {
+            head = head.header(SERIES_HEADER, series.to_string());
+        }
         if let Some(clock) = call.clock {
             head = head.header(CLOCK_HEADER, clock.as_millis().to_string());
         }

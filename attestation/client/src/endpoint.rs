@@ -13,6 +13,8 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(10))
     .with_retries(6);
 
+const NOT_A_PROXY: &str = "expected a proxy's URL, as http://[USER:PASSWORD@]HOST:PORT";
+
 /// A host and a port. It says nothing of trust: the evidence does that.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Endpoint {
@@ -70,8 +72,19 @@ impl Endpoint {
     /// `http://[USER:PASSWORD@]HOST:PORT`. That proxy sees only TLS.
     pub fn through(self, proxy: &str) -> Result<Self, &'static str> {
         let tunnel = self.to_string().parse().ok().and_then(|target| Tunnel::new(proxy, target));
-        let tunnel = tunnel.ok_or("expected a proxy's URL, as http://[USER:PASSWORD@]HOST:PORT")?;
+        let tunnel = tunnel.ok_or(NOT_A_PROXY)?;
         Ok(Self { tunnel: Some(Box::new(tunnel)), ..self })
+    }
+
+    /// The same appliance, reached as `HTTPS_PROXY` and `NO_PROXY` say, unless it already has an
+    /// egress proxy.
+    pub fn through_environment(self) -> Result<Self, &'static str> {
+        let target = self.to_string().parse().ok().filter(|_| self.tunnel.is_none());
+        match target.and_then(Tunnel::from_environment) {
+            Some(Some(tunnel)) => Ok(Self { tunnel: Some(Box::new(tunnel)), ..self }),
+            Some(None) => Err(NOT_A_PROXY),
+            None => Ok(self),
+        }
     }
 
     pub(crate) async fn dial(&self) -> io::Result<TcpStream> {

@@ -48,12 +48,14 @@
 
 #![warn(missing_docs)]
 
+mod caller;
 mod client;
 mod connection;
 mod endpoint;
 mod error;
 mod events;
 mod metrics;
+mod organisation;
 mod padding;
 mod pool;
 mod proxy;
@@ -71,12 +73,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use anchorite_protocol::TenantKeys;
 pub use anchorite_verify::Policy;
+pub use caller::Caller;
 pub use client::{Client, Notice, Options};
 pub use connection::{Attested, Call, DEFAULT_USER, Lease, Unverified, VerifiedBoot};
 pub use endpoint::Endpoint;
 pub use error::Error;
 pub use events::{EventSplitter, Events};
-pub use proxy::Proxy;
+pub use organisation::Exchanged;
+pub use proxy::{Proxy, SignInError, StreamStage};
 pub use replicas::Replicas;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -5,7 +5,7 @@ use std::{error::Error, io};
 use hyper::{Uri, header::HeaderValue};
 use hyper_util::client::{
     legacy::connect::{HttpConnector, proxy},
-    proxy::matcher::Matcher,
+    proxy::matcher::{Intercept, Matcher},
 };
 use tokio::net::TcpStream;
 use tower_service::Service;
@@ -21,7 +21,15 @@ pub struct Tunnel {
 impl Tunnel {
     /// `None` unless `proxy` is an `http` URL.
     pub fn new(proxy: &str, target: Uri) -> Option<Self> {
-        let found = Matcher::builder().all(proxy.trim()).build().intercept(&target)?;
+        Self::through(&Matcher::builder().all(proxy.trim()).build().intercept(&target)?, target)
+    }
+
+    /// As [`Self::new`], if the environment names a proxy for this target.
+    pub fn from_environment(target: Uri) -> Option<Option<Self>> {
+        Matcher::from_env().intercept(&target).map(|found| Self::through(&found, target))
+    }
+
+    fn through(found: &Intercept, target: Uri) -> Option<Self> {
         let (proxy, credentials) = (found.uri().clone(), found.basic_auth().cloned());
         // What follows a second `@` is part of a password, which errors must not show.
         let is_plain = proxy.scheme_str() == Some("http") && !proxy.to_string().contains('@');

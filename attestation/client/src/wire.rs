@@ -6,7 +6,7 @@ use std::{
 };
 
 use anchorite_protocol::{
-    ATTEST_PATH, KEY_PATH, PROOF_HEADER, Proof, Purpose, TenantId, TenantKeys,
+    CREDENTIAL_HEADER, PASS_HEADER, PROOF_HEADER, Proof, Purpose, TenantId, TenantKeys,
 };
 use anchorite_verify::MAX_ATTESTATION_BYTES;
 use bytes::Bytes;
@@ -35,6 +35,8 @@ use crate::{Error, padding::pad_head, tls::Peer};
 const ANSWER_WAIT: Duration = Duration::from_secs(100);
 /// A cell asks for the body before the request queues, so only a dead one takes this long.
 const CONTINUE_WAIT: Duration = Duration::from_secs(30);
+/// Usage by user, with the most users and the longest names.
+const MAX_LIST_BYTES: usize = 32 << 20;
 
 type Body = Either<Full<Bytes>, Channel<Bytes>>;
 
@@ -70,21 +72,31 @@ impl Wire {
         self.http.is_closed()
     }
 
-    /// A request that the tenant's identity signs, and the whole of its answer.
+    /// A request that the root or a credential signs, and the whole of its answer.
     pub async fn signed(
         &mut self,
         keys: &TenantKeys,
         purpose: Purpose,
         method: Method,
+        path: &str,
         body: Bytes,
     ) -> Result<Bytes, Error> {
-        let path = if matches!(purpose, Purpose::Attest) { ATTEST_PATH } else { KEY_PATH };
+        // A credential names its user, so only a verified cell is shown it.
+        let (authority, limit) = match purpose {
+            Purpose::Attest => {
+                (keys.pass().map(|it| (PASS_HEADER, it.text())), MAX_ATTESTATION_BYTES)
+            }
+            Purpose::Key => {
+                (keys.credential().map(|it| (CREDENTIAL_HEADER, it.text())), MAX_LIST_BYTES)
+            }
+        };
         let proof = Proof::sign(keys, purpose, &self.peer.exporter, unix_now());
         let head =
             Request::builder().method(method).uri(path).header(PROOF_HEADER, proof.to_string());
+        let head = authority.into_iter().fold(head, |head, (name, text)| head.header(name, text));
         let exchange = async {
             let response = Error::unless_success(self.at_once(head, body).await?).await?;
-            let body = Limited::new(response.into_body(), MAX_ATTESTATION_BYTES).collect().await;
+            let body = Limited::new(response.into_body(), limit).collect().await;
             match body {
                 Ok(body) => Ok(body.to_bytes()),
                 Err(error) if error.is::<LengthLimitError>() => {

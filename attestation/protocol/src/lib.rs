@@ -2,9 +2,11 @@
 //!
 //! Nothing here does I/O or reads a clock.
 
+mod access;
 mod binding;
 mod claims;
 mod claims_v2;
+mod credential;
 pub mod http;
 mod identity;
 #[cfg(feature = "key-files")]
@@ -14,9 +16,16 @@ mod messages;
 pub mod model;
 mod proof;
 pub mod receipt;
+pub mod receipt_start;
+#[cfg(feature = "key-files")]
+mod root;
+mod signed;
 mod token;
 pub mod usage;
 
+pub use access::{
+    ACCESS_HEADER, ACCESS_PATH, AccessExchange, AccessList, PADDED_LIST_BYTES, UserQuota, user_id,
+};
 pub use anchorite_text::Hex;
 pub use binding::{Binding, EXPORTER_LABEL, framed, sha256};
 pub use claims::{
@@ -24,13 +33,19 @@ pub use claims::{
     Precision, SandboxLayer, TrafficShaping, WeightPlacement,
 };
 pub use claims_v2::{ClaimsV2, ListedModel, NEWEST_CLAIMS_VERSION};
+pub use credential::{CREDENTIAL_HEADER, Credential, PASS_HEADER, Pass, Role};
 pub use identity::{PublicKey, TenantId};
+#[cfg(feature = "key-files")]
+pub use key_file::{Identity, KeyFile, KvKeySource, Pkcs11Key};
 pub use keys::{KvKey, TenantKeys, random};
 pub use messages::{
     AttestOffer, AttestRequest, BlockCounts, KeyLease, KeyStatus, MAX_LEASE_SECONDS,
 };
 pub use proof::{PROOF_HEADER, Proof, Purpose};
-pub use token::{Grant, MAX_USER_BYTES, Token, TokenError, bearer};
+#[cfg(feature = "key-files")]
+pub use root::{Root, RootError};
+pub use signed::{RootSigned, Signable};
+pub use token::{Bearer, Grant, MAX_USER_BYTES, Token, TokenError, bearer};
 
 /// The largest request body that a cell reads, padding included.
 pub const MAX_BODY_BYTES: usize = 4 << 20;

@@ -25,10 +25,15 @@ pub struct Proof {
 
 impl Proof {
     pub fn sign(keys: &TenantKeys, purpose: Purpose, exporter: &Hex<32>, time: u64) -> Self {
-        Self { time, signature: Hex(keys.sign(&message(purpose, exporter, time))) }
+        let key = match (purpose, &keys.delegation) {
+            // A credential's own key would tell its holder apart to a peer that is not yet verified.
+            (Purpose::Attest, Some(delegation)) => &delegation.pass_key,
+            _ => &keys.key,
+        };
+        Self { time, signature: Hex(key.sign(&message(purpose, exporter, time))) }
     }
 
-    /// The signed time, if the tenant made this proof for this purpose and connection.
+    /// The signed time, if this key made this proof for this purpose and connection.
     pub fn verify(&self, tenant: &PublicKey, purpose: Purpose, exporter: &Hex<32>) -> Option<u64> {
         let message = message(purpose, exporter, self.time);
         tenant.signed(&message, &self.signature.0).then_some(self.time)

@@ -228,16 +228,21 @@ impl ReceiptKey {
     where
         R: Copy + Serialize + Into<AnyRoute>,
     {
-        let signature = self.pair.sign(&SystemRandom::new(), &statement.message());
-        let signature = signature.expect("the system has a random number generator");
-        Receipt {
-            version: statement.route.into().version(),
-            statement,
-            signature: Hex(signature.as_ref().try_into().expect("a P-256 signature has 64 bytes")),
-            certificates: self.certificates.clone(),
-            salts: Some(salts),
-        }
+        let (signature, certificates) = self.signature_and_certificates(&statement.message());
+        let version = statement.route.into().version();
+        Receipt { version, statement, signature, certificates, salts: Some(salts) }
     }
+
+    pub(crate) fn signature_and_certificates(&self, message: &[u8]) -> (Hex<64>, [String; 2]) {
+        let signature = self.pair.sign(&SystemRandom::new(), message);
+        let signature = signature.expect("the system has a random number generator");
+        let signature = signature.as_ref().try_into().expect("a P-256 signature has 64 bytes");
+        (Hex(signature), self.certificates.clone())
+    }
+}
+
+pub(crate) fn is_signed(point: &[u8; 65], message: &[u8], signature: &Hex<64>) -> bool {
+    UnparsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, point).verify(message, &signature.0).is_ok()
 }
 
 impl Receipt<AnyRoute> {
@@ -261,8 +266,7 @@ impl<R: Copy + Serialize + Into<AnyRoute>> Receipt<R> {
 
     /// Whether this uncompressed P-256 point signed the statement.
     pub fn is_signed_by(&self, point: &[u8; 65]) -> bool {
-        let key = UnparsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, point);
-        key.verify(&self.statement.message(), &self.signature.0).is_ok()
+        is_signed(point, &self.statement.message(), &self.signature)
     }
 }
 

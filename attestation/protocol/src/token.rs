@@ -5,9 +5,11 @@ use data_encoding::BASE64URL_NOPAD;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use crate::{Isolation, PublicKey, TenantKeys, framed};
+use crate::{Credential, Isolation, PublicKey, RootSigned, TenantKeys, framed};
 
 const PREFIX: &str = "anc1";
+/// Starts a token that a credential signed. The credential follows.
+const DELEGATED_PREFIX: &str = "anc2";
 const MAX_TOKEN_BYTES: usize = 4096;
 /// The longest user name that a token may carry.
 pub const MAX_USER_BYTES: usize = 256;
@@ -25,7 +27,17 @@ pub struct Grant {
     pub boot: Option<Hex<32>>,
 }
 
-/// A bearer credential.
+/// What a token shows, once its signatures hold.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Bearer {
+    /// It expires no later than the credential.
+    pub grant: Grant,
+    /// `None` if the root itself signed.
+    pub credential: Option<RootSigned<Credential>>,
+}
+
+/// An API key.
 pub struct Token(Zeroizing<String>);
 
 /// Why a cell refuses a token.
@@ -46,8 +58,11 @@ pub enum TokenError {
 impl Token {
     pub fn sign(keys: &TenantKeys, grant: &Grant) -> Self {
         let payload = serde_json::to_vec(grant).expect("a grant is plain data");
-        let signature = BASE64URL_NOPAD.encode(&keys.sign(&message(&payload)));
-        Self(Zeroizing::new(format!("{PREFIX}.{}.{signature}", BASE64URL_NOPAD.encode(&payload))))
+        let signature = BASE64URL_NOPAD.encode(&keys.key.sign(&message(&payload)));
+        let start = keys.credential().map(|it| format!("{DELEGATED_PREFIX}.{}", it.text()));
+        let (start, payload) =
+            (start.as_deref().unwrap_or(PREFIX), BASE64URL_NOPAD.encode(&payload));
+        Self(Zeroizing::new(format!("{start}.{payload}.{signature}")))
     }
 
     pub fn expose(&self) -> &str {
@@ -55,22 +70,46 @@ impl Token {
     }
 }
 
-impl Grant {
-    /// Reads a token. Its payload is parsed only once the tenant's signature holds.
+impl Bearer {
+    /// Reads a token of any version. Nothing in it is parsed before the signature over it holds.
     pub fn open(token: &str, tenant: &PublicKey) -> Result<Self, TokenError> {
         if token.len() > MAX_TOKEN_BYTES {
             return Err(TokenError::Malformed);
         }
-        let [PREFIX, payload, signature] = token.split('.').collect::<Vec<_>>()[..] else {
-            return Err(TokenError::Malformed);
+        let (credential, payload, signature) = match token.split('.').collect::<Vec<_>>()[..] {
+            [PREFIX, payload, signature] => (None, payload, signature),
+            [DELEGATED_PREFIX, issued, by_root, payload, signature] => {
+                let credential = RootSigned::open(&format!("{issued}.{by_root}"), tenant);
+                (Some(credential.ok_or(TokenError::WrongSigner)?), payload, signature)
+            }
+            _ => return Err(TokenError::Malformed),
         };
+        let signer = credential.as_deref().map_or(tenant, |it: &Credential| &it.key);
         let decode = |s: &str| BASE64URL_NOPAD.decode(s.as_bytes()).or(Err(TokenError::Malformed));
         let payload = decode(payload)?;
-        if !tenant.signed(&message(&payload), &decode(signature)?) {
+        if !signer.signed(&message(&payload), &decode(signature)?) {
             return Err(TokenError::WrongSigner);
         }
-        let grant = serde_json::from_slice::<Self>(&payload).ok();
-        grant.filter(|grant| grant.user.len() <= MAX_USER_BYTES).ok_or(TokenError::Malformed)
+        let grant = serde_json::from_slice::<Grant>(&payload).ok();
+        let mut grant = grant
+            .filter(|grant| grant.user.len() <= MAX_USER_BYTES)
+            .ok_or(TokenError::Malformed)?;
+        grant.expires =
+            credential.as_ref().map_or(grant.expires, |it| it.expires.min(grant.expires));
+        Ok(Self { grant, credential })
+    }
+
+    /// False if a member has signed for another user.
+    pub fn is_within_its_role(&self) -> bool {
+        self.credential.as_ref().is_none_or(|it| it.speaks_for(&self.grant.user))
+    }
+}
+
+impl Grant {
+    /// Reads a token that the root signed. [`Bearer::open`] also reads a credential's.
+    pub fn open(token: &str, tenant: &PublicKey) -> Result<Self, TokenError> {
+        let Bearer { grant, credential } = Bearer::open(token, tenant)?;
+        credential.is_none().then_some(grant).ok_or(TokenError::WrongSigner)
     }
 
     /// Whether the grant holds at this time, in this cell, at this boot.

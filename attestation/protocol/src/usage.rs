@@ -54,6 +54,23 @@ impl Totals {
     }
 }
 
+/// The route on which a tenant reads what each of its users has used. It answers [`ByUser`].
+pub const USERS_PATH: &str = "/v1/tenant/usage";
+
+/// Exact counts since the boot, which only the tenant can read.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ByUser {
+    pub users: Vec<UserTotals>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UserTotals {
+    /// `None` for all those whom a cell had no room to count apart.
+    pub user: Option<String>,
+    pub model: String,
+    pub totals: Totals,
+}
+
 /// One tenant's totals since the boot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

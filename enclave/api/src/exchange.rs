@@ -100,6 +100,12 @@ impl Exchange {
         generation.options.cache_salt.as_deref()
     }
 
+    /// Whom the application says that it asks for.
+    pub fn end_user(&self) -> Option<&str> {
+        let Work::Generate(generation, _) = &self.0 else { return None };
+        generation.options.end_user.as_deref()
+    }
+
     /// The masks that constrained jobs wait for before their first token.
     pub fn first_masks(&mut self) -> Result<Vec<Action>, ApiError> {
         let Work::Generate(generation, _) = &mut self.0 else { return Ok(Vec::new()) };

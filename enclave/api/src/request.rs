@@ -41,6 +41,8 @@ pub struct Options {
     pub echo: bool,
     pub stream: bool,
     pub cache_salt: Option<String>,
+    /// Narrows the cache scope, as the salt does.
+    pub end_user: Option<String>,
 }
 
 pub enum RawPrompt<'a> {

@@ -26,35 +26,51 @@ use crate::{
 
 const SECOND: Duration = Duration::from_secs(1);
 
-struct Limiter {
-    budget: RefCell<Bucket>,
+/// Each has a budget of its own, so that none spends another's.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Asker {
+    Stranger,
+    /// Holds some credential, which may have been revoked.
+    Staff,
+    Root,
+}
+
+#[derive(Default)]
+struct Queue {
     turn: Mutex<()>,
     waiting: RefCell<Option<oneshot::Sender<(AttestOutcome, Bytes)>>>,
 }
 
-/// One rate limit and queue for strangers, and one for the tenant, so that neither spends the other's budget.
-pub struct Attestations([Limiter; 2]);
+pub struct Attestations {
+    /// By [`Asker`].
+    budgets: [RefCell<Bucket>; 3],
+    /// For strangers, and for those who have signed.
+    queues: [Queue; 2],
+}
 
 impl Attestations {
     pub fn new(quota: &Quota) -> Self {
-        Self([UNSIGNED_ATTESTATIONS, quota.attestations_per_second.into()].map(|rate| Limiter {
-            budget: RefCell::new(Bucket::new(rate, SECOND, Instant::now())),
-            turn: Mutex::new(()),
-            waiting: RefCell::default(),
-        }))
+        let rate = quota.attestations_per_second.into();
+        let budget = |rate| RefCell::new(Bucket::new(rate, SECOND, Instant::now()));
+        Self {
+            budgets: [UNSIGNED_ATTESTATIONS, rate, rate].map(budget),
+            queues: Default::default(),
+        }
     }
 
     pub fn set_quota(&self, quota: &Quota) {
-        let rate = quota.attestations_per_second.into();
-        self.limiter(true).budget.borrow_mut().resize(rate, SECOND, Instant::now());
+        for asker in [Asker::Staff, Asker::Root] {
+            let mut budget = self.budgets[asker as usize].borrow_mut();
+            budget.resize(quota.attestations_per_second.into(), SECOND, Instant::now());
+        }
     }
 
-    fn limiter(&self, signed: bool) -> &Limiter {
-        &self.0[usize::from(signed)]
+    fn queue(&self, signed: bool) -> &Queue {
+        &self.queues[usize::from(signed)]
     }
 
     pub fn deliver(&self, signed: bool, outcome: AttestOutcome, attestation: Bytes) {
-        if let Some(waiting) = self.limiter(signed).waiting.take() {
+        if let Some(waiting) = self.queue(signed).waiting.take() {
             let _ = waiting.send((outcome, attestation));
         }
     }
@@ -64,18 +80,19 @@ pub async fn answer(
     cell: &Rc<CellState>,
     request: Request,
     exporter: Hex<32>,
-    signed: bool,
+    asker: Asker,
 ) -> Result<Response, Failure> {
     let offer: AttestOffer =
         http::read_json(request, r#"{"nonce": "64 hexadecimal digits"}"#).await?;
     let over_quota = || Failure::over_quota("attestations a second", Duration::ZERO);
-    if !cell.attestations.limiter(signed).budget.borrow_mut().take(Instant::now()) {
+    if !cell.attestations.budgets[asker as usize].borrow_mut().take(Instant::now()) {
         return Err(over_quota());
     }
     let (reply, answer) = oneshot::channel();
     let accepts =
         Accepts { oldest_claims: offer.oldest_claims(), boot_gpu_report: offer.boot_gpu_report };
     let binding = Binding { nonce: offer.nonce, exporter };
+    let signed = asker != Asker::Stranger;
     let request = FromCell::Attest { binding, accepts, signed };
     task::spawn_local(ask(cell.clone(), request, signed, reply));
     match answer.await {
@@ -92,13 +109,13 @@ async fn ask(
     signed: bool,
     client: oneshot::Sender<(AttestOutcome, Bytes)>,
 ) -> Option<()> {
-    let limiter = cell.attestations.limiter(signed);
-    let _turn = limiter.turn.lock().await;
+    let queue = cell.attestations.queue(signed);
+    let _turn = queue.turn.lock().await;
     if client.is_closed() {
         return None;
     }
     let (reply, answer) = oneshot::channel();
-    limiter.waiting.replace(Some(reply));
+    queue.waiting.replace(Some(reply));
     cell.supervisor.send(request).await.ok()?;
     client.send(answer.await.ok()?).ok()
 }

@@ -1,60 +1,109 @@
 //! Checks what the tenant has signed. The operator's config holds nothing that passes here.
 
-use std::{
-    cell::Cell,
-    time::{Instant, SystemTime, UNIX_EPOCH},
+use anchorite_protocol::{
+    Bearer, CREDENTIAL_HEADER, Credential, Hex, PASS_HEADER, PROOF_HEADER, Pass, Proof, PublicKey,
+    Purpose, RootSigned, Signable, bearer, http::API_KEY_HEADER,
 };
-
-use anchorite_protocol::{Grant, Hex, PROOF_HEADER, Proof, Purpose, bearer, http::API_KEY_HEADER};
-use anchorite_wire::control::FromCell;
 use hyper::{HeaderMap, header::AUTHORIZATION};
 
-use crate::{CellState, failure::Failure};
+use crate::{CellState, access, attest::Asker, failure::Failure};
 
-/// The host sets the guest's clock, so this one never falls below a time that the tenant signed.
-pub struct Clock {
-    floor: Cell<(u64, Instant)>,
+/// Who has signed a connection: a credential's holder, or with `None` the root.
+pub type Signer = Option<RootSigned<Credential>>;
+
+fn signed_time(
+    headers: &HeaderMap,
+    key: &PublicKey,
+    purpose: Purpose,
+    exporter: &Hex<32>,
+) -> Option<u64> {
+    headers.get(PROOF_HEADER)?.to_str().ok()?.parse::<Proof>().ok()?.verify(key, purpose, exporter)
 }
 
-impl Clock {
-    pub fn new(floor: u64) -> Self {
-        Self { floor: Cell::new((floor, Instant::now())) }
+fn statement<T: Signable>(
+    cell: &CellState,
+    headers: &HeaderMap,
+    name: &str,
+) -> Option<RootSigned<T>> {
+    RootSigned::open(headers.get(name)?.to_str().ok()?, &cell.start.tenant.public_key)
+}
+
+/// Whose budget pays for an attestation.
+pub fn asker(cell: &CellState, headers: &HeaderMap, exporter: &Hex<32>) -> Asker {
+    let signed_by = |key| signed_time(headers, key, Purpose::Attest, exporter);
+    if let Some(pass) = statement::<Pass>(cell, headers, PASS_HEADER) {
+        let is_current = !cell.access.any(|list| pass.epoch < list.not_before);
+        return if is_current && signed_by(&pass.key).is_some() {
+            Asker::Staff
+        } else {
+            Asker::Stranger
+        };
     }
+    let time =
+        signed_by(&cell.start.tenant.public_key).inspect(|time| cell.clock.root_signed(*time));
+    if time.is_some() { Asker::Root } else { Asker::Stranger }
+}
 
-    /// Unix seconds.
-    pub fn now(&self) -> u64 {
-        let system = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        let (signed, seen) = self.floor.get();
-        system.max(signed.saturating_add(seen.elapsed().as_secs()))
+/// The root, or the holder of a credential that is in force, must have signed this connection.
+pub async fn proof(
+    cell: &CellState,
+    headers: &HeaderMap,
+    exporter: &Hex<32>,
+) -> Result<Signer, Failure> {
+    let signer: Signer = statement(cell, headers, CREDENTIAL_HEADER);
+    let key = signer.as_ref().map_or(cell.start.tenant.public_key, |credential| credential.key);
+    let Some(time) = signed_time(headers, &key, Purpose::Key, exporter) else {
+        let message = "the key routes need the tenant's identity, signed over this connection";
+        return Err(Failure::new(401, "invalid_proof", message));
+    };
+    let Some(credential) = &signer else {
+        cell.clock.root_signed(time);
+        return Ok(None);
+    };
+    access::consult_host(cell, Some(credential.list_key)).await;
+    still_in_force(cell, &signer)?;
+    cell.clock.holder_signed(credential, time);
+    if cell.clock.now() >= credential.expires {
+        return Err(refusal("the credential has expired; ask for a new one"));
+    }
+    Ok(signer)
+}
+
+/// To be asked again after any wait, since a list may have come meanwhile.
+pub fn still_in_force(cell: &CellState, signer: &Signer) -> Result<(), Failure> {
+    match signer {
+        Some(it) if cell.access.any(|list| list.revokes_credential(it)) => Err(Failure::revoked()),
+        _ => Ok(()),
     }
 }
 
-fn raise_clock_floor(cell: &CellState, signed: u64) {
-    if signed > cell.clock.floor.get().0 {
-        cell.clock.floor.set((signed, Instant::now()));
-        let _ = cell.supervisor.try_send(FromCell::Clock(signed));
-    }
-}
-
-/// Whether the tenant's identity signed this connection, for this purpose.
-pub fn proof(cell: &CellState, headers: &HeaderMap, purpose: Purpose, exporter: &Hex<32>) -> bool {
-    let proof =
-        headers.get(PROOF_HEADER).and_then(|value| value.to_str().ok()?.parse::<Proof>().ok());
-    let signed =
-        proof.and_then(|proof| proof.verify(&cell.start.tenant.public_key, purpose, exporter));
-    signed.inspect(|time| raise_clock_floor(cell, *time)).is_some()
-}
-
-pub fn token(cell: &CellState, headers: &HeaderMap) -> Result<Grant, Failure> {
-    let refusal = |message: String| Failure::new(401, "invalid_api_key", message);
+pub async fn token(cell: &CellState, headers: &HeaderMap) -> Result<Bearer, Failure> {
     let plain = || headers.get(API_KEY_HEADER)?.to_str().ok();
     let Some(token) = headers.get(AUTHORIZATION).and_then(bearer).or_else(plain) else {
-        return Err(refusal("no API key was given; send `Authorization: Bearer TOKEN`".into()));
+        return Err(refusal("no API key was given; send `Authorization: Bearer TOKEN`"));
     };
     let tenant = &cell.start.tenant;
-    let checked = Grant::open(token, &tenant.public_key).and_then(|grant| {
-        raise_clock_floor(cell, grant.issued);
-        grant.check(cell.clock.now(), tenant.terms.isolation, &cell.boot_ca).map(|()| grant)
-    });
-    checked.map_err(|error| refusal(error.to_string()))
+    let bearer = Bearer::open(token, &tenant.public_key).map_err(refusal)?;
+    let Bearer { grant, credential, .. } = &bearer;
+    // The root signed a token for one boot during that boot, and so with its revocations in mind.
+    if credential.is_some() || grant.boot.is_none() {
+        access::consult_host(cell, credential.as_ref().map(|it| it.list_key)).await;
+        cell.access.require_readable()?;
+    }
+    if cell.access.any(|list| list.revokes(&bearer)) {
+        return Err(Failure::revoked());
+    }
+    match credential {
+        Some(credential) => cell.clock.holder_signed(credential, grant.issued),
+        None => cell.clock.root_signed(grant.issued),
+    }
+    grant.check(cell.clock.now(), tenant.terms.isolation, &cell.boot_ca).map_err(refusal)?;
+    if !bearer.is_within_its_role() {
+        return Err(Failure::forbidden("a member's credential speaks only for its own user"));
+    }
+    Ok(bearer)
+}
+
+fn refusal(message: impl ToString) -> Failure {
+    Failure::new(401, "invalid_api_key", message.to_string())
 }

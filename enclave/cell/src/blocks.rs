@@ -11,7 +11,7 @@ use std::{
 
 use anchorite_protocol::BlockCounts;
 use anchorite_wire::{
-    blocks::{FromVault, ToVault},
+    blocks::{FromVault, Slot, ToVault},
     engine::{BlockKey, JobId, ToEngine},
     link::{Inbox, Link, Outbox},
     socket::Packet,
@@ -68,7 +68,24 @@ impl Blocks {
         matches!(self.reply(&mut inbox, DELETE_WAIT).await, Reply::Done { failed: false })
     }
 
-    async fn ask(&self, message: impl FnOnce(u64) -> ToVault) {
+    /// `None` unless it was kept.
+    pub async fn keep(&self, slot: Slot, sealed: Vec<u8>) -> Option<()> {
+        let mut inbox = self.inbox.lock().await;
+        self.ask(|request| Packet::with_payload(ToVault::Keep { request, slot }, sealed)).await;
+        matches!(self.reply(&mut inbox, READ_WAIT).await, Reply::Done { failed: false })
+            .then_some(())
+    }
+
+    /// Empty if nothing is kept, and `None` if that is not known.
+    pub async fn recall(&self, slot: Slot) -> Option<Bytes> {
+        let mut inbox = self.inbox.lock().await;
+        self.ask(|request| ToVault::Recall { request, slot }).await;
+        let Reply::Block(sealed) = self.reply(&mut inbox, READ_WAIT).await else { return None };
+        self.reply(&mut inbox, READ_WAIT).await;
+        Some(sealed)
+    }
+
+    async fn ask<M: Into<Packet<ToVault>>>(&self, message: impl FnOnce(u64) -> M) {
         self.last_request.update(|request| request + 1);
         let _ = time::timeout(READ_WAIT, self.outbox.send(message(self.last_request.get()))).await;
     }

@@ -23,9 +23,25 @@ impl Failure {
     }
 
     pub fn over_quota(quota: &str, wait: Duration) -> Self {
+        Self::rate_limited("the tenant", quota, wait)
+    }
+
+    pub fn over_user_quota(quota: &str, wait: Duration) -> Self {
+        Self::rate_limited("this user", quota, wait)
+    }
+
+    fn rate_limited(who: &str, quota: &str, wait: Duration) -> Self {
         let seconds = whole_seconds(wait);
-        let message = format!("the tenant is over its quota of {quota}; try again in {seconds} s");
+        let message = format!("{who} is over its quota of {quota}; try again in {seconds} s");
         Self { retry_after: Some(wait), ..Self::new(429, "rate_limit_exceeded", message) }
+    }
+
+    pub fn revoked() -> Self {
+        Self::new(401, "revoked", "the tenant has revoked this credential or token")
+    }
+
+    pub fn forbidden(message: &str) -> Self {
+        Self::new(403, "permission_denied", message)
     }
 
     pub fn unavailable(code: &'static str, message: &str) -> Self {

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, rc::Rc, time::Duration};
 
 use anchorite_api::{Action, Exchange, Route, ServerEvent};
-use anchorite_protocol::usage::Totals;
+use anchorite_protocol::{Bearer, usage::Totals};
 use anchorite_wipe::heap_growth;
 use anchorite_wire::engine::Event;
 use bytes::Bytes;
@@ -18,8 +18,8 @@ use crate::{
     failure::Failure,
     http::{self, Request, Response, Writer},
     jobs::Jobs,
-    lease::with_sealer,
-    prepare::{Permits, Prepared, prepare},
+    lease,
+    prepare::{Admission, Permits, Prepared, prepare},
     queue::Stage,
     receipt::ReceiptBuilder,
     shaping,
@@ -29,10 +29,13 @@ use crate::{
 const PIECE_BYTES: usize = 16 << 10;
 /// What an event or a frame takes while it waits for a slow client.
 const BACKLOG_BYTES: usize = 640;
+/// How long a revoked client has to read why its stream ends.
+const REVOKED_WAIT: Duration = Duration::from_millis(500);
 
 /// Dropping this, as happens when the client leaves, stops the work.
 struct InFlight {
     cell: Rc<CellState>,
+    bearer: Bearer,
     model: usize,
     exchange: Exchange,
     jobs: Jobs,
@@ -48,21 +51,21 @@ pub async fn answer(
     cell: &Rc<CellState>,
     route: Route,
     request: Request,
-    user: &str,
+    bearer: &Bearer,
     running: Running,
 ) -> Result<Response, Failure> {
-    let admitted = cell.quotas.admit()?;
+    let user = &bearer.grant.user;
+    let admitted = Admission::request(cell, user)?;
     let clock = shaping::requested_clock(request.headers())?;
     let number = cell.quotas.number_of(user);
     let Prepared { model, exchange, jobs, masks, receipt_builder, permits, bytes } =
         prepare(cell, route, request, number, admitted).await?;
-    let scope = with_sealer(cell, model, |sealer| {
-        sealer.scope(user, exchange.cache_salt().unwrap_or_default())
-    });
+    let scope = lease::scope(cell, model, &bearer.grant, &exchange);
     let jobs = cell.models.served[model].engine.submit(number, scope, jobs);
     let counted = Totals::default();
     let mut in_flight = InFlight {
         cell: cell.clone(),
+        bearer: bearer.clone(),
         model,
         exchange,
         jobs,
@@ -81,10 +84,20 @@ pub async fn answer(
     if !in_flight.exchange.streams() {
         return whole(in_flight, running).await;
     }
-    let (writer, response) = http::open("text/event-stream", None);
+    let (writer, mut response) = http::open("text/event-stream", None);
+    let start = in_flight.receipt_builder.as_ref().and_then(|it| it.start(cell, model, user));
+    response.headers_mut().extend(start);
     let frames = cell.padding().frames(&events).into();
+    let (cell, bearer) = (cell.clone(), bearer.clone());
     task::spawn_local(async move {
-        stream(in_flight, frames, clock, writer).await;
+        let cut_off = async {
+            cell.access.revoked(&bearer).await;
+            time::sleep(REVOKED_WAIT).await;
+        };
+        tokio::select! {
+            _ = stream(in_flight, frames, clock, writer) => {}
+            () = cut_off => {}
+        }
         drop(running);
     });
     Ok(response)
@@ -94,8 +107,17 @@ async fn whole(mut in_flight: InFlight, running: Running) -> Result<Response, Fa
     while !in_flight.exchange.is_done() {
         in_flight.step(0).await?;
     }
-    let InFlight { cell, model, exchange, mut receipt_builder, permits, bytes, counted, .. } =
-        in_flight;
+    let InFlight {
+        cell,
+        bearer,
+        model,
+        exchange,
+        mut receipt_builder,
+        permits,
+        bytes,
+        counted,
+        ..
+    } = in_flight;
     // With log probabilities the JSON is many times the size of what it is made from.
     let (mut permits, (size, exchange)) =
         permits.run_blocking(|| (exchange.body_bytes(), exchange)).await?;
@@ -107,15 +129,17 @@ async fn whole(mut in_flight: InFlight, running: Running) -> Result<Response, Fa
     };
     let (Permits { mut permit, admitted }, (json, receipt_builder)) =
         permits.run_blocking(write).await?;
+    permit.hold(json.len().next_power_of_two())?;
+    let start = receipt_builder.as_ref().and_then(|it| it.start(&cell, model, &bearer.grant.user));
     let mut body = cell.padding().body(
         json,
         receipt_builder.map(|receipt_builder| receipt_builder.sign(&cell, model, counted)),
     );
-    permit.hold(body.len())?;
     permit.enter(Stage::Sending);
     drop(admitted);
 
-    let (writer, response) = http::open("application/json", Some(body.len()));
+    let (writer, mut response) = http::open("application/json", Some(body.len()));
+    response.headers_mut().extend(start);
     task::spawn_local(async move {
         while !body.is_empty()
             && writer.write(body.split_to(PIECE_BYTES.min(body.len()))).await.is_some()
@@ -141,17 +165,22 @@ impl InFlight {
                 "the tenant's engine ended during this request; send it again",
             )
         };
-        let (choice, progress) = self.jobs.next().await.ok_or_else(lost)?;
+        let (choice, progress) = tokio::select! {
+            biased;
+            () = self.cell.access.revoked(&self.bearer) => return Err(Failure::revoked()),
+            next = self.jobs.next() => next.ok_or_else(lost)?,
+        };
         let was_token = matches!(progress, Event::Token(_));
-        self.cell.quotas.charge(was_token.into());
+        self.permits.admitted.charge(&self.cell, was_token.into());
         // `self.bytes` follows the heap's growth inside the exchange. The event and the actions are
         // copied in and out, so that memory which is allocated or freed elsewhere is not counted.
         let (made, grown) = heap_growth(|| self.exchange.on_event(choice, progress.clone()));
         let actions = made.clone()?;
         self.bytes = self.bytes.saturating_add_signed(grown + heap_growth(|| drop(made)).1);
         // A request is counted as it goes, so it does not matter how it ends.
-        let unreported = &self.cell.models.served[self.model].unreported;
-        unreported.borrow_mut().add(self.exchange.usage().since(self.counted));
+        let used = self.exchange.usage().since(self.counted);
+        self.cell.models.served[self.model].unreported.borrow_mut().add(used);
+        self.cell.user_totals.add(Some(&self.bearer.grant.user), self.model, used);
         self.counted = self.exchange.usage();
         self.permits.permit.hold(self.bytes + BACKLOG_BYTES * (unsent + self.jobs.backlog()))?;
         Ok(Step { events: self.carry_out(actions), was_token })

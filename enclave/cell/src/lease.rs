@@ -2,7 +2,10 @@
 
 use std::{cell::RefCell, io, rc::Rc, time::Duration};
 
-use anchorite_protocol::{KeyLease, KeyStatus, MAX_LEASE_SECONDS, random};
+use anchorite_api::Exchange;
+use anchorite_protocol::{
+    AccessList, Grant, KeyLease, KeyStatus, MAX_LEASE_SECONDS, Role, framed, random, sha256,
+};
 use anchorite_sys::LockedKey;
 use anchorite_wire::blocks::StorageReach;
 use hyper::Method;
@@ -13,6 +16,7 @@ use tokio::{
 
 use crate::{
     CellState,
+    auth::{self, Signer},
     failure::Failure,
     http::{self, Request, Response},
     jobs::EngineHandle,
@@ -24,33 +28,37 @@ struct Held {
     /// `None` for the cell's own key.
     expires: Option<Instant>,
     reach: StorageReach,
+    lender: Signer,
 }
 
 pub struct KvKeyLease {
     held: RefCell<Held>,
     changed: Notify,
+    /// Makes scopes that no lender can compute.
+    salt: [u8; 32],
 }
 
 impl KvKeyLease {
     pub fn new() -> io::Result<Self> {
-        let held = Held { key: LockedKey::new()?, expires: None, reach: StorageReach::Cell };
-        let lease = Self { held: RefCell::new(held), changed: Notify::new() };
+        let held =
+            Held { key: LockedKey::new()?, expires: None, reach: StorageReach::Cell, lender: None };
+        let lease = Self { held: RefCell::new(held), changed: Notify::new(), salt: random() };
         lease.forget();
         Ok(lease)
     }
 
     pub fn forget(&self) {
-        self.hold(&random(), None, StorageReach::Cell);
+        self.hold(&random(), None, StorageReach::Cell, None);
     }
 
     pub fn reach(&self) -> StorageReach {
         self.held.borrow().reach
     }
 
-    fn hold(&self, key: &[u8; 32], expires: Option<Instant>, reach: StorageReach) {
+    fn hold(&self, key: &[u8; 32], expires: Option<Instant>, reach: StorageReach, lender: Signer) {
         let held = &mut *self.held.borrow_mut();
         held.key.replace(key);
-        (held.expires, held.reach) = (expires, reach);
+        (held.expires, held.reach, held.lender) = (expires, reach, lender);
         self.changed.notify_one();
     }
 }
@@ -66,6 +74,29 @@ pub fn with_sealer<T>(cell: &CellState, model: usize, work: impl FnOnce(&Sealer)
     work(&Sealer::new(cell.lease.held.borrow().key.expose(), &origin))
 }
 
+/// The cache scope of a request.
+pub fn scope(cell: &CellState, model: usize, grant: &Grant, exchange: &Exchange) -> [u8; 32] {
+    let scope = with_sealer(cell, model, |sealer| {
+        let scope = sealer.scope(&grant.user, exchange.cache_salt().unwrap_or_default());
+        exchange.end_user().map_or(scope, |end_user| sealer.narrowed(scope, end_user))
+    });
+    // The host can hold the cell's clock back, but not the user's. Nothing is sealed under the key
+    // of a gateway that has expired by that one.
+    match &cell.lease.held.borrow().lender {
+        Some(lender) if grant.issued >= lender.expires => {
+            sha256(&framed("anchorite unsealed scope v1", &[&cell.lease.salt, &scope])).0
+        }
+        _ => scope,
+    }
+}
+
+/// Ends the lease of a gateway that the list revokes.
+pub fn heed(cell: &CellState, list: &AccessList) {
+    if cell.lease.held.borrow().lender.as_ref().is_some_and(|it| list.revokes_credential(it)) {
+        cell.lease.forget();
+    }
+}
+
 /// Leases run on the monotonic clock, which the host cannot set back. On SEV-SNP it can slow it.
 pub async fn expire(cell: Rc<CellState>) {
     loop {
@@ -78,7 +109,14 @@ pub async fn expire(cell: Rc<CellState>) {
     }
 }
 
-pub async fn answer(cell: &CellState, request: Request) -> Result<Response, Failure> {
+pub async fn answer(
+    cell: &CellState,
+    request: Request,
+    signer: Signer,
+) -> Result<Response, Failure> {
+    if signer.as_ref().is_some_and(|credential| credential.role != Role::Gateway) {
+        return Err(Failure::forbidden("the key routes need the root or a gateway's credential"));
+    }
     match *request.method() {
         Method::GET => {}
         Method::PUT => {
@@ -91,7 +129,8 @@ pub async fn answer(cell: &CellState, request: Request) -> Result<Response, Fail
             }
             let expires = Instant::now() + Duration::from_secs(lease.ttl_seconds.into());
             let reach = if lease.host_storage { StorageReach::Host } else { StorageReach::Guest };
-            cell.lease.hold(&lease.key.0, Some(expires), reach);
+            auth::still_in_force(cell, &signer)?;
+            cell.lease.hold(&lease.key.0, Some(expires), reach, signer);
         }
         Method::DELETE => {
             cell.lease.forget();

@@ -1,10 +1,12 @@
 //! One tenant's endpoint: its TLS, HTTP, authentication, text and KV key. No other tenant's byte
 //! ever enters this process.
 
+mod access;
 mod attest;
 mod auth;
 mod blocking;
 mod blocks;
+mod clock;
 mod connection;
 mod engine;
 mod failure;
@@ -25,6 +27,8 @@ mod shaping;
 mod tally;
 mod tls;
 mod tokenizer;
+mod user_quota;
+mod user_totals;
 mod wiping_io;
 
 use std::{
@@ -44,9 +48,10 @@ use anchorite_wire::{
 use tokio::{sync::Notify, task, time};
 
 use crate::{
-    attest::Attestations, auth::Clock, blocks::Blocks, connection::Connections, failure::Failure,
-    jobs::EngineHandle, lease::KvKeyLease, models::Models, quota::Quotas, shaping::Padding,
-    tally::UnreportedCounts, tls::Identity,
+    access::Access, attest::Attestations, blocks::Blocks, clock::Clock, connection::Connections,
+    failure::Failure, jobs::EngineHandle, lease::KvKeyLease, models::Models, quota::Quotas,
+    receipt::Series, shaping::Padding, tally::UnreportedCounts, tls::Identity,
+    user_quota::UserQuotas, user_totals::TotalsByUser,
 };
 
 /// What all the cell's tasks share.
@@ -58,10 +63,14 @@ struct CellState {
     boot_ca: Hex<32>,
     receipt_key: ReceiptKey,
     supervisor: Outbox<FromCell>,
+    series: Series,
     clock: Clock,
+    access: Access,
     connections: Connections,
     attestations: Attestations,
     quotas: Quotas,
+    user_quotas: UserQuotas,
+    user_totals: TotalsByUser,
     tally: UnreportedCounts,
     models: Models,
     lease: KvKeyLease,
@@ -94,7 +103,7 @@ impl CellState {
 
 pub fn run(control: Control) -> io::Result<()> {
     let control = control.into_socket();
-    let Packet { message: start, descriptors: mut metadata, .. } =
+    let Packet { message: start, payload: access_list, descriptors: mut metadata } =
         socket::receive::<CellStart>(&control)?;
     let vault = metadata.pop().ok_or(io::ErrorKind::InvalidData)?;
     let Identity { tls, receipt_key, boot_ca } = tls::identity(&control)?;
@@ -105,11 +114,15 @@ pub fn run(control: Control) -> io::Result<()> {
             tenant: start.tenant.public_key.tenant_id(),
             boot_ca,
             receipt_key,
+            series: Series::default(),
+            clock: Clock::new(start.clock_floor, supervisor.clone()),
             supervisor,
-            clock: Clock::new(start.clock_floor),
+            access: Access::new(&access_list, &start.tenant.public_key),
             connections: Connections::new(tls),
             attestations: Attestations::new(&start.tenant.quota),
             quotas: Quotas::new(start.tenant.quota, start.tenant.terms.traffic_shaping),
+            user_quotas: UserQuotas::default(),
+            user_totals: TotalsByUser::default(),
             tally: UnreportedCounts::default(),
             models,
             lease: KvKeyLease::new()?,
@@ -121,6 +134,7 @@ pub fn run(control: Control) -> io::Result<()> {
             task::spawn_local(engine::drive(cell.clone(), model, commands));
         }
         task::spawn_local(lease::expire(cell.clone()));
+        task::spawn_local(user_totals::save_regularly(cell.clone()));
         task::spawn_local(scrub(cell.clone()));
         let outcome = control_loop(&cell, orders).await;
         cell.lease.forget();
@@ -146,7 +160,9 @@ async fn control_loop(cell: &Rc<CellState>, mut orders: Inbox<ToCell>) -> io::Re
             Some(_) = draining.join_next() => break,
             _ = idle_checks.tick() => {
                 // A cell that ended in debt would come back with a full allowance.
-                if cell.connections.idle_for(idle_time) && cell.quotas.is_refilled(Instant::now()) {
+                let now = Instant::now();
+                let users_refilled = cell.user_quotas.forget_refilled(now);
+                if cell.connections.idle_for(idle_time) && cell.quotas.is_refilled(now) && users_refilled {
                     cell.supervisor.send(FromCell::Idle { connections }).await?;
                 }
                 continue;
@@ -181,6 +197,7 @@ async fn drain(cell: Rc<CellState>) {
     cell.models.engines().for_each(EngineHandle::abandon_jobs);
     cell.models.engines().for_each(EngineHandle::retire);
     let _ = time::timeout(SEAL_WAIT, async {
+        user_totals::save(&cell).await;
         for engine in cell.models.engines() {
             engine.gone().await;
         }

@@ -1,9 +1,9 @@
 //! Takes a request through the queue, and from its body to its jobs.
 
-use std::rc::Rc;
+use std::{rc::Rc, time::Instant};
 
 use anchorite_api::{Action, Context, Exchange, MAX_BODY_BYTES, Route};
-use anchorite_protocol::random;
+use anchorite_protocol::{random, user_id};
 use anchorite_wipe::heap_growth;
 use anchorite_wire::engine::JobSpec;
 use tokio::task;
@@ -17,6 +17,7 @@ use crate::{
     queue::{RunPermit, Stage},
     quota::Admitted,
     receipt::{self, ReceiptBuilder},
+    user_quota::UserPermit,
 };
 
 pub struct Prepared {
@@ -34,7 +35,26 @@ pub struct Prepared {
 /// What a request holds of its tenant's quotas. Dropping this gives it back.
 pub struct Permits {
     pub permit: RunPermit,
-    pub admitted: Admitted,
+    pub admitted: Admission,
+}
+
+/// A request's place within its tenant's quotas, and within its user's.
+pub struct Admission {
+    _tenant: Admitted,
+    user: UserPermit,
+}
+
+impl Admission {
+    pub fn request(cell: &CellState, user: &str) -> Result<Self, Failure> {
+        let (_tenant, id) = (cell.quotas.admit()?, user_id(user));
+        let user = cell.user_quotas.admit(id, cell.access.quota_of(&id), Instant::now())?;
+        Ok(Self { _tenant, user })
+    }
+
+    pub fn charge(&self, cell: &CellState, tokens: usize) {
+        cell.quotas.charge(tokens);
+        self.user.charge(tokens);
+    }
 }
 
 impl Permits {
@@ -61,9 +81,9 @@ pub async fn prepare(
     route: Route,
     request: Request,
     user: u64,
-    admitted: Admitted,
+    admitted: Admission,
 ) -> Result<Prepared, Failure> {
-    let wants_receipt = receipt::is_wanted(request.headers())?;
+    let wanted = receipt::wanted(request.headers())?;
     let mut body_memory = cell.quotas.room_for_body();
     let body = http::read_body(request, MAX_BODY_BYTES, Some(&mut body_memory)).await?;
     let number = cell.models.catalog.choose(route, &body)?;
@@ -77,18 +97,19 @@ pub async fn prepare(
     let work = move || {
         heap_growth(|| {
             let mut exchange = Exchange::begin(&model, route, &body, context)?;
-            let receipt_builder = wants_receipt.then(|| ReceiptBuilder::new(route, context, &body));
+            let receipt_builder =
+                wanted.map(|wanted| ReceiptBuilder::new(wanted, route, context, &body));
             exchange.first_masks().map(|masks| (exchange, masks, receipt_builder))
         })
     };
     let (mut permits, (outcome, grown)) = Permits { permit, admitted }.run_blocking(work).await?;
     // A refused request has cost about as much to read as one that runs.
     let (mut exchange, masks, receipt_builder) =
-        outcome.inspect_err(|_| cell.quotas.charge(text_bytes / 4))?;
+        outcome.inspect_err(|_| permits.admitted.charge(cell, text_bytes / 4))?;
     let jobs = exchange.take_jobs();
     let tokens = jobs.iter().map(|job| job.prompt.len()).sum();
     // So has one that needs only the tokenizer.
-    cell.quotas.charge(if jobs.is_empty() { text_bytes / 4 } else { tokens });
+    permits.admitted.charge(cell, if jobs.is_empty() { text_bytes / 4 } else { tokens });
     // The engine gets a copy of each job and mask, and may ask for each block by name.
     let bytes = grown.max(0) as usize + 16 * tokens;
     permits.permit.hold(bytes)?;

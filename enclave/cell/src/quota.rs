@@ -66,10 +66,12 @@ impl Quotas {
     pub fn set_quota(&self, quota: Quota) {
         self.quota.set(quota);
         self.queue.set_most_permits(permits(quota));
-        match (&mut *self.tokens.borrow_mut(), quota.tokens_per_minute) {
-            (Some(bucket), Some(tokens)) => bucket.resize(tokens, MINUTE, Instant::now()),
-            (bucket, tokens) => *bucket = tokens.map(full_bucket),
-        }
+        Bucket::set_rate(
+            &mut self.tokens.borrow_mut(),
+            quota.tokens_per_minute,
+            MINUTE,
+            Instant::now(),
+        );
     }
 
     pub fn admit(&self) -> Result<Admitted, Failure> {

@@ -4,16 +4,20 @@
 use std::rc::Rc;
 
 use anchorite_api::Endpoint;
-use anchorite_protocol::{ATTEST_PATH, Hex, KEY_PATH, Purpose};
+use anchorite_protocol::{
+    ACCESS_HEADER, ACCESS_PATH, ATTEST_PATH, Hex, KEY_PATH, usage::USERS_PATH,
+};
 use hyper::Method;
 
 use crate::{
-    attest, auth,
+    access,
+    attest::{self, Asker},
+    auth,
     connection::Connection,
     failure::Failure,
     generate,
     http::{self, Request, Response},
-    lease,
+    lease, user_totals,
 };
 
 pub async fn answer(connection: Rc<Connection>, exporter: Hex<32>, request: Request) -> Response {
@@ -27,6 +31,10 @@ pub async fn answer(connection: Rc<Connection>, exporter: Hex<32>, request: Requ
                 padding.body(anchorite_api::error_body(uri.path(), &failure.error), None),
             )
         });
+    let list = Some(connection.cell.access.number()).filter(|number| *number > 0);
+    if let Some(number) = list.filter(|_| connection.trusted.get()) {
+        response.headers_mut().insert(ACCESS_HEADER, number.into());
+    }
     connection.close_if_unwipeable(&mut response);
     padding.head(&mut response);
     response
@@ -44,31 +52,43 @@ async fn dispatch(
     let (method, path) = (request.method().clone(), request.uri().path().to_owned());
     if path == ATTEST_PATH {
         allow(&method, Method::POST)?;
-        let signed = auth::proof(cell, request.headers(), Purpose::Attest, &exporter);
-        let _running = signed.then(|| connection.begin_request()).transpose()?;
-        if signed {
+        let asker = auth::asker(cell, request.headers(), &exporter);
+        // A pass may be a former member's, who must not take up the tenant's connections.
+        let _running = (asker == Asker::Root).then(|| connection.begin_request()).transpose()?;
+        if asker != Asker::Stranger {
             cell.models.served[0].tokenizer.warm_up();
         }
-        return attest::answer(cell, request, exporter, signed).await;
+        return attest::answer(cell, request, exporter, asker).await;
     }
 
     connection.may_hold_plaintext();
-    if path == KEY_PATH {
-        if !auth::proof(cell, request.headers(), Purpose::Key, &exporter) {
-            let message = "the key routes need the tenant's identity, signed over this connection";
-            return Err(Failure::new(401, "invalid_proof", message));
-        }
+    if [KEY_PATH, ACCESS_PATH, USERS_PATH].contains(&&*path) {
+        let signer = auth::proof(cell, request.headers(), &exporter).await?;
         let _running = connection.begin_request()?;
-        return lease::answer(cell, request).await;
+        return match &*path {
+            KEY_PATH => lease::answer(cell, request, signer).await,
+            ACCESS_PATH => {
+                allow(&method, Method::POST)?;
+                access::answer(cell, request, signer).await
+            }
+            _ => {
+                allow(&method, Method::GET)?;
+                Ok(user_totals::answer(cell, signer).await)
+            }
+        };
     }
 
-    let grant = auth::token(cell, request.headers())?;
+    let bearer = auth::token(cell, request.headers()).await?;
     let running = connection.begin_request()?;
     connection.has_served();
     match Endpoint::at(&path, &cell.models.catalog)? {
         Endpoint::Exchange(route) => {
             allow(&method, Method::POST)?;
-            generate::answer(cell, route, request, &grant.user, running).await
+            tokio::select! {
+                biased;
+                () = cell.access.revoked(&bearer) => Err(Failure::revoked()),
+                answer = generate::answer(cell, route, request, &bearer, running) => answer,
+            }
         }
         Endpoint::Fixed(json) => {
             allow(&method, Method::GET)?;

@@ -2,7 +2,10 @@
 //! `docs/kv-pools.md` describes both.
 
 use anchorite_protocol::{Hex, TenantId, framed, random};
-use anchorite_wire::{blocks::BlockName, engine::BlockKey};
+use anchorite_wire::{
+    blocks::{BlockName, Slot},
+    engine::BlockKey,
+};
 use aws_lc_rs::{
     aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey},
     hkdf::{HKDF_SHA256, Salt},
@@ -41,6 +44,13 @@ impl<'a> Sealer<'a> {
         let mut scope =
             self.derive(&[], "anchorite kv scope v1", &[user.as_bytes(), cache_salt.as_bytes()]);
         scope[..KEY_MARK_BYTES].copy_from_slice(&self.key_mark()[..KEY_MARK_BYTES]);
+        scope
+    }
+
+    /// The part of a scope that belongs to one of an application's end users.
+    pub fn narrowed(&self, mut scope: [u8; 32], end_user: &str) -> [u8; 32] {
+        let part = self.derive(&[], "anchorite kv end user v1", &[&scope, end_user.as_bytes()]);
+        scope[KEY_MARK_BYTES..].copy_from_slice(&part[KEY_MARK_BYTES..]);
         scope
     }
 
@@ -99,6 +109,26 @@ impl<'a> Sealer<'a> {
         filled.expect("HKDF-SHA256 gives 32 bytes");
         output
     }
+}
+
+/// A slot's record is sealed as the first block of a model that cannot exist.
+fn slot_sealer(key: &[u8; 32], tenant: TenantId, slot: Slot) -> (Sealer<'_>, BlockKey) {
+    let kv_layout = match slot {
+        Slot::AccessList => "access list v1",
+        Slot::UserTotals => "user totals v1",
+    };
+    let place = BlockKey { scope: [0; 32], position: 0, parent: [0; 32], digest: [0; 32] };
+    (Sealer::new(key, &Origin { tenant, model_digest: Hex([0; 32]), kv_layout }), place)
+}
+
+pub fn seal_slot(key: &[u8; 32], tenant: TenantId, slot: Slot, plain: &[u8]) -> Option<Vec<u8>> {
+    let (sealer, place) = slot_sealer(key, tenant, slot);
+    sealer.seal(&place, plain)
+}
+
+pub fn open_slot(key: &[u8; 32], tenant: TenantId, slot: Slot, sealed: Vec<u8>) -> Option<Bytes> {
+    let (sealer, place) = slot_sealer(key, tenant, slot);
+    sealer.open(&place, sealed)
 }
 
 #[cfg(test)]

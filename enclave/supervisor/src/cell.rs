@@ -118,7 +118,7 @@ async fn run(
 
 /// The cell keeps to the tenant's quota. Twice that leaves room for timing, and bounds a rogue.
 fn attestation_rate(quota: &Quota) -> u64 {
-    2 * (u64::from(quota.attestations_per_second) + UNSIGNED_ATTESTATIONS)
+    2 * (2 * u64::from(quota.attestations_per_second) + UNSIGNED_ATTESTATIONS)
 }
 
 async fn start(
@@ -148,10 +148,12 @@ async fn start(
         models: models.iter().map(|model| model.listing.clone()).collect(),
         timers: appliance.setup.timers,
         clock_floor: record.clock_floor.get(),
+        totals_key: record.totals_key,
     };
     let metadata = models.iter().map(|model| model.metadata.try_clone());
     let descriptors = metadata.chain([Ok(cell_end)]).collect::<Result<Vec<_>, _>>()?;
-    link.send(Packet::with_descriptors(start, descriptors)).await?;
+    let payload = record.access_list.borrow().clone().into();
+    link.send(Packet { message: start, payload, descriptors }).await?;
 
     let key = CellPoint(link.receive::<CellKey>().await?.message.0);
     link.send(appliance.ca.certify(id, &key)?).await?;
@@ -190,7 +192,7 @@ impl CellProcess<'_> {
                 packet = inbox.receive() => match packet.map_err(|error| fault_of(&error)) {
                     Ok(packet) => {
                         heard = Instant::now();
-                        self.handle(packet.message)?;
+                        self.handle(packet.message, &packet.payload)?;
                         let pause = self.messages.wait(heard.into_std());
                         if !pause.is_zero() {
                             time::sleep(pause).await;
@@ -210,9 +212,10 @@ impl CellProcess<'_> {
     }
 
     /// All that a cell can ask for.
-    fn handle(&mut self, message: FromCell) -> Result<(), Fault> {
-        // Starting a process costs the supervisor far more than any other message does.
-        let cost = if matches!(message, FromCell::WantEngine(_)) { 25 } else { 1 };
+    fn handle(&mut self, message: FromCell, payload: &[u8]) -> Result<(), Fault> {
+        // Starting a process, or reading a payload, costs the supervisor far more than anything else.
+        let is_costly = matches!(message, FromCell::WantEngine(_)) || !payload.is_empty();
+        let cost = if is_costly { 25 } else { 1 };
         self.messages.charge(cost, Instant::now().into_std());
         let tell_engine = |model: usize, request| {
             self.engines
@@ -228,6 +231,7 @@ impl CellProcess<'_> {
             FromCell::ReleaseEngine(model) => tell_engine(model, Request::Release)?,
             FromCell::EngineSilent(model) => tell_engine(model, Request::Silent)?,
             FromCell::Clock(time) => self.record.clock_floor.update(|floor| floor.max(time)),
+            FromCell::AccessList => drop(self.record.access_list.replace(payload.into())),
             FromCell::Idle { connections } if connections == self.connections => self.drain(),
             FromCell::Idle { .. } => {}
             FromCell::Pong(mut load) => self.record.update(|activity| {

@@ -1,8 +1,12 @@
 //! Remembers every tenant of this boot, so that claims once made stay true until it ends.
 
-use std::{cell::Cell, collections::HashMap, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    rc::Rc,
+};
 
-use anchorite_protocol::{Isolation, TenantId};
+use anchorite_protocol::{Isolation, TenantId, random};
 use anchorite_wire::{
     host::{RosterRefusal, Tenant},
     status::{Activity, EngineState},
@@ -21,6 +25,10 @@ pub struct Record {
     pub entry: watch::Sender<Tenant>,
     /// The latest time that the tenant has signed.
     pub clock_floor: Cell<u64>,
+    /// As its last cell gave it. It names nobody, and is not read here.
+    pub access_list: RefCell<Vec<u8>>,
+    /// Seals its users' totals, which only the vault keeps.
+    pub totals_key: [u8; 32],
     pub activity: Cell<Activity>,
     /// In the order in which its cells number them.
     pub models: Vec<ModelUse>,
@@ -101,6 +109,8 @@ impl Roster {
             id,
             entry: watch::Sender::new(*tenant),
             clock_floor: Cell::new(0),
+            access_list: RefCell::default(),
+            totals_key: random(),
             activity: Cell::default(),
             models: indices
                 .map(|index| ModelUse {

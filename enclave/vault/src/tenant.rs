@@ -11,7 +11,7 @@ use std::{
 
 use anchorite_protocol::TenantId;
 use anchorite_wire::{
-    blocks::{BlockName, FromVault, StorageReach, ToVault},
+    blocks::{ACCESS_LIST_NAME, BlockName, FromVault, Slot, StorageReach, ToVault},
     host::StoreAction,
     link::{Link, Outbox},
     socket::Packet,
@@ -43,6 +43,7 @@ pub struct TenantBlocks {
     tenant: TenantId,
     host: Rc<Host>,
     memory: RefCell<MemoryTier>,
+    user_totals: RefCell<Bytes>,
     unwritten: Cell<u64>,
     write_slots: Semaphore,
     resting_until: Cell<Instant>,
@@ -54,6 +55,7 @@ impl TenantBlocks {
             tenant,
             host,
             memory: RefCell::default(),
+            user_totals: RefCell::default(),
             unwritten: Cell::new(0),
             write_slots: Semaphore::new(WINDOW),
             resting_until: Cell::new(Instant::now()),
@@ -82,6 +84,10 @@ impl TenantBlocks {
                     (request, self.get(request, &names, reach, &outbox).await)
                 }
                 ToVault::Forget { request } => (request, self.forget(&mut writes).await),
+                ToVault::Keep { request, slot } => (request, self.keep(slot, payload).await),
+                ToVault::Recall { request, slot } => {
+                    (request, self.recall(request, slot, &outbox).await)
+                }
             };
             let _ = outbox.send(FromVault::Done { request, host_failed: outcome.is_none() }).await;
         }
@@ -165,6 +171,30 @@ impl TenantBlocks {
                 None => host.call(tenant, StoreAction::Get(name), Bytes::new(), deadline).await,
             }
         }
+    }
+
+    async fn keep(&self, slot: Slot, sealed: Bytes) -> Option<()> {
+        match slot {
+            _ if sealed.len() > slot.max_bytes() => None,
+            Slot::UserTotals => Some(drop(self.user_totals.replace(sealed))),
+            Slot::AccessList => {
+                let (put, deadline) =
+                    (StoreAction::Put(ACCESS_LIST_NAME), Instant::now() + WRITE_WAIT / 2);
+                self.host.call(self.tenant, put, sealed, deadline).await.map(drop)
+            }
+        }
+    }
+
+    async fn recall(&self, request: u64, slot: Slot, cell: &Outbox<FromVault>) -> Option<()> {
+        let sealed = match slot {
+            Slot::UserTotals => self.user_totals.borrow().clone(),
+            Slot::AccessList => {
+                let (get, deadline) =
+                    (StoreAction::Get(ACCESS_LIST_NAME), Instant::now() + FIRST_READ_WAIT);
+                self.host.call(self.tenant, get, Bytes::new(), deadline).await?
+            }
+        };
+        cell.send(Packet::with_payload(FromVault::Block { request }, sealed)).await.ok()
     }
 
     async fn forget(&self, writes: &mut JoinSet<()>) -> Option<()> {

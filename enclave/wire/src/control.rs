@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use anchorite_protocol::{
-    Binding, Device, Hex, ModelKind, Precision, SandboxLayer, TenantId, TrafficShaping,
-    usage::Totals,
+    Binding, Device, Hex, ModelKind, PADDED_LIST_BYTES, Precision, SandboxLayer, TenantId,
+    TrafficShaping, usage::Totals,
 };
 use serde::{Deserialize, Serialize};
 
@@ -32,11 +32,11 @@ bounds! {
     Routed: 64, 0, 1;
     VaultOrder: 9 << 20, 0, 1;
     Order: 8 << 20, 0, 0;
-    CellStart: 64 << 10, 0, MAX_MODELS + 1;
+    CellStart: 64 << 10, PADDED_LIST_BYTES, MAX_MODELS + 1;
     CellKey: 256, 0, 0;
     CellCertificate: 8192, 0, 0;
     ToCell: 128, 8 << 20, 1;
-    FromCell: 256, 0, 0;
+    FromCell: 256, PADDED_LIST_BYTES, 0;
     EngineStart: 64, 0, 3;
     Join: 32, 0, 1;
     CoreGrant: 16, 0, 0;
@@ -103,7 +103,8 @@ pub enum VaultOrder {
     Flush,
 }
 
-/// To a new cell, with the metadata of each model, and then the link to the vault.
+/// To a new cell, with the metadata of each model, and then the link to the vault. The payload is
+/// the last [`FromCell::AccessList`].
 #[derive(Serialize, Deserialize)]
 pub struct CellStart {
     pub tenant: Tenant,
@@ -112,6 +113,8 @@ pub struct CellStart {
     pub timers: Timers,
     /// The latest time that the tenant has signed in this boot.
     pub clock_floor: u64,
+    /// The same for all of the tenant's cells in this boot.
+    pub totals_key: [u8; 32],
 }
 
 /// A new cell's TLS key, as an uncompressed P-256 point.
@@ -185,6 +188,8 @@ pub enum FromCell {
     EngineSilent(usize),
     /// The tenant signed this time.
     Clock(u64),
+    /// The payload is for the tenant's next cell.
+    AccessList,
     Pong(status::Load),
     /// What requests have used of this model since the last report.
     Used(usize, Totals),

@@ -29,6 +29,19 @@ impl Bucket {
         *self = Self { level: level.min(resized.capacity), ..resized };
     }
 
+    /// Resizes, makes or removes a bucket that is optional.
+    pub fn set_rate(
+        bucket: &mut Option<Self>,
+        capacity: Option<u64>,
+        period: Duration,
+        now: Instant,
+    ) {
+        match (bucket, capacity) {
+            (Some(bucket), Some(capacity)) => bucket.resize(capacity, period, now),
+            (bucket, _) => *bucket = capacity.map(|capacity| Self::new(capacity, period, now)),
+        }
+    }
+
     /// How long until one unit can be taken; zero if it can now.
     pub fn wait(&mut self, now: Instant) -> Duration {
         self.refill(now);

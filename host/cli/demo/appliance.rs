@@ -14,7 +14,10 @@ use anchorite_host::{
     config::{Config, GpuConfig, ModelConfig, StoreConfig, Weights},
 };
 use anchorite_protocol::{Device, Isolation, Precision, TenantId};
-use anchorite_tenant::{connect::load_keys, proxy::follow_key_file, signals::Stop};
+use anchorite_tenant::{
+    keys::{follow_key_file, load_keys},
+    signals::Stop,
+};
 use anchorite_verify::PolicySeed;
 use anyhow::{Context, Result, ensure};
 

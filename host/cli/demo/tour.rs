@@ -5,7 +5,7 @@ use std::time::Instant;
 use anchorite_client::{Call, Error, Events, Policy, Unverified};
 use anchorite_host::BootedModel;
 use anchorite_protocol::{Hex, ModelKind, random};
-use anchorite_tenant::{chat::print_answer, connect::load_keys, say};
+use anchorite_tenant::{chat::print_answer, keys::load_keys, say};
 use anchorite_verify::{Measurement, PolicySeed, policy_template};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;

@@ -38,7 +38,8 @@ impl RunningProxy {
         let ready: Value = serde_json::from_str(&line.expect("it started").unwrap()).unwrap();
         let address = ready["base_url"].as_str().unwrap().split('/').nth(2).unwrap().into();
         let given = variables.iter().find(|(name, _)| *name == "ANCHORITE_PROXY_KEY");
-        let api_key = ready["api_key"].as_str().or(given.map(|(_, key)| *key)).unwrap().into();
+        let api_key =
+            ready["api_key"].as_str().or(given.map(|(_, key)| *key)).unwrap_or_default().into();
         Self { process, address, api_key, ready }
     }
 

@@ -11,7 +11,9 @@ use std::{
 use anchorite_client::{
     Attested, Client, Endpoint, Lease, Options, Policy, TenantKeys, Unverified,
 };
+use anchorite_files::Readers;
 use anchorite_loader::testing;
+use anchorite_protocol::{KeyFile, PublicKey};
 use anchorite_simulator::Simulator;
 use rustix::process::Signal;
 use serde_json::Value;
@@ -72,8 +74,8 @@ impl Rig {
         fs::create_dir(rig.path("tiny")).unwrap();
         testing::write_tiny_model(rig.path("tiny"), 1).unwrap();
         for tenant in 0..rig.plan.tenants.len() {
-            fs::write(rig.path(&format!("{tenant}.key")), &*TenantKeys::generate().expose_file())
-                .unwrap();
+            let (path, keys) = (rig.path(&format!("{tenant}.key")), TenantKeys::generate());
+            anchorite_files::create(&path, &keys.expose_file(), Readers::Owner).unwrap();
         }
         rig.write_config();
         rig
@@ -118,7 +120,7 @@ impl Rig {
         for (tenant, lines) in
             tenants.iter().enumerate().filter_map(|(n, lines)| Some((n, (*lines)?)))
         {
-            let key = self.keys(tenant).public_key();
+            let key = self.public_key(tenant);
             config += &format!("[[tenant]]\nname = 't{tenant}'\npublic_key = '{key}'\n{lines}\n");
         }
         fs::write(self.path("anchorite.toml"), config).unwrap();
@@ -193,8 +195,9 @@ impl Rig {
 
     /// The live process of this role, and of this tenant if the role has one.
     pub fn process(&self, role: &str, tenant: Option<usize>) -> Option<u32> {
-        let id =
-            tenant.map(|tenant| format!(" {}", self.keys(tenant).tenant_id())).unwrap_or_default();
+        let id = tenant
+            .map(|tenant| format!(" {}", self.public_key(tenant).tenant_id()))
+            .unwrap_or_default();
         let mut family = processes::family(self.pid()).into_iter();
         family
             .find(|process| process.command == format!("anchorite {role}{id}"))
@@ -211,6 +214,13 @@ impl Rig {
 
     pub fn keys(&self, tenant: usize) -> TenantKeys {
         TenantKeys::from_file(&fs::read(self.path(&format!("{tenant}.key"))).unwrap()).unwrap()
+    }
+
+    /// Also of a root that is in a token.
+    pub fn public_key(&self, tenant: usize) -> PublicKey {
+        KeyFile::parse(&fs::read(self.path(&format!("{tenant}.key"))).unwrap())
+            .unwrap()
+            .public_key()
     }
 
     pub fn simulator(&self) -> Simulator {

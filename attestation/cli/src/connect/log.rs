@@ -43,7 +43,7 @@ pub fn warn(code: &'static str, message: impl Display) {
     }
 }
 
-fn once(line: &str) {
+pub fn once(line: &str) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if SAID.lock().is_ok_and(|mut said| said.insert(line.into())) {
         note!("{line}");

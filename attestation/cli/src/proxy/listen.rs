@@ -11,7 +11,8 @@ use std::{
 use anchorite_client::Proxy;
 use anchorite_files::note;
 use anchorite_text::parse_address;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use rustls::ServerConfig;
 
 /// A command line is open to every user of a machine, so the key comes from the environment.
 pub const API_KEY_VARIABLE: &str = "ANCHORITE_PROXY_KEY";
@@ -57,10 +58,15 @@ impl fmt::Display for Listen {
 }
 
 impl Listen {
-    pub async fn bind(&self, api_key: Option<String>) -> Result<Proxy> {
-        let bound = match self {
-            Self::Tcp(address) => Proxy::bind(*address, api_key).await,
-            Self::Unix(path) => {
+    pub async fn bind(&self, tls: Option<ServerConfig>, api_key: Option<String>) -> Result<Proxy> {
+        let bound = match (self, tls) {
+            (Self::Tcp(address), Some(tls)) => Proxy::bind_tls(*address, tls, api_key).await,
+            (Self::Tcp(address), None) if !address.ip().is_loopback() => bail!(
+                "cannot listen on {self}: without TLS the proxy listens only on loopback; give --tls-cert and --tls-key"
+            ),
+            (Self::Tcp(address), None) => Proxy::bind(*address, api_key).await,
+            (Self::Unix(_), Some(_)) => bail!("--tls-cert needs an address, and not a Unix socket"),
+            (Self::Unix(path), None) => {
                 Proxy::bind_unix(path, api_key).await.inspect(|_| check_folder(path))
             }
         };

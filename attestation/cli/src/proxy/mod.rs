@@ -1,23 +1,28 @@
+mod issuer;
 mod listen;
+mod oidc;
 mod receipts;
 mod reload;
+mod tls;
 
 use std::{convert::Infallible, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anchorite_client::{Client, Error, Proxy, VerifiedBoot};
 use anchorite_files::one_line;
 use anchorite_text::parse_address;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tokio::time;
 
 use self::{
     listen::{API_KEY_VARIABLE, Listen},
+    oidc::Oidc,
     receipts::Folder,
     reload::PolicyFile,
 };
 use crate::{
-    connect::{Target, Usage, load_keys, log},
+    connect::{Target, Usage, log},
+    keys::{follow_key_file, load_keys},
     say,
     signals::Stop,
 };
@@ -30,9 +35,20 @@ pub struct RunProxy {
     target: Option<Target>,
     #[command(flatten)]
     usage: Usage,
-    /// A loopback address, or unix:PATH. Clients need the API key in ANCHORITE_PROXY_KEY, or the one that is printed
+    /// A loopback address, unix:PATH, or with TLS any address. Clients need a user's token, the API key in ANCHORITE_PROXY_KEY, or the one that is printed
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080")]
     listen: Listen,
+    /// Serve TLS with this PEM certificate chain. It is read again when it changes
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's PEM key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    #[command(flatten)]
+    oidc: Oidc,
+    /// Let the web pages of these origins call the proxy, such as https://chat.example.com
+    #[arg(long, value_name = "ORIGINS", value_delimiter = ',')]
+    allow_origin: Vec<String>,
     /// Answer to these names in `Host`, besides addresses and localhost, and refuse all others
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     allow_host: Vec<String>,
@@ -46,7 +62,7 @@ pub struct RunProxy {
     #[arg(long, requires = "receipts")]
     keep_texts: bool,
     /// Start nothing, and exit with 0 if a proxy is serving at --listen
-    #[arg(long, conflicts_with_all = ["url", "key", "policy", "receipts", "json"])]
+    #[arg(long, conflicts_with_all = ["url", "key", "policy", "receipts", "json", "tls_cert"])]
     probe: bool,
     /// When ready, print one line of JSON
     #[arg(long)]
@@ -58,7 +74,7 @@ impl RunProxy {
         let Some(target) = &self.target else { return self.listen.probe().await };
         let (mut stop, policy) = (Stop::listen()?, PolicyFile::watch(target.policy.as_deref())?);
         let work = async {
-            let client = target.client(&self.usage)?;
+            let client = self.client(target)?;
             follow_key_file(&client, target.key.clone());
             tokio::select! {
                 failure = self.serve(target, &client) => failure,
@@ -68,13 +84,29 @@ impl RunProxy {
         stop.or(work).await.transpose().map(drop)
     }
 
+    fn client(&self, target: &Target) -> Result<Arc<Client>> {
+        let (keys, signs_in) = (load_keys(&target.key)?, self.oidc.oidc_issuer.is_some());
+        ensure!(
+            keys.lends_key() || !signs_in,
+            "--oidc-issuer needs a gateway's credential, and --key is a member's"
+        );
+        if signs_in || self.tls_cert.is_some() || (keys.lends_key() && keys.credential().is_some())
+        {
+            target.gateway_client(keys, &self.usage)
+        } else {
+            target.client_at(target.url.clone(), keys, &self.usage)
+        }
+    }
+
     async fn serve(&self, target: &Target, client: &Arc<Client>) -> Result<Infallible> {
         let given = listen::given_key();
-        let mut proxy = self.listen.bind(given.clone()).await?;
+        let tls = self.tls_cert.clone().zip(self.tls_key.clone());
+        let tls = tls.map(|(chain, key)| tls::config(chain, key)).transpose()?;
+        let mut proxy = self.listen.bind(tls, given.clone()).await?;
         let monitor = self.configure(&mut proxy).await?;
         let boot = verify_within_quota(client).await?;
-        let (model, made_key) =
-            (&boot.claims().model.name, given.is_none().then(|| proxy.api_key()));
+        let (model, has_key) = (&boot.claims().model.name, !proxy.api_key().is_empty());
+        let made_key = (has_key && given.is_none()).then(|| proxy.api_key());
         let listed = boot
             .appraisal()
             .all_claims()
@@ -96,7 +128,12 @@ impl RunProxy {
                 say!("Connect through the Unix socket {}, with:", socket.display());
             }
             say!("OPENAI_BASE_URL={}", proxy.base_url());
-            say!("OPENAI_API_KEY={}", made_key.unwrap_or(&format!("${API_KEY_VARIABLE}")));
+            match has_key {
+                true => {
+                    say!("OPENAI_API_KEY={}", made_key.unwrap_or(&format!("${API_KEY_VARIABLE}")))
+                }
+                false => say!("OPENAI_API_KEY is each user's own token."),
+            }
         }
         Ok(proxy.serve(client.clone()).await)
     }
@@ -107,8 +144,16 @@ impl RunProxy {
         for name in &self.allow_host {
             proxy.allow_host(name).with_context(|| format!("--allow-host {name}"))?;
         }
+        for origin in &self.allow_origin {
+            proxy.allow_origin(origin).with_context(|| format!("--allow-origin {origin}"))?;
+        }
+        self.oidc.add_to(proxy).await?;
         if let Some(path) = &self.receipts {
             let folder = Folder::open(path, self.keep_texts)?;
+            let streams = folder.clone();
+            proxy.number_receipts(move |record, stage| {
+                Ok(streams.note(record, stage).map_err(|error| one_line(&error))?)
+            });
             proxy.keep_receipts_any(move |record, request, reply| {
                 Ok(folder.keep(record, request, reply).map_err(|error| one_line(&error))?)
             });
@@ -130,10 +175,4 @@ async fn verify_within_quota(client: &Client) -> Result<Arc<VerifiedBoot>, Error
             outcome => return outcome,
         }
     }
-}
-
-/// After `key rotate`, a running proxy must not lend the old key again.
-pub fn follow_key_file(client: &Arc<Client>, path: PathBuf) {
-    // A pipe cannot be read twice.
-    client.follow_keys(move || path.is_file().then(|| load_keys(&path).ok())?);
 }

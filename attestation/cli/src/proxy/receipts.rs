@@ -1,16 +1,20 @@
 //! Where the proxy keeps receipts.
 
 use std::{
-    fs::DirBuilder,
+    fs::{self, DirBuilder},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
-use anchorite_client::receipt::{AnyRoute, Record, Transcript};
+use anchorite_client::{
+    StreamStage,
+    receipt::{AnyRoute, Record, StartRecord, Transcript},
+};
 use anchorite_files::{self as files, Readers};
 use anyhow::{Context, Result};
 use serde_json::json;
 
+#[derive(Clone)]
 pub struct Folder {
     path: PathBuf,
     with_texts: bool,
@@ -33,12 +37,38 @@ impl Folder {
         reply: &Transcript,
     ) -> Result<()> {
         let name = self.path.join(record.receipt.statement.reply_id());
-        let write =
-            |kind, text: &str| files::create(&name.with_extension(kind), text, Readers::Owner);
+        self.write_request(&name, request)?;
         if self.with_texts {
-            write("request", str::from_utf8(request)?)?;
-            write("reply", reply.text())?;
+            write(&name, "reply", reply.text())?;
         }
-        write("json", &format!("{:#}\n", json!(record)))
+        write(&name, "json", &format!("{:#}\n", json!(record)))?;
+        // The receipt holds it too.
+        let _ = fs::remove_file(name.with_extension("start"));
+        Ok(())
     }
+
+    /// A stream's start is written at once, so that it stays even if the proxy is killed.
+    pub fn note(&self, record: &StartRecord, stage: StreamStage<'_>) -> Result<()> {
+        let start = &record.start.statement;
+        let name = self.path.join(start.route.reply_id(start.id));
+        match stage {
+            StreamStage::Began { request } => {
+                self.write_request(&name, request)?;
+                write(&name, "start", &format!("{:#}\n", json!(record)))
+            }
+            StreamStage::CutShort { reply } if self.with_texts => {
+                write(&name, "partial", reply.text())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn write_request(&self, name: &Path, request: &[u8]) -> Result<()> {
+        let is_due = self.with_texts && !name.with_extension("request").exists();
+        if is_due { write(name, "request", str::from_utf8(request)?) } else { Ok(()) }
+    }
+}
+
+fn write(name: &Path, kind: &str, text: &str) -> Result<()> {
+    files::create(&name.with_extension(kind), text, Readers::Owner)
 }

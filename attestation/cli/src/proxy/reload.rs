@@ -2,8 +2,6 @@
 
 use std::{
     convert::Infallible,
-    fs,
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -16,17 +14,10 @@ use tokio::{
     time,
 };
 
+use crate::stamp::{Stamp, stamp};
+
 /// A file is read once two looks this far apart find it the same, so not while it is being written.
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
-
-/// Changes with any write or replacement. `None` unless there is a regular file.
-type Stamp = Option<[i128; 5]>;
-
-fn stamp(path: Option<&Path>) -> Stamp {
-    let file = fs::metadata(path?).ok().filter(fs::Metadata::is_file)?;
-    let [ctime, nanos] = [file.ctime(), file.ctime_nsec()].map(i128::from);
-    Some([file.dev().into(), file.ino().into(), file.len().into(), ctime, nanos])
-}
 
 pub struct PolicyFile {
     path: Option<PathBuf>,

@@ -235,13 +235,11 @@ fn gaps(statements: &BTreeMap<u64, Statement>) -> Vec<String> {
     if statements.is_empty() {
         return vec!["statement 1 is missing".into()];
     }
-    let due = [1].into_iter().chain(statements.keys().map(|number| number.saturating_add(1)));
-    let gap = |(due, found): (u64, &u64)| match found.saturating_sub(due) {
-        0 => None,
-        1 => Some(format!("statement {due} is missing")),
-        _ => Some(format!("statements {due} to {} are missing", found - 1)),
+    let gap = |(first, last)| match first == last {
+        true => format!("statement {first} is missing"),
+        false => format!("statements {first} to {last} are missing"),
     };
-    due.zip(statements.keys()).filter_map(gap).collect()
+    crate::gaps::gaps(statements.keys().copied()).map(gap).collect()
 }
 
 fn is_about_terms(refusal: &Refusal) -> bool {

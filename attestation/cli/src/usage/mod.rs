@@ -1,8 +1,10 @@
 //! `usage check` verifies the signed totals that a tenant is billed by.
 
 pub mod check;
+mod users;
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::{BufRead, BufReader, Read},
     path::{Path, PathBuf},
@@ -10,7 +12,7 @@ use std::{
 };
 
 use anchorite_files::{note, one_line};
-use anchorite_protocol::usage::Totals;
+use anchorite_protocol::{TenantId, usage::Totals};
 use anchorite_verify::{MAX_ATTESTATION_BYTES, Policy};
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -19,7 +21,8 @@ use self::check::{Audit, Bill, Findings, Rules};
 use crate::{
     Passed,
     connect::{SIMULATED_WARNING, load_policy},
-    evidence::rfc3339,
+    evidence::date_or_time,
+    keys::unix_seconds,
     say, table,
 };
 
@@ -34,6 +37,11 @@ pub enum UsageCommand {
         after_help = "Example:\n  anchorite usage check usage.jsonl --policy policy.toml --from 2026-01-01"
     )]
     Check(Check),
+    /// Show what each of the tenant's users has used since the appliance started
+    #[command(
+        after_help = "Example:\n  anchorite usage users llm.example.com --key gateway.key --policy policy.toml --csv"
+    )]
+    Users(users::Users),
 }
 
 #[derive(clap::Args)]
@@ -66,12 +74,9 @@ pub struct Check {
     /// Print the verdict as JSON
     #[arg(long)]
     json: bool,
-}
-
-fn date_or_time(text: &str) -> Result<SystemTime, &'static str> {
-    rfc3339(text)
-        .or_else(|_| rfc3339(&format!("{}T00:00:00Z", text.trim())))
-        .or(Err("expected a date, such as 2026-01-31, or a time with its zone, such as 2026-01-31T12:00:00Z"))
+    /// Print the totals as CSV, with a row for each tenant and model
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
 }
 
 impl Check {
@@ -94,31 +99,7 @@ impl Check {
             if simulated {
                 note!("{SIMULATED_WARNING}");
             }
-            let row = |name: String, totals: &Totals, boots: String| {
-                let Totals { requests, prompt_tokens, cached_tokens, completion_tokens } = totals;
-                let [requests, prompt, cached, completion] =
-                    [requests, prompt_tokens, cached_tokens, completion_tokens].map(u64::to_string);
-                [name, requests, prompt, cached, completion, boots]
-            };
-            let rows =
-                bills.iter().flat_map(|(tenant, Bill { totals, boots, open_boots, models })| {
-                    // One model's line would only repeat its tenant's.
-                    let parts = models.iter().filter(|_| models.len() > 1);
-                    let parts = parts.map(|it| {
-                        row(
-                            format!("  {}", it.model.name.escape_debug()),
-                            &it.totals,
-                            String::new(),
-                        )
-                    });
-                    [row(tenant.to_string(), totals, format!("{boots} ({open_boots} open)"))]
-                        .into_iter()
-                        .chain(parts)
-                });
-            table::print(
-                ["TENANT", "REQUESTS", "PROMPT", "OF WHICH CACHED", "COMPLETION", "BOOTS"],
-                rows,
-            )?;
+            if self.csv { print_csv(&bills) } else { print_table(&bills) }?;
         }
         if left_out > 0 {
             note!("warning: meters left out, as refused but outside the period: {left_out}");
@@ -139,12 +120,40 @@ impl Check {
         let at = (!self.as_logged).then(|| self.at.unwrap_or_else(SystemTime::now));
         let mut audit = Audit::with(Rules { policies: &policies, at, any_terms: self.any_terms });
         self.logs.iter().try_for_each(|path| read_log(path, &mut audit))?;
-        let seconds = |time: SystemTime| {
-            time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
-        };
-        let period = self.from.map_or(0, seconds)..self.until.map_or(u64::MAX, seconds);
+        let period = self.from.map_or(0, unix_seconds)..self.until.map_or(u64::MAX, unix_seconds);
         Ok(audit.finish(period, self.closed))
     }
+}
+
+fn print_table(bills: &BTreeMap<TenantId, Bill>) -> Result<()> {
+    let row = |name: String, totals: &Totals, boots: String| {
+        [name].into_iter().chain(table::counts(totals)).chain([boots]).collect()
+    };
+    let rows = bills.iter().flat_map(|(tenant, Bill { totals, boots, open_boots, models })| {
+        // One model's line would only repeat its tenant's.
+        let parts = models.iter().filter(|_| models.len() > 1);
+        let parts = parts.map(|it| {
+            row(format!("  {}", it.model.name.escape_debug()), &it.totals, String::new())
+        });
+        [row(tenant.to_string(), totals, format!("{boots} ({open_boots} open)"))]
+            .into_iter()
+            .chain(parts)
+    });
+    say!(
+        "{}",
+        table::text(&[&["TENANT"], &table::COUNTS[..], &["BOOTS"]].concat(), rows).trim_end()
+    );
+    Ok(())
+}
+
+fn print_csv(bills: &BTreeMap<TenantId, Bill>) -> Result<()> {
+    let rows = bills.iter().flat_map(|(tenant, bill)| {
+        bill.models.iter().map(move |it| {
+            ([tenant.to_string(), it.model.name.clone(), it.model.digest.to_string()], it.totals)
+        })
+    });
+    say!("{}", table::csv(["tenant", "model", "model_digest"], rows)?.trim_end());
+    Ok(())
 }
 
 fn read_log(path: &Path, audit: &mut Audit) -> Result<()> {
@@ -175,17 +184,4 @@ fn read_log(path: &Path, audit: &mut Audit) -> Result<()> {
         }
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_plain_date_is_its_start_in_utc() {
-        assert_eq!(date_or_time(" 2026-12-01 "), Ok(rfc3339("2026-12-01T01:00:00+01:00").unwrap()));
-        for text in ["", "2026-02-30", "01/12/2026", "2026-12-01T00:00:00"] {
-            assert!(date_or_time(text).is_err(), "{text}");
-        }
-    }
 }

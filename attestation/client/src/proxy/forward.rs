@@ -3,31 +3,37 @@
 use std::{sync::Arc, time::Duration};
 
 use anchorite_protocol::{
-    CLOCK_HEADER, Hex, MAX_BODY_BYTES, bearer,
-    http::{API_KEY_HEADER, encoding_refusal},
+    CLOCK_HEADER, Hex, MAX_BODY_BYTES,
+    http::encoding_refusal,
     receipt::RECEIPT_HEADER,
-    sha256,
+    receipt_start::{START_HEADER, Start},
 };
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::{Method, Request, StatusCode, body::Incoming, header};
-use subtle::ConstantTimeEq;
 use tokio::time;
 
 use super::{
+    callers::Callers,
+    cors::{self, Origins},
     hosts::{Host, Hosts},
-    keeping::{Keeper, Pending},
+    keeping::{Keeper, Pending, StreamKeeper},
     monitor::{self, HEALTH_PATH, METRICS_PATH},
     reply::{ErrorShape, Reply, boxed, failure, refusal},
     report::Reporter,
 };
-use crate::{Call, Client, padding::PADDING_HEADER};
+use crate::{Call, Caller, Client, padding::PADDING_HEADER};
 
 pub struct Forwarder {
     pub client: Arc<Client>,
-    pub key_hash: Hex<32>,
+    pub callers: Callers,
     pub keeper: Option<Arc<Keeper>>,
-    /// `None` on a Unix socket, which no web page can reach.
+    /// With the series in which this proxy's receipts are numbered.
+    pub stream_keeper: Option<(Arc<StreamKeeper>, Hex<16>)>,
+    /// `None` where no web page can pose as another: on a Unix socket, or behind a certificate.
     pub hosts: Option<Hosts>,
+    pub origins: Origins,
+    /// False where others can reach the proxy.
+    pub offers_metrics: bool,
     pub body_wait: Duration,
     pub reporter: Arc<Reporter>,
 }
@@ -35,56 +41,66 @@ pub struct Forwarder {
 impl Forwarder {
     pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Reply {
         let host = self.hosts.as_ref().map_or(Host::Allowed, |hosts| hosts.judge(&request));
-        let errors = ErrorShape::at(request.uri().path());
+        let (errors, origin) = (ErrorShape::at(request.uri().path()), self.origins.of(&request));
         let reply = match (request.uri().path(), host) {
-            (HEALTH_PATH, _) | (METRICS_PATH, Host::Allowed) => {
-                return monitor::answer(&self.client, &request);
-            }
+            (HEALTH_PATH, _) => return monitor::answer(&self.client, &request),
+            (METRICS_PATH, _) if !self.offers_metrics => refusal(
+                StatusCode::NOT_FOUND,
+                "unknown_url",
+                "a gateway offers metrics only on --monitor",
+            ),
+            (METRICS_PATH, Host::Allowed) => return monitor::answer(&self.client, &request),
             (METRICS_PATH, _) | (_, Host::Refused) => {
                 discard(request.into_body()).await;
                 let message = "the proxy does not answer to the name in `Host`; \
                                use its address, or list the name with --allow-host";
                 refusal(StatusCode::FORBIDDEN, "host_not_allowed", message)
             }
-            _ if !self.has_key(&request) => {
+            _ => match self.origins.preflight(&request) {
+                Some(reply) => reply,
+                None => self.admit(request, host).await.unwrap_or_else(|refusal| refusal),
+            },
+        };
+        let mut reply = self.reporter.follow(errors.apply(reply));
+        origin.into_iter().for_each(|origin| cors::share(&mut reply, origin));
+        reply
+    }
+
+    async fn admit(&self, request: Request<Incoming>, host: Host) -> Result<Reply, Reply> {
+        let caller = match self.callers.identify(request.headers()).await {
+            Ok(caller) => caller,
+            Err(refusal) => {
                 discard(request.into_body()).await;
-                let message = "this is not the proxy's API key";
-                refusal(StatusCode::UNAUTHORIZED, "invalid_api_key", message)
-            }
-            _ => {
-                if host == Host::Unlisted {
-                    self.reporter.unlisted_host();
-                }
-                match read_call(request, self.body_wait).await {
-                    Ok(call) => self.forward(call).await,
-                    Err(refusal) => refusal,
-                }
+                return Err(refusal);
             }
         };
-        self.reporter.follow(errors.apply(reply))
+        if host == Host::Unlisted {
+            self.reporter.unlisted_host();
+        }
+        Ok(self.forward(&caller, read_call(request, self.body_wait).await?).await)
     }
 
-    fn has_key(&self, request: &Request<Incoming>) -> bool {
-        let bearer = request.headers().get(header::AUTHORIZATION).and_then(bearer);
-        let plain = request.headers().get(API_KEY_HEADER).map(|key| key.as_bytes());
-        let mut given = bearer.map(str::as_bytes).into_iter().chain(plain);
-        given.any(|key| sha256(key).0.ct_eq(&self.key_hash.0).into())
-    }
-
-    async fn forward(&self, mut call: Call) -> Reply {
+    async fn forward(&self, caller: &Caller, mut call: Call) -> Reply {
         let keeper = self.keeper.clone().filter(|_| call.method == Method::POST);
+        let (stream_keeper, series) =
+            self.stream_keeper.clone().filter(|_| keeper.is_some()).unzip();
         call.receipt |= keeper.is_some();
-        let mut response = match self.client.send(&call).await {
+        let mut response = match self.client.send_numbered(caller, series, &call).await {
             Ok(response) => response,
             Err(error) => return failure(&error),
         };
         response.headers_mut().remove(header::CONNECTION);
         response.headers_mut().remove(PADDING_HEADER);
+        // The first release's cell signs none.
+        let start = response.headers_mut().remove(START_HEADER);
+        let numbered = stream_keeper.zip(start.and_then(|it| Start::from_header(it.as_bytes())));
         match keeper.filter(|_| response.status().is_success()) {
             Some(keeper) => {
                 let boot = response.extensions_mut().remove().expect("a response names its boot");
                 let (reporter, errors) = (self.reporter.clone(), ErrorShape::at(&call.path));
-                Pending { keeper, boot, request: call.body, errors, reporter }.relay(response).await
+                Pending { keeper, numbered, boot, request: call.body, errors, reporter }
+                    .relay(response)
+                    .await
             }
             None => response.map(boxed),
         }

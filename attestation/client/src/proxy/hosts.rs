@@ -26,6 +26,10 @@ impl Hosts {
         host_name(name.trim().as_bytes()).map(|name| self.0.push(name))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn judge<B>(&self, request: &Request<B>) -> Host {
         let authority = request.uri().authority().map(|authority| authority.as_str().as_bytes());
         // A browser always sends one or the other.

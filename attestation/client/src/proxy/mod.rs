@@ -1,6 +1,8 @@
-//! A plain OpenAI endpoint on this machine, for programs that know nothing of attestation.
+//! A plain OpenAI endpoint on the tenant's side, for programs that know nothing of attestation.
 
+mod callers;
 mod connection;
+mod cors;
 mod forward;
 mod hosts;
 mod keeping;
@@ -14,30 +16,49 @@ mod unix;
 use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use anchorite_protocol::{Hex, random, sha256};
+pub use callers::SignInError;
+use callers::{Callers, SignIn};
+use cors::Origins;
 use forward::Forwarder;
 use hosts::Hosts;
-use keeping::Keeper;
+pub use keeping::StreamStage;
+use keeping::{Keeper, StreamKeeper};
 use listener::Listener;
 use reply::Failure;
 use report::{Reporter, Warner};
-use tokio::net::{TcpListener, TcpStream};
+use rustls::ServerConfig;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::Semaphore,
+    time,
+};
+use tokio_rustls::TlsAcceptor;
 
 use crate::{
-    Client,
-    receipt::{AnyRoute, Record, Transcript},
+    Caller, Client,
+    receipt::{AnyRoute, Record, StartRecord, Transcript},
 };
 
 const BODY_WAIT: Duration = Duration::from_secs(60);
 const STALL_WAIT: Duration = Duration::from_secs(120);
+const HANDSHAKE_WAIT: Duration = Duration::from_secs(10);
+/// Further ones wait in the kernel's queue.
+const MAX_CONNECTIONS: usize = 8192;
 
-/// Offers a [`Client`] as a plain OpenAI endpoint, on loopback or a Unix socket.
+/// Offers a [`Client`] as a plain OpenAI endpoint: on loopback, on a Unix socket, or with TLS on any
+/// address. Besides its own API key it takes the tenant's tokens, each as its own user.
 pub struct Proxy {
     listener: Listener,
     base_url: String,
+    tls: Option<TlsAcceptor>,
+    /// Empty if it has none.
     api_key: String,
+    sign_in: Option<Box<SignIn>>,
     hosts: Hosts,
+    origins: Origins,
     monitor: Option<Listener>,
     keeper: Option<Arc<Keeper>>,
+    stream_keeper: Option<Arc<StreamKeeper>>,
     warn: Box<Warner>,
     body_wait: Duration,
 }
@@ -61,12 +82,29 @@ impl Proxy {
         Ok(Self::new(Listener::Tcp(listener), base_url, api_key))
     }
 
+    /// Listens on any address. It has an API key of its own only if one is given.
+    pub async fn bind_tls(
+        address: SocketAddr,
+        mut tls: ServerConfig,
+        api_key: Option<String>,
+    ) -> io::Result<Self> {
+        let listener = TcpListener::bind(address).await?;
+        let base_url = format!("https://{}/v1", listener.local_addr()?);
+        tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        let plain = Self::new(Listener::Tcp(listener), base_url, Some(api_key.unwrap_or_default()));
+        Ok(Self { tls: Some(Arc::new(tls).into()), ..plain })
+    }
+
     fn new(listener: Listener, base_url: String, api_key: Option<String>) -> Self {
         Self {
             listener,
             base_url,
             api_key: api_key.unwrap_or_else(|| format!("sk-proxy-{}", Hex(random::<16>()))),
+            tls: None,
+            sign_in: None,
             hosts: Hosts::default(),
+            origins: Origins::default(),
+            stream_keeper: None,
             monitor: None,
             keeper: None,
             warn: Box::new(|_, _| ()),
@@ -85,6 +123,23 @@ impl Proxy {
     pub fn allow_host(&mut self, name: &str) -> io::Result<()> {
         let refusal = || io::Error::new(io::ErrorKind::InvalidInput, "this is not a host's name");
         self.hosts.allow(name).ok_or_else(refusal)
+    }
+
+    /// Lets the pages of this origin, such as `https://chat.example.com`, call the proxy.
+    pub fn allow_origin(&mut self, origin: &str) -> io::Result<()> {
+        let message = "expected an origin, such as https://chat.example.com";
+        self.origins
+            .allow(origin)
+            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, message))
+    }
+
+    /// Gives `check` each API key that is neither the proxy's own nor an Anchorite token. The
+    /// client's keys must be the root or a gateway's, to speak for the user that it finds.
+    pub fn sign_in_with<F>(&mut self, check: impl Fn(String) -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = Result<Caller, SignInError>> + Send + 'static,
+    {
+        self.sign_in = Some(Box::new(move |token| Box::pin(check(token))));
     }
 
     /// Also offers `/metrics` and `/healthz`, and nothing else, on any address. Returns the one bound.
@@ -125,31 +180,57 @@ impl Proxy {
         self.keeper = Some(Arc::new(keeper));
     }
 
+    /// Has each receipt that is kept name its user and bear a number, and tells `keeper` of each
+    /// stream as it begins and if it is cut short. If `keeper` fails, the stream does not begin.
+    pub fn number_receipts(
+        &mut self,
+        keeper: impl Fn(&StartRecord, StreamStage<'_>) -> Result<(), Failure> + Send + Sync + 'static,
+    ) {
+        self.stream_keeper = Some(Arc::new(keeper));
+    }
+
     /// The value for `OPENAI_BASE_URL`.
     pub fn base_url(&self) -> String {
         self.base_url.clone()
     }
 
-    /// The value for `OPENAI_API_KEY`.
+    /// The value for `OPENAI_API_KEY`. It is empty if the proxy has no key of its own.
     pub fn api_key(&self) -> &str {
         &self.api_key
     }
 
     /// Accepts connections until it is dropped.
     pub async fn serve(self, client: Arc<Client>) -> Infallible {
+        let key_hash = (!self.api_key.is_empty()).then(|| sha256(self.api_key.as_bytes()));
+        let checks_host = matches!(self.listener, Listener::Tcp(_))
+            && !(self.tls.is_some() && self.hosts.is_empty());
         let forwarder = Arc::new(Forwarder {
             client: client.clone(),
-            key_hash: sha256(self.api_key.as_bytes()),
+            callers: Callers { client: client.clone(), key_hash, sign_in: self.sign_in },
             keeper: self.keeper,
-            hosts: matches!(self.listener, Listener::Tcp(_)).then_some(self.hosts),
+            stream_keeper: self.stream_keeper.map(|keeper| (keeper, Hex(random()))),
+            hosts: checks_host.then_some(self.hosts),
+            origins: self.origins,
+            offers_metrics: self.tls.is_none(),
             body_wait: self.body_wait,
             reporter: Reporter::new(client.clone(), self.warn),
         });
+        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         let forward = async {
             loop {
+                let (permit, tls) = (permits.clone().acquire_owned().await, self.tls.clone());
                 let (stream, forwarder) = (self.listener.accept().await, forwarder.clone());
                 let answer = move |request| forwarder.clone().answer(request);
-                tokio::spawn(connection::serve(stream, STALL_WAIT, answer));
+                tokio::spawn(async move {
+                    let stream = match tls {
+                        Some(tls) => Box::new(
+                            time::timeout(HANDSHAKE_WAIT, tls.accept(stream)).await.ok()?.ok()?,
+                        ),
+                        None => stream,
+                    };
+                    connection::serve(stream, STALL_WAIT, answer).await;
+                    permit.ok().map(drop)
+                });
             }
         };
         tokio::select! {

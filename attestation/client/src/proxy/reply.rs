@@ -30,6 +30,7 @@ pub fn failure(error: &Error) -> Reply {
         Error::Interrupted(_) => (StatusCode::BAD_GATEWAY, "request_interrupted"),
         Error::UnknownTenant(_) => (StatusCode::BAD_GATEWAY, "tenant_not_served"),
         Error::Status { status: 429, .. } => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
+        Error::Status { status: 401, .. } => (StatusCode::UNAUTHORIZED, "credential_refused"),
         _ => (StatusCode::BAD_GATEWAY, "appliance_unreachable"),
     };
     refusal(status, code, &error.to_string())

@@ -6,6 +6,7 @@
 //! Those types name chat and text completions. With [`AnyRoute`] as their parameter, and through the
 //! functions whose names end in `_any`, they hold a receipt for any route.
 
+pub(crate) mod start;
 mod transcript;
 mod verdict;
 
@@ -14,11 +15,14 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-pub use anchorite_protocol::receipt::{AnyRoute, Receipt};
 use anchorite_protocol::{
     ClaimsV2,
     receipt::{NEWEST_RECEIPT_VERSION, RECEIPT_VERSION, Route},
     sha256,
+};
+pub use anchorite_protocol::{
+    receipt::{AnyRoute, Receipt},
+    receipt_start::{Start, StartStatement},
 };
 use anchorite_verify::{
     ATTESTATION_VERSION, Attestation, Files, Policy, check_evidence, save_evidence,
@@ -26,11 +30,15 @@ use anchorite_verify::{
 use data_encoding::BASE64;
 use rustls::pki_types::UnixTime;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+pub use start::StartRecord;
 pub use transcript::{MAX_REPLY_BYTES, Transcript};
 pub use verdict::{Flaw, Verdict};
 
+use self::verdict::Checked;
 use crate::tls;
 
+/// Of a record that has a [`Start`].
+const NUMBERED_VERSION: u32 = 2;
 /// Of receipts. One that was kept must be read for ever, so the start never moves.
 const VERSIONS: RangeInclusive<u32> = 1..=NEWEST_RECEIPT_VERSION;
 
@@ -43,6 +51,8 @@ pub struct Record<R = Route> {
     pub receipt: Receipt<R>,
     /// Of the boot that the cell ran in, on any connection of this tenant's.
     pub attestation: Attestation,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    start: Option<Start>,
 }
 
 impl Record {
@@ -55,7 +65,8 @@ impl Record {
 impl Record<AnyRoute> {
     pub(crate) fn to_v1(&self) -> Result<Record, Flaw> {
         let receipt = self.receipt.to_v1().ok_or(Flaw::NotACompletion)?;
-        Ok(Record { version: self.version, receipt, attestation: self.attestation.clone() })
+        let Self { version, attestation, start, .. } = self.clone();
+        Ok(Record { version, receipt, attestation, start })
     }
 
     /// As [`Record::from_json`], for any route.
@@ -67,7 +78,7 @@ impl Record<AnyRoute> {
         }
         // Each part has a version of its own, which may be why the whole cannot be read.
         let record = match parse::<Versioned>(json)?.version {
-            RECEIPT_VERSION => parse(json),
+            RECEIPT_VERSION | NUMBERED_VERSION => parse(json),
             version => Err(Flaw::Version(version)),
         };
         record.map_err(|flaw| match (flaw, parse::<Parts>(json)) {
@@ -86,12 +97,30 @@ impl Record<AnyRoute> {
 impl<R: Copy + Serialize + Into<AnyRoute>> Record<R> {
     /// Checks nothing.
     pub fn new(receipt: Receipt<R>, attestation: Attestation) -> Self {
-        Self { version: RECEIPT_VERSION, receipt, attestation }
+        Self { version: RECEIPT_VERSION, receipt, attestation, start: None }
+    }
+
+    /// Checks nothing.
+    pub fn with_start(self, start: Start) -> Self {
+        Self { version: NUMBERED_VERSION, start: Some(start), ..self }
+    }
+
+    /// Who asked and the reply's number, if the record has them. They are not yet checked.
+    pub fn start(&self) -> Option<&Start> {
+        self.start.as_ref()
     }
 
     /// As [`check`], with the record's own evidence.
     pub fn check(&self, texts: Texts, policy: &Policy, at: SystemTime) -> Verdict {
-        check_any(&self.receipt.to_any(), &save_evidence(&self.attestation), texts, policy, at)
+        let receipt = self.receipt.to_any();
+        let mut verdict = check_any(&receipt, &save_evidence(&self.attestation), texts, policy, at);
+        if let (Some(start), Some(claims)) = (&self.start, verdict.appraisal.all_claims()) {
+            let more = start_flaws(start, &receipt, claims, at);
+            let more: Vec<_> = more.into_iter().filter(|it| !verdict.flaws.contains(it)).collect();
+            verdict.flaws.extend(more);
+            verdict.checked = Checked::Receipt(receipt.statement, Some(start.statement.clone()));
+        }
+        verdict
     }
 }
 
@@ -147,7 +176,7 @@ pub fn check_any(
             None => vec![Flaw::NoClaims],
         },
         appraisal,
-        statement: receipt.statement,
+        checked: Checked::Receipt(receipt.statement, None),
         request_given: texts.request.is_some(),
         reply_given: texts.reply.is_some(),
     }
@@ -165,7 +194,7 @@ pub(crate) fn flaws(
     // The signature covers the version through the route.
     let is_relabelled =
         VERSIONS.contains(&receipt.version) && receipt.version != statement.route.version();
-    match certified_key(receipt, claims, at) {
+    match certified_key(&receipt.certificates, claims, at) {
         Some(key) => require(receipt.is_signed_by(&key) && !is_relabelled, Flaw::Signature),
         None => require(false, Flaw::Certificate),
     }
@@ -188,13 +217,24 @@ pub(crate) fn flaws(
     flaws
 }
 
-/// The signer may be a later cell than the one that was attested, so trust runs through the CA.
-fn certified_key(
+pub(crate) fn start_flaws(
+    start: &Start,
     receipt: &Receipt<AnyRoute>,
     claims: &ClaimsV2,
     at: SystemTime,
+) -> Vec<Flaw> {
+    let mut flaws = start::flaws(start, claims, None, at);
+    flaws.extend((!start.statement.belongs_to(&receipt.statement)).then_some(Flaw::Start));
+    flaws
+}
+
+/// The signer may be a later cell than the one that was attested, so trust runs through the CA.
+fn certified_key(
+    certificates: &[String; 2],
+    claims: &ClaimsV2,
+    at: SystemTime,
 ) -> Option<[u8; 65]> {
-    let [leaf, ca] = receipt.certificates.each_ref().map(|text| BASE64.decode(text.as_bytes()));
+    let [leaf, ca] = certificates.each_ref().map(|text| BASE64.decode(text.as_bytes()));
     let (leaf, ca) = (leaf.ok()?, ca.ok().filter(|ca| sha256(ca) == claims.boot_ca)?);
     let at = UnixTime::since_unix_epoch(at.duration_since(UNIX_EPOCH).ok()?);
     let cell = tls::CellCertificate::read(&leaf.into(), &ca.into(), claims.tenant, at).ok()?;

@@ -9,7 +9,7 @@ use crate::sse::{self, DONE, Line, MESSAGE_STOP, MESSAGE_STOP_DATA};
 pub const MAX_REPLY_BYTES: usize = 256 << 20;
 
 /// A reply without its padding and framing: its JSON, or that of each chunk, one to a line.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Transcript {
     text: String,
     receipt: Option<String>,

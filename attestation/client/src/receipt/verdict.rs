@@ -2,7 +2,12 @@
 
 use std::fmt;
 
-use anchorite_protocol::receipt::{AnyRoute, Statement};
+use anchorite_protocol::{
+    Hex,
+    receipt::{AnyRoute, Statement},
+    receipt_start::StartStatement,
+    usage::Totals,
+};
 use anchorite_verify::Appraisal;
 use serde_json::{Value, json};
 
@@ -45,6 +50,15 @@ pub enum Flaw {
     AttestationVersion(u32),
     #[error("the receipt is for another route than a completion, which this program does not read")]
     NotACompletion,
+    #[error("the user and the number are those of another reply")]
+    Start,
+}
+
+#[derive(Debug, Clone)]
+pub(super) enum Checked {
+    Receipt(Statement<AnyRoute>, Option<StartStatement>),
+    /// Of a stream that did not end.
+    Start(StartStatement),
 }
 
 /// The outcome of [`check`](super::check).
@@ -52,7 +66,7 @@ pub enum Flaw {
 pub struct Verdict {
     pub(super) appraisal: Appraisal,
     pub(super) flaws: Vec<Flaw>,
-    pub(super) statement: Statement<AnyRoute>,
+    pub(super) checked: Checked,
     pub(super) request_given: bool,
     pub(super) reply_given: bool,
 }
@@ -73,36 +87,74 @@ impl Verdict {
         &self.flaws
     }
 
+    /// The bytes that end the reply's `id`.
+    pub fn id(&self) -> Hex<16> {
+        match &self.checked {
+            Checked::Receipt(receipt, _) => receipt.id,
+            Checked::Start(start) => start.id,
+        }
+    }
+
+    /// Who asked and the reply's number, if those were signed.
+    pub fn start(&self) -> Option<&StartStatement> {
+        match &self.checked {
+            Checked::Receipt(_, start) => start.as_ref(),
+            Checked::Start(start) => Some(start),
+        }
+    }
+
+    /// `None` for a stream that did not end.
+    pub fn usage(&self) -> Option<Totals> {
+        self.receipt().map(|receipt| receipt.usage)
+    }
+
+    fn receipt(&self) -> Option<&Statement<AnyRoute>> {
+        if let Checked::Receipt(receipt, _) = &self.checked { Some(receipt) } else { None }
+    }
+
     /// What `receipt check --json` prints: the appraisal's fields, and the receipt's.
     pub fn to_json(&self) -> Value {
         let mut json = self.appraisal.to_json();
         let refusals = self.appraisal.refusals().into_iter().map(ToString::to_string);
         json["accepted"] = self.accepted().into();
         json["reasons"] = refusals.chain(self.flaws.iter().map(Flaw::to_string)).collect();
-        json["receipt"] = json!(self.statement);
+        json["receipt"] = json!(self.receipt());
+        json["start"] = json!(self.start());
         json["texts_checked"] = json!({"request": self.request_given, "reply": self.reply_given});
         json
     }
 
     fn write_statement(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (id, usage) = (self.statement.reply_id(), self.statement.usage);
-        writeln!(f, "  ok         a cell of tenant {} signed {id}", self.statement.tenant)?;
+        let (id, tenant, model_digest, time) = match &self.checked {
+            Checked::Receipt(it, _) => (it.reply_id(), it.tenant, it.model_digest, it.time),
+            Checked::Start(it) => (it.route.reply_id(it.id), it.tenant, it.model_digest, it.time),
+        };
+        writeln!(f, "  ok         a cell of tenant {tenant} signed {id}")?;
+        if let Some(StartStatement { user, series, number, .. }) = self.start() {
+            writeln!(f, "  ok         user: {}", user.escape_debug())?;
+            writeln!(f, "  ok         number {number} of series {series}")?;
+        }
         let models = self.appraisal.all_claims().map_or(&[][..], |claims| &claims.models);
-        if let Some(model) = models.iter().find(|it| it.digest == self.statement.model_digest) {
+        if let Some(model) = models.iter().find(|it| it.digest == model_digest) {
             writeln!(f, "  ok         model: {} ({})", model.name.escape_debug(), model.digest)?;
         }
-        writeln!(
-            f,
-            "  ok         usage: {} prompt tokens ({} cached), {} completion tokens",
-            usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-        )?;
+        match self.usage() {
+            Some(usage) => writeln!(
+                f,
+                "  ok         usage: {} prompt tokens ({} cached), {} completion tokens",
+                usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
+            )?,
+            None => {
+                writeln!(f, "  unchecked  the stream was cut short, so only its start is signed")?
+            }
+        }
         for (name, given) in [("request", self.request_given), ("reply", self.reply_given)] {
             match given {
                 true => writeln!(f, "  ok         the {name} is the one that was signed")?,
                 false => writeln!(f, "  unchecked  the {name}: its text was not given")?,
             }
         }
-        let time = anchorite_verify::Time(self.statement.time.try_into().unwrap_or(i64::MAX));
+        let time = anchorite_verify::Time(time.try_into().unwrap_or(i64::MAX));
         writeln!(f, "  unchecked  the time: {time}, by a clock that the host can set")
     }
 }

@@ -44,7 +44,16 @@ pub fn options(
         echo: false,
         stream: body.get("stream").boolean()? == Some(true),
         cache_salt: salt.filter(|salt| !salt.is_empty()).map(str::to_owned),
+        end_user: end_user(body),
     })
+}
+
+/// All of OpenAI's and Anthropic's names for an application's user, as JSON. Any value will do.
+fn end_user(body: &Field) -> Option<String> {
+    let names =
+        [body.get("user"), body.get("safety_identifier"), body.get("metadata").get("user_id")];
+    let given: Vec<_> = names.iter().filter_map(|name| name.value).filter(|it| *it != "").collect();
+    (!given.is_empty()).then(|| serde_json::json!(given).to_string())
 }
 
 fn sampling(body: &Field, model: &Model, seed: u64) -> Result<Sampling, ApiError> {

@@ -8,7 +8,11 @@ use std::{
 };
 
 use anchorite_protocol::{Hex, TenantId};
-use anchorite_wire::{blocks::MAX_SEALED_BYTES, host::StoreAction, status};
+use anchorite_wire::{
+    blocks::{ACCESS_LIST_NAME, MAX_SEALED_BYTES},
+    host::StoreAction,
+    status,
+};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::{Error, ObjectStore, ObjectStoreExt, path::Path};
@@ -98,7 +102,15 @@ impl TenantStore {
         sealed: Bytes,
     ) -> Result<Bytes, Error> {
         let path = |name| self.folder.clone().join(Hex(name).to_string());
+        // Not under a block's name, so that it is neither counted, evicted nor deleted with them.
+        let access_list = || self.folder.clone().join("access-list");
         match action {
+            StoreAction::Get(ACCESS_LIST_NAME) => {
+                return unless_missing(self.read(&access_list()).await);
+            }
+            StoreAction::Put(ACCESS_LIST_NAME) => {
+                drop(self.store.put(&access_list(), sealed.into()).await?)
+            }
             StoreAction::Get(name) => return unless_missing(self.get(path(name)).await),
             StoreAction::Put(name) => self.put(path(name), sealed).await?,
             StoreAction::DeleteAll => self.delete_all().await?,
@@ -107,13 +119,22 @@ impl TenantStore {
     }
 
     async fn get(&self, path: Path) -> Result<Bytes, Error> {
-        let found = self.store.get(&path).await?;
-        let size = found.meta.size;
-        if size > MAX_SEALED_BYTES as u64 {
-            return Ok(Bytes::new());
+        let sealed = self.read(&path).await?;
+        if !sealed.is_empty() {
+            let block = Block { size: sealed.len() as u64, used: SystemTime::now() };
+            self.index().blocks.insert(path, block);
         }
-        self.index().blocks.insert(path, Block { size, used: SystemTime::now() });
-        found.bytes().await
+        Ok(sealed)
+    }
+
+    /// Empty for what is too large to send.
+    async fn read(&self, path: &Path) -> Result<Bytes, Error> {
+        let found = self.store.get(path).await?;
+        if found.meta.size > MAX_SEALED_BYTES as u64 {
+            Ok(Bytes::new())
+        } else {
+            found.bytes().await
+        }
     }
 
     async fn put(self: &Arc<Self>, path: Path, sealed: Bytes) -> Result<(), Error> {

@@ -1,0 +1,144 @@
+use reqwest::{Certificate, Method, RequestBuilder};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpStream},
+};
+
+use super::*;
+
+/// `anchorite proxy` with TLS and a gateway's credential.
+pub struct Gateway {
+    proxy: RunningProxy,
+    http: reqwest::Client,
+}
+
+/// Writes a new certificate, and returns a client that trusts it alone.
+fn certify(rig: &Rig) -> reqwest::Client {
+    let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    let pem = |kind, der| {
+        format!(
+            "-----BEGIN {kind}-----\r\n{}\r\n-----END {kind}-----\r\n",
+            data_encoding::BASE64.encode(der)
+        )
+    };
+    fs::write(rig.path("tls.crt"), pem("CERTIFICATE", made.cert.der())).unwrap();
+    fs::write(rig.path("tls.key"), pem("PRIVATE KEY", made.signing_key.serialized_der())).unwrap();
+    let root = Certificate::from_der(made.cert.der()).unwrap();
+    reqwest::Client::builder().no_proxy().tls_certs_only([root]).build().unwrap()
+}
+
+impl Gateway {
+    pub async fn start(
+        organisation: &Organisation,
+        flags: &str,
+        variables: &[(&str, &str)],
+    ) -> Self {
+        organisation.issue("gateway", "gateway");
+        let (http, target) = (certify(&organisation.rig), organisation.target("gateway"));
+        let arguments =
+            format!("{target} --listen 127.0.0.1:0 --tls-cert tls.crt --tls-key tls.key {flags}");
+        Self {
+            proxy: RunningProxy::start_with(&organisation.rig, arguments.trim(), variables).await,
+            http,
+        }
+    }
+
+    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.http.request(method, format!("https://{}{path}", self.proxy.address))
+    }
+
+    pub fn post(&self, key: &str, request: &Value) -> RequestBuilder {
+        self.request(Method::POST, CHAT).bearer_auth(key).body(request.to_string())
+    }
+
+    pub async fn call(&self, key: &str, request: &Value) -> (u16, Value) {
+        let response = self.post(key, request).send().await.unwrap();
+        (
+            response.status().as_u16(),
+            serde_json::from_slice(&response.bytes().await.unwrap()).unwrap(),
+        )
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_gateway_takes_each_user_s_token_over_tls_and_follows_its_files() {
+    let organisation = Organisation::new("", &["ann"]);
+    let mut gateway = Gateway::start(&organisation, "", &[]).await;
+    organisation.fails(
+        &format!("proxy {} --listen 0.0.0.0:0", organisation.target("gateway")),
+        "--tls-cert",
+    );
+    let (ann, bob) = (organisation.token("ann", "ann"), organisation.token("0", "bob"));
+    for (token, is_cached) in [(&ann, false), (&bob, false), (&bob, true)] {
+        assert_eq!(cached(&gateway.call(token, &note()).await.1) > 0, is_cached);
+    }
+    for key in ["", "guess", &token(&TenantKeys::generate())] {
+        assert_eq!(gateway.call(key, &note()).await.0, 401);
+    }
+    assert_eq!(gateway.request(Method::GET, "/metrics").send().await.unwrap().status(), 404);
+    organisation.revoke("--user ann");
+    assert_eq!(
+        [gateway.call(&ann, &note()).await.0, gateway.call(&bob, &note()).await.0],
+        [401, 200]
+    );
+
+    organisation.revoke("--user gateway");
+    eventually("the gateway is refused", async || {
+        (gateway.call(&bob, &note()).await.0 == 401).then_some(())
+    })
+    .await;
+    organisation.issue("gateway", "gateway");
+    gateway.http = certify(&organisation.rig);
+    assert_eq!(gateway.call(&bob, &note()).await.0, 200);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn only_the_pages_of_named_origins_may_call() {
+    let organisation = Organisation::new("", &["ann"]);
+    let gateway = Gateway::start(&organisation, "--allow-origin https://chat.example", &[]).await;
+    let token = organisation.token("ann", "ann");
+    for (origin, status) in [("https://chat.example", 204), ("https://other.example", 403)] {
+        let asking =
+            gateway.request(Method::OPTIONS, CHAT).header("access-control-request-method", "POST");
+        let asking = asking.header("access-control-request-headers", "authorization");
+        let asked = asking.header("origin", origin).send().await.unwrap();
+        let sent = gateway.post(&token, &note()).header("origin", origin).send().await.unwrap();
+        assert_eq!(asked.status(), status);
+        assert_eq!(asked.headers().contains_key("access-control-allow-headers"), status == 204);
+        for response in [asked, sent] {
+            let allowed = response.headers().get("access-control-allow-origin");
+            assert_eq!(allowed.map(|it| it.to_str().unwrap()), (status == 204).then_some(origin));
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_gateway_goes_through_https_proxy_unless_no_proxy_names_the_appliance() {
+    let organisation = Organisation::new("", &["ann"]);
+    let (listener, port) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), organisation.rig.port);
+    let egress = format!("http://{}", listener.local_addr().unwrap());
+    let (tell, mut asked) = tokio::sync::mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        loop {
+            let (mut client, mut head) =
+                (BufReader::new(listener.accept().await.unwrap().0), String::new());
+            while !head.ends_with("\r\n\r\n") {
+                client.read_line(&mut head).await.unwrap();
+            }
+            tell.send(head).unwrap();
+            client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+            let mut appliance = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+            tokio::spawn(async move {
+                tokio::io::copy_bidirectional(&mut client, &mut appliance).await
+            });
+        }
+    });
+    for (exempt, tunnels) in [("127.0.0.1", false), ("other.example", true)] {
+        let gateway =
+            Gateway::start(&organisation, "", &[("HTTPS_PROXY", &egress), ("NO_PROXY", exempt)])
+                .await;
+        assert_eq!(gateway.call(&organisation.token("ann", "ann"), &note()).await.0, 200);
+        let connect = format!("CONNECT 127.0.0.1:{port} ");
+        assert_eq!(asked.try_recv().is_ok_and(|head| head.starts_with(&connect)), tunnels);
+    }
+}
