@@ -17,7 +17,11 @@ use std::{
 use anchorite_client::{
     Attested, Call, Client, Endpoint, Error, Lease, Options, TenantKeys, Unverified,
 };
-use anchorite_protocol::{Hex, random};
+use anchorite_protocol::{
+    CREDENTIAL_HEADER, EXPORTER_LABEL, Hex, PROOF_HEADER, Proof, Purpose, random, usage::USERS_PATH,
+};
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::{Value, json};
 
 use crate::support::{direct::Direct, proxy::RunningProxy, stand_in::StandIn, *};
@@ -359,4 +363,30 @@ async fn the_kv_key_can_come_from_a_command_and_an_open_key_file_is_warned_of() 
     assert_eq!(said(0o600), "");
     assert!(said(0o644).contains("warning: others can read gateway.key"));
     assert!(said(0o666).contains("error: others can write"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_member_who_reads_no_replies_is_sent_few_and_holds_up_nobody_else() {
+    let organisation = Organisation::new("", &["ann", "bob"]);
+    let (ann, rig) = (organisation.keys("ann"), &organisation.rig);
+    let cell = Direct::trusting(&organisation.attested("ann", rig).await, rig.port);
+    let tls = cell.tls().await;
+    let exporter = tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None).unwrap();
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    let handshake = builder.initial_stream_window_size(1024).handshake(TokioIo::new(tls));
+    let (mut http, driver) = handshake.await.unwrap();
+    tokio::spawn(driver);
+    let mut request = || {
+        let proof = Proof::sign(&ann, Purpose::Key, &Hex(exporter), unix_now());
+        let head = hyper::Request::get(format!("https://{}{USERS_PATH}", cell.name))
+            .header(PROOF_HEADER, proof.to_string())
+            .header(CREDENTIAL_HEADER, ann.credential().unwrap().text());
+        tokio::spawn(http.send_request(head.body(String::new()).unwrap()))
+    };
+    let unread = [request().await, request().await].map(|it| it.unwrap().unwrap());
+    let third = request();
+    organisation.ok(&format!("usage users {}", organisation.target("bob")));
+    assert!(!third.is_finished());
+    drop(unread);
+    assert_eq!(third.await.unwrap().unwrap().status(), 200);
 }

@@ -118,8 +118,7 @@ impl Client {
     }
 
     /// Asks `latest` before each call, so that a rotated KV key or a new credential is used at once.
-    /// The keys of
-    /// another tenant are ignored.
+    /// The keys of another tenant are ignored.
     pub fn follow_keys(&self, latest: impl Fn() -> Option<TenantKeys> + Send + 'static) {
         *lock(&self.latest_keys) = Box::new(latest);
     }
@@ -270,7 +269,7 @@ impl Client {
         call: &Call,
     ) -> Result<Response<Incoming>, Error> {
         // After a restart, a cell takes no token of the root's until it has been given the list key.
-        self.make_ready(&mut ready, matches!(caller, Caller::Token(_))).await?;
+        self.make_ready(&mut ready, !matches!(caller, Caller::User(_))).await?;
         let call = Call { clock: call.clock.or(self.options.clock), ..call.clone() };
         let sending = ready.connection.send_as(&ready.keys, caller, series, &call);
         let mut response = self.renewing(ready.name_index, sending).await?;

@@ -1,5 +1,7 @@
 //! Issues credentials and access lists. The guest links none of this.
 
+use std::collections::BTreeMap;
+
 use anchorite_text::Hex;
 use data_encoding::BASE64URL_NOPAD;
 use zeroize::Zeroizing;
@@ -114,6 +116,17 @@ impl Root {
 }
 
 impl AccessList {
+    /// Whether this revokes all that `other` does. Of two lists that were signed apart, neither may.
+    pub fn covers(&self, other: &Self) -> bool {
+        let holds = |ours: &BTreeMap<_, u64>, theirs: &BTreeMap<_, u64>| {
+            let own = |id| ours.get(id).map_or(self.not_before, |own| self.not_before.max(*own));
+            theirs.iter().all(|(id, time)| own(id) >= *time)
+        };
+        self.not_before >= other.not_before
+            && holds(&self.users, &other.users)
+            && holds(&self.credentials, &other.credentials)
+    }
+
     /// Takes in another list, as when two people have each revoked something. Every revocation of
     /// both is kept, and the quotas of the later.
     pub fn merge(&mut self, other: &Self) {
@@ -210,8 +223,10 @@ mod tests {
         assert_eq!((signed.number, signed.users.len()), (7, 4000));
         list.credentials = list.users.clone();
         assert_eq!(root.sign_list(list.clone(), 1).err(), Some(RootError::Full));
+        assert!(list.covers(&signed) && !signed.covers(&list));
         list.not_before = 1 << 31;
-        assert!(root.sign_list(list, 1).unwrap().users.is_empty());
+        let pruned = root.sign_list(list, 1).unwrap();
+        assert!(pruned.users.is_empty() && pruned.covers(&signed) && !signed.covers(&pruned));
     }
 
     #[test]

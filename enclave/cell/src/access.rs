@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// A store that has failed is not waited for with each request.
-const READ_RETRY: Duration = Duration::from_secs(60);
+const RETRY: Duration = Duration::from_secs(60);
 
 type List = RootSigned<AccessList>;
 
@@ -40,8 +40,8 @@ pub struct Access {
     is_sealed: Cell<bool>,
     /// The number of the list that the host is known to have.
     stored: Cell<u64>,
-    /// The number of the last list that it was given.
-    offered: Cell<u64>,
+    /// The number of the last list that it was given, and when.
+    offered: Cell<Option<(u64, Instant)>>,
 }
 
 fn open(text: &[u8], root: &PublicKey) -> Option<List> {
@@ -102,7 +102,7 @@ pub async fn consult_host(cell: &CellState, list_key: Option<Hex<32>>) {
     let copy = &mut *cell.access.host_copy.lock().await;
     if matches!(copy, HostCopy::Unread { retry_at } if Instant::now() >= *retry_at) {
         *copy = match cell.blocks.recall(Slot::AccessList).await {
-            None => HostCopy::Unread { retry_at: Instant::now() + READ_RETRY },
+            None => HostCopy::Unread { retry_at: Instant::now() + RETRY },
             Some(sealed) if sealed.is_empty() => HostCopy::Read,
             Some(sealed) => HostCopy::Sealed(sealed.into()),
         };
@@ -118,11 +118,15 @@ pub async fn consult_host(cell: &CellState, list_key: Option<Hex<32>>) {
     cell.access.is_sealed.set(matches!(copy, HostCopy::Sealed(_)));
 }
 
-/// Gives the host each list once.
+/// Gives the host a list that it lacks. A copy that could not be read may be the newer, and stays.
 async fn store(cell: &CellState, list_key: Hex<32>) -> Option<()> {
-    let Access { list, stored, offered, .. } = &cell.access;
-    let list = list.borrow().clone().filter(|it| it.number > stored.get().max(offered.get()))?;
-    offered.set(list.number);
+    let Access { list, host_copy, stored, offered, .. } = &cell.access;
+    matches!(*host_copy.lock().await, HostCopy::Read).then_some(())?;
+    let list = list.borrow().clone().filter(|it| it.number > stored.get())?;
+    if offered.get().is_some_and(|(number, at)| number == list.number && at.elapsed() < RETRY) {
+        return None;
+    }
+    offered.set(Some((list.number, Instant::now())));
     let mut text = list.text().as_bytes().to_vec();
     text.resize(PADDED_LIST_BYTES, b' ');
     let sealed = seal::seal_slot(&list_key.0, cell.tenant, Slot::AccessList, &text)?;
@@ -136,8 +140,8 @@ pub async fn answer(
     signer: Signer,
 ) -> Result<Response, Failure> {
     let invalid = |message| Failure::new(400, "invalid_body", message);
-    let body =
-        http::read_body(request, PADDED_LIST_BYTES, Some(&mut cell.quotas.room_for_body())).await?;
+    let mut memory = cell.quotas.room_for_body();
+    let body = http::read_body(request, PADDED_LIST_BYTES, Some(&mut memory)).await?;
     let theirs: AccessExchange = serde_json::from_slice(&body)
         .map_err(|_| invalid(r#"the body must be {"number": N, "list": LIST or null}"#))?;
     let list_key = signer.as_ref().map(|credential| credential.list_key).or(theirs.list_key);
@@ -151,14 +155,15 @@ pub async fn answer(
     store(cell, list_key).await;
     auth::still_in_force(cell, &signer)?;
 
-    let number = cell.access.number();
-    let newer = cell.access.list.borrow().clone().filter(|list| list.number > theirs.number);
-    let list = newer.map(|list| list.text().to_owned());
-    let ours =
-        AccessExchange { number, list, list_key: None, stored: cell.access.stored.get() >= number };
-    Ok(if ours.list.is_some() {
-        http::list(&ours)
+    let ours = || {
+        let number = cell.access.number();
+        let newer = cell.access.list.borrow().clone().filter(|list| list.number > theirs.number);
+        let (list, stored) = (newer.map(|it| it.text().into()), cell.access.stored.get() >= number);
+        AccessExchange { number, list, list_key: None, stored }
+    };
+    Ok(if cell.access.number() > theirs.number {
+        cell.list_replies.reply(&signer, ours).await
     } else {
-        http::json(cell.padding().body(serde_json::json!(ours).to_string(), None))
+        http::json(cell.padding().body(serde_json::json!(ours()).to_string(), None))
     })
 }

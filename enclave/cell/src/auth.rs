@@ -6,7 +6,7 @@ use anchorite_protocol::{
 };
 use hyper::{HeaderMap, header::AUTHORIZATION};
 
-use crate::{CellState, access, attest::Asker, failure::Failure};
+use crate::{CellState, access, attest::Asker, clock::Clock, failure::Failure};
 
 /// Who has signed a connection: a credential's holder, or with `None` the root.
 pub type Signer = Option<RootSigned<Credential>>;
@@ -49,6 +49,7 @@ pub async fn proof(
     cell: &CellState,
     headers: &HeaderMap,
     exporter: &Hex<32>,
+    now: fn(&Clock) -> u64,
 ) -> Result<Signer, Failure> {
     let signer: Signer = statement(cell, headers, CREDENTIAL_HEADER);
     let key = signer.as_ref().map_or(cell.start.tenant.public_key, |credential| credential.key);
@@ -63,7 +64,7 @@ pub async fn proof(
     access::consult_host(cell, Some(credential.list_key)).await;
     still_in_force(cell, &signer)?;
     cell.clock.holder_signed(credential, time);
-    if cell.clock.now() >= credential.expires {
+    if now(&cell.clock) >= credential.expires {
         return Err(refusal("the credential has expired; ask for a new one"));
     }
     Ok(signer)

@@ -40,9 +40,14 @@ impl Clock {
 
     /// Unix seconds.
     pub fn now(&self) -> u64 {
-        let system = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         let by_gateway = self.by_gateway.borrow().as_ref().map_or(0, |(floor, _)| floor.now());
-        system.max(self.by_root.get().now()).max(by_gateway)
+        self.without_gateways().max(by_gateway)
+    }
+
+    /// A time that no stolen gateway can have put forward.
+    pub fn without_gateways(&self) -> u64 {
+        let system = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        system.max(self.by_root.get().now())
     }
 
     pub fn root_signed(&self, time: u64) {

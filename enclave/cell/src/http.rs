@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anchorite_protocol::{DRAINING_HEADER, PADDED_LIST_BYTES, http::encoding_refusal};
+use anchorite_protocol::{DRAINING_HEADER, http::encoding_refusal};
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::{
@@ -15,7 +15,7 @@ use hyper::{
     body::{Body as _, Frame, Incoming},
     header::{self, HeaderValue},
 };
-use serde::{Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use tokio::{sync::mpsc, time};
 
 use crate::{
@@ -82,13 +82,6 @@ pub fn json(body: impl Into<Bytes>) -> Response {
     let (writer, response) = open("application/json", Some(body.len()));
     let _ = writer.0.try_send(body);
     response
-}
-
-/// Padded whatever the tenant's traffic shaping, since its size would show how many users there are.
-pub fn list(message: &impl Serialize) -> Response {
-    let mut body = serde_json::to_vec(message).expect("a list is plain data");
-    body.resize(body.len().max(PADDED_LIST_BYTES).next_power_of_two(), b' ');
-    json(body)
 }
 
 pub fn refusal(failure: &Failure, body: Bytes) -> Response {

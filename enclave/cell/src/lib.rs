@@ -14,6 +14,7 @@ mod generate;
 mod http;
 mod jobs;
 mod lease;
+mod list_reply;
 mod memory;
 mod models;
 mod prepare;
@@ -49,9 +50,9 @@ use tokio::{sync::Notify, task, time};
 
 use crate::{
     access::Access, attest::Attestations, blocks::Blocks, clock::Clock, connection::Connections,
-    failure::Failure, jobs::EngineHandle, lease::KvKeyLease, models::Models, quota::Quotas,
-    receipt::Series, shaping::Padding, tally::UnreportedCounts, tls::Identity,
-    user_quota::UserQuotas, user_totals::TotalsByUser,
+    failure::Failure, jobs::EngineHandle, lease::KvKeyLease, list_reply::ListReplies,
+    models::Models, quota::Quotas, receipt::Series, shaping::Padding, tally::UnreportedCounts,
+    tls::Identity, user_quota::UserQuotas, user_totals::TotalsByUser,
 };
 
 /// What all the cell's tasks share.
@@ -71,6 +72,7 @@ struct CellState {
     quotas: Quotas,
     user_quotas: UserQuotas,
     user_totals: TotalsByUser,
+    list_replies: ListReplies,
     tally: UnreportedCounts,
     models: Models,
     lease: KvKeyLease,
@@ -123,6 +125,7 @@ pub fn run(control: Control) -> io::Result<()> {
             quotas: Quotas::new(start.tenant.quota, start.tenant.terms.traffic_shaping),
             user_quotas: UserQuotas::default(),
             user_totals: TotalsByUser::default(),
+            list_replies: ListReplies::default(),
             tally: UnreportedCounts::default(),
             models,
             lease: KvKeyLease::new()?,

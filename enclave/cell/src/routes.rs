@@ -13,6 +13,7 @@ use crate::{
     access,
     attest::{self, Asker},
     auth,
+    clock::Clock,
     connection::Connection,
     failure::Failure,
     generate,
@@ -63,7 +64,9 @@ async fn dispatch(
 
     connection.may_hold_plaintext();
     if [KEY_PATH, ACCESS_PATH, USERS_PATH].contains(&&*path) {
-        let signer = auth::proof(cell, request.headers(), &exporter).await?;
+        // A stolen gateway must not be able to expire those who bring its revocation.
+        let now = if path == ACCESS_PATH { Clock::without_gateways } else { Clock::now };
+        let signer = auth::proof(cell, request.headers(), &exporter, now).await?;
         let _running = connection.begin_request()?;
         return match &*path {
             KEY_PATH => lease::answer(cell, request, signer).await,

@@ -78,11 +78,14 @@ pub async fn save_regularly(cell: Rc<CellState>) {
 pub async fn answer(cell: &CellState, signer: Signer) -> http::Response {
     load(cell).await;
     let only = signer.as_ref().filter(|it| it.role == Role::Member).map(|it| &it.user);
-    let rows = cell.user_totals.rows.borrow();
-    let shown = rows.iter().filter(|((user, _), _)| only.is_none() || user.as_ref() == only);
-    let users = shown.filter_map(|((user, model), &totals)| {
-        let model = cell.start.models.get(*model)?.name.clone();
-        Some(UserTotals { user: user.clone(), model, totals })
-    });
-    http::list(&ByUser { users: users.collect() })
+    let totals = || {
+        let rows = cell.user_totals.rows.borrow();
+        let shown = rows.iter().filter(|((user, _), _)| only.is_none() || user.as_ref() == only);
+        let users = shown.filter_map(|((user, model), &totals)| {
+            let model = cell.start.models.get(*model)?.name.clone();
+            Some(UserTotals { user: user.clone(), model, totals })
+        });
+        ByUser { users: users.collect() }
+    };
+    cell.list_replies.reply(&signer, totals).await
 }

@@ -176,7 +176,10 @@ impl TenantBlocks {
     async fn keep(&self, slot: Slot, sealed: Bytes) -> Option<()> {
         match slot {
             _ if sealed.len() > slot.max_bytes() => None,
-            Slot::UserTotals => Some(drop(self.user_totals.replace(sealed))),
+            Slot::UserTotals => {
+                drop(self.user_totals.replace(sealed));
+                Some(())
+            }
             Slot::AccessList => {
                 let (put, deadline) =
                     (StoreAction::Put(ACCESS_LIST_NAME), Instant::now() + WRITE_WAIT / 2);

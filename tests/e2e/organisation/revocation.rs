@@ -239,3 +239,59 @@ async fn a_list_that_is_signed_offline_is_delivered_by_a_member() {
     organisation.ok(&format!("credential sync {}", organisation.target("bob")));
     assert_eq!(organisation.status("ann").await, 401);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn two_lists_that_were_signed_apart_are_merged_and_neither_undoes_the_other() {
+    let mut organisation = Organisation::new("", &["ann", "bob", "carol"]);
+    let [saved, carried] =
+        ["0", "carol"].map(|it| organisation.rig.path(&format!("{it}.key.access")));
+    organisation.revoke("--user ann");
+    fs::remove_file(&saved).unwrap();
+    organisation.rig.stop(Signal::TERM).await;
+    organisation
+        .fails(&format!("credential revoke {} --user bob", organisation.target("0")), "lacks");
+    organisation.rig.start();
+    fs::copy(&saved, &carried).unwrap();
+    organisation
+        .fails(&format!("credential sync {}", organisation.target("carol")), "signed apart");
+    assert_eq!(fs::read(&carried).unwrap(), fs::read(&saved).unwrap());
+    assert_eq!([organisation.status("ann").await, organisation.status("bob").await], [401, 200]);
+    organisation.ok(&format!("credential sync {}", organisation.target("0")));
+    assert_eq!([organisation.status("ann").await, organisation.status("bob").await], [401, 401]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_gateway_that_puts_the_clock_forward_cannot_keep_its_revocation_away() {
+    let mut organisation = Organisation::new("", &["ann"]);
+    organisation
+        .ok("credential issue --key 0.key --user thief --role gateway --out thief.key --ttl 90d");
+    organisation.rig.stop(Signal::TERM).await;
+    organisation
+        .fails(&format!("credential revoke {} --user thief", organisation.target("0")), "lacks");
+    organisation.rig.start();
+    let issued = unix_now() + 60 * 86400;
+    let grant = anchorite_protocol::Grant { issued, expires: issued + 60, ..grant() };
+    let token = anchorite_protocol::Token::sign(&organisation.keys("thief"), &grant);
+    assert_eq!(organisation.status_of_token("thief", token.expose()).await, 200);
+    assert_eq!(organisation.status("ann").await, 401, "the control");
+
+    fs::copy(organisation.rig.path("0.key.access"), organisation.rig.path("ann.key.access"))
+        .unwrap();
+    organisation.ok(&format!("credential sync {}", organisation.target("ann")));
+    assert_eq!(organisation.status("ann").await, 200);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_running_proxy_takes_a_list_that_is_put_beside_its_key() {
+    let mut organisation = Organisation::new("", &["ann", "bob"]);
+    organisation.rig.stop(Signal::TERM).await;
+    organisation
+        .fails(&format!("credential revoke {} --user ann", organisation.target("0")), "lacks");
+    organisation.rig.start();
+    let proxy = RunningProxy::start(&organisation.rig, &organisation.target("bob")).await;
+    let ask = async || proxy.post(CHAT, &prompt("hi", 1)).send().await.unwrap().status().as_u16();
+    assert_eq!([ask().await, organisation.status("ann").await], [200, 200]);
+    fs::copy(organisation.rig.path("0.key.access"), organisation.rig.path("bob.key.access"))
+        .unwrap();
+    assert_eq!([ask().await, organisation.status("ann").await], [200, 401]);
+}

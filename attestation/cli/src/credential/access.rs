@@ -2,10 +2,10 @@
 
 use std::time::SystemTime;
 
-use anchorite_client::{Policy, TenantKeys};
+use anchorite_client::{Attested, Policy, TenantKeys};
 use anchorite_files::note;
 use anchorite_protocol::{AccessList, Hex, UserQuota, user_id};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, value_parser};
 
 use crate::{
@@ -122,7 +122,16 @@ pub async fn sync(target: &Target) -> Result<()> {
     let (keys, policy) = (keys::load_signing_keys(&target.key)?, target.policy()?);
     let mut visit = Visit::new(target, &keys, &policy);
     let (found, missed) = (collect(&mut visit).await, visit.missed);
-    let keys = found.into_iter().fold(keys, TenantKeys::with_access_list);
+    let known: Vec<_> = keys.access_list().cloned().into_iter().chain(found).collect();
+    let keys = known.iter().cloned().fold(keys, TenantKeys::with_access_list);
+    let replaces = |newest: &List, other: &List| {
+        newest.text() == other.text() || (newest.number > other.number && newest.covers(other))
+    };
+    if keys.access_list().is_some_and(|newest| !known.iter().all(|it| replaces(newest, it))) {
+        return change(target, |_| ())
+            .await
+            .context("two access lists were signed apart, and must be merged");
+    }
     keys.access_list()
         .inspect(|list| saved_list::save_or_warn(&target.key, &keys.public_key(), list));
     deliver(target, &keys, &policy, missed).await
@@ -143,11 +152,15 @@ async fn deliver(
 ) -> Result<()> {
     let (list, mut visit) = (keys.access_list(), Visit::new(target, keys, policy));
     visit.quiet_about(said);
-    let reached = visit.the_rest(async |cell| cell.exchange_access_list(keys, list).await).await;
-    let number = list.map_or(0, |list| list.number);
+    // The second exchange reads the list back, since another may have the same number.
+    let exchange = async |cell: &mut Attested| {
+        cell.exchange_access_list(keys, list).await?;
+        cell.exchange_access_list(keys, None).await
+    };
+    let (reached, number) = (visit.the_rest(exchange).await, list.map_or(0, |list| list.number));
     ensure!(
-        reached.iter().all(|exchange| exchange.number <= number),
-        "a replica has been given a newer access list meanwhile; run this again"
+        reached.iter().all(|it| it.newer.as_ref().map(List::text) == list.map(List::text)),
+        "a replica has been given another access list meanwhile; run this again"
     );
     match reached.len() {
         0 => {}

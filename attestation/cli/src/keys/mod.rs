@@ -9,7 +9,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
-    time::{SystemTime, UNIX_EPOCH},
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
 use anchorite_client::{Client, TenantKeys};
@@ -18,6 +18,9 @@ use anchorite_protocol::{AccessList, Identity, KeyFile, KvKeySource, Role, Root,
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::{connect::log, stamp::stamp};
+
+/// A key store that is down is not waited for with each request.
+const RELOAD_RETRY: Duration = Duration::from_secs(60);
 
 pub type List = RootSigned<AccessList>;
 
@@ -110,17 +113,22 @@ pub fn root(identity: &Identity) -> Result<Root> {
     }
 }
 
-/// After `key rotate` a running proxy must not lend the old key again, and it takes a renewed
-/// credential the same way.
+/// After `key rotate` a running proxy must not lend the old key again. It takes a renewed
+/// credential, or an access list that is put beside it, the same way.
 pub fn follow_key_file(client: &Arc<Client>, path: PathBuf) {
-    let seen = Mutex::new(stamp(Some(&path)));
+    let stamps = |path: &Path| [path, &saved_list::path_beside(path)].map(|it| stamp(Some(it)));
+    // The files as they were last read, and when to try again if that failed.
+    let last = Mutex::new((stamps(&path), None));
     client.follow_keys(move || {
+        let (present, (seen, retry_at)) = (stamps(&path), &mut *last.lock().ok()?);
         // A pipe has no stamp, and cannot be read twice.
-        let present = stamp(Some(&path))?;
-        if seen.lock().ok()?.replace(present) == Some(present) {
+        present[0]?;
+        if present == *seen && retry_at.is_none_or(|at| Instant::now() < at) {
             return None;
         }
         let warn = |error: &_| log::warn("key_file_invalid", one_line(error));
-        load_keys(&path).context("the keys in use are kept").inspect_err(warn).ok()
+        let keys = load_keys(&path).context("the keys in use are kept").inspect_err(warn).ok();
+        (*seen, *retry_at) = (present, keys.is_none().then(|| Instant::now() + RELOAD_RETRY));
+        keys
     });
 }

@@ -60,7 +60,12 @@ impl Issuer {
     }
 
     /// Returns after a fetch that began after this call did. Those who wait together share one.
-    pub async fn refresh(&self) {
+    pub async fn refresh(self: &Arc<Self>) {
+        // A caller who leaves must not cancel the fetch that others count on.
+        let _ = tokio::spawn(self.clone().fetch_in_turn()).await;
+    }
+
+    async fn fetch_in_turn(self: Arc<Self>) {
         let asked = Instant::now();
         let mut fetched = self.fetched.lock().await;
         if *fetched > asked {

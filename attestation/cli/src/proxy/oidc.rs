@@ -135,7 +135,8 @@ mod tests {
     }
 
     fn signing_key() -> EncodingKey {
-        EncodingKey::from_ec_der(rcgen::KeyPair::generate().unwrap().serialized_der())
+        let pair = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+        EncodingKey::from_ec_der(pair.serialized_der())
     }
 
     fn token(algorithm: Algorithm, key: &EncodingKey, changes: Value) -> String {

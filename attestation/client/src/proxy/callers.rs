@@ -29,6 +29,8 @@ pub struct Callers {
     /// Of the proxy's own API key, if it has one.
     pub key_hash: Option<Hex<32>>,
     pub sign_in: Option<Box<SignIn>>,
+    /// It has TLS or sign-on. Any other proxy serves only who has its own key.
+    pub is_gateway: bool,
 }
 
 impl Callers {
@@ -42,6 +44,10 @@ impl Callers {
             return Ok(self.client.own_caller());
         }
         let invalid = |message: &str| refusal(StatusCode::UNAUTHORIZED, "invalid_api_key", message);
+        let not_own = || invalid("this is not the proxy's API key");
+        if !self.is_gateway {
+            return Err(not_own());
+        }
         let key = given.into_iter().flatten().next().unwrap_or_default();
         // The cell checks a token in full. This keeps a stranger from reaching it.
         match (Bearer::open(key, &self.client.public_key), &self.sign_in) {
@@ -59,9 +65,7 @@ impl Callers {
                     Err(refusal(StatusCode::FORBIDDEN, "permission_denied", why))
                 }
             },
-            (Err(TokenError::Malformed), None) if self.key_hash.is_some() => {
-                Err(invalid("this is not the proxy's API key"))
-            }
+            (Err(TokenError::Malformed), None) if self.key_hash.is_some() => Err(not_own()),
             (Err(error), _) => Err(invalid(&error.to_string())),
         }
     }

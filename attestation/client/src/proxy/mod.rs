@@ -46,7 +46,7 @@ const HANDSHAKE_WAIT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: usize = 8192;
 
 /// Offers a [`Client`] as a plain OpenAI endpoint: on loopback, on a Unix socket, or with TLS on any
-/// address. Besides its own API key it takes the tenant's tokens, each as its own user.
+/// address. With TLS or sign-on it also takes the tenant's tokens, each as its own user.
 pub struct Proxy {
     listener: Listener,
     base_url: String,
@@ -206,7 +206,12 @@ impl Proxy {
             && !(self.tls.is_some() && self.hosts.is_empty());
         let forwarder = Arc::new(Forwarder {
             client: client.clone(),
-            callers: Callers { client: client.clone(), key_hash, sign_in: self.sign_in },
+            callers: Callers {
+                is_gateway: self.tls.is_some() || self.sign_in.is_some(),
+                client: client.clone(),
+                key_hash,
+                sign_in: self.sign_in,
+            },
             keeper: self.keeper,
             stream_keeper: self.stream_keeper.map(|keeper| (keeper, Hex(random()))),
             hosts: checks_host.then_some(self.hosts),

@@ -78,7 +78,10 @@ impl Record<AnyRoute> {
         }
         // Each part has a version of its own, which may be why the whole cannot be read.
         let record = match parse::<Versioned>(json)?.version {
-            RECEIPT_VERSION | NUMBERED_VERSION => parse(json),
+            RECEIPT_VERSION | NUMBERED_VERSION => parse(json).and_then(|record: Self| {
+                let fits = record.start.is_some() == (record.version == NUMBERED_VERSION);
+                if fits { Ok(record) } else { Err(Flaw::Version(record.version)) }
+            }),
             version => Err(Flaw::Version(version)),
         };
         record.map_err(|flaw| match (flaw, parse::<Parts>(json)) {

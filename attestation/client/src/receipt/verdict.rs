@@ -55,6 +55,7 @@ pub enum Flaw {
 }
 
 #[derive(Debug, Clone)]
+#[expect(clippy::large_enum_variant, reason = "a verdict holds one")]
 pub(super) enum Checked {
     Receipt(Statement<AnyRoute>, Option<StartStatement>),
     /// Of a stream that did not end.
