@@ -19,6 +19,7 @@
     static void name([[maybe_unused]] const EngineParams& engine, \
                      [[maybe_unused]] const OpParams& op)
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -61,6 +62,17 @@ inline u32 pack_f16(float low, float high) {
     return round(low) | round(high) << 16;
 }
 
+inline float widen_f16(u16 half) { return std::bit_cast<_Float16>(half); }
+
+// The kernels use it only where the result is exact, so rounding twice does no harm.
+inline u32 fma_bf16(u32 a, u32 b, u32 c) {
+    const auto half = [&](u32 shift) {
+        const auto widen = [&](u32 pair) { return __uint_as_float(pair >> shift << 16); };
+        return widen(a) * widen(b) + widen(c);
+    };
+    return pack_bf16(half(0), half(16));
+}
+
 template <class T>
 T __shfl_xor_sync(u32 lanes, T value, u32 distance) {
     if (lanes != ~0u) warps::fail("a shuffle of part of a warp is not emulated");
@@ -73,7 +85,12 @@ T __shfl_xor_sync(u32 lanes, T value, u32 distance) {
 
 inline void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     const u32 b[2] = {b0, b1};
-    warps::multiply(sums, a, b);
+    warps::multiply(sums, a, b, false);
+}
+
+inline void mma_bf16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    const u32 b[2] = {b0, b1};
+    warps::multiply(sums, a, b, true);
 }
 
 // The target is spoilt at once and filled as late as CUDA allows, so that reading it early shows.

@@ -39,7 +39,7 @@ constexpr unsigned WARP = 32;
 constexpr size_t STACK_BYTES = 128 << 10;
 
 // Why a thread has stopped. A positive number is the line of a barrier.
-enum Stop { DONE = 0, SHUFFLE = -1, MULTIPLY = -2 };
+enum Stop { DONE = 0, SHUFFLE = -1, MULTIPLY = -2, MULTIPLY_BF16 = -3 };
 
 struct Write {
     void* to;
@@ -102,26 +102,29 @@ void resume(unsigned thread) {
     if (__sanitizer_finish_switch_fiber) __sanitizer_finish_switch_fiber(saved, nullptr, nullptr);
 }
 
-float half_of(const uint32_t* registers, unsigned index) {
+float half_of(const uint32_t* registers, unsigned index, bool is_bf16) {
     static const std::vector<float> values = [] {
         std::vector<float> all(1 << 16);
         for (unsigned bits = 0; bits < all.size(); bits++)
             all[bits] = std::bit_cast<_Float16>(uint16_t(bits));
         return all;
     }();
-    return values[registers[index / 2] >> index % 2 * 16 & 0xffff];
+    const uint32_t bits = registers[index / 2] >> index % 2 * 16 & 0xffff;
+    return is_bf16 ? std::bit_cast<float>(bits << 16) : values[bits];
 }
 
 // mma.m16n8k16. The strides are those that NVIDIA's CUTLASS gives for the instruction, as places
 // in column-major A (16x16), B transposed (8x16) and C (16x8). They owe nothing to our kernels.
 void multiply_warp(Fiber* lanes) {
     float a[16 * 16], b[8 * 16], c[16 * 8] = {};
+    const bool is_bf16 = lanes[0].stop == MULTIPLY_BF16;
     for (unsigned lane = 0; lane < WARP; lane++) {
         for (unsigned v = 0; v < 8; v++)
             a[lane % 4 * 32 + lane / 4 + v % 2 * 16 + v / 2 % 2 * 8 + v / 4 * 128] =
-                half_of(lanes[lane].a, v);
+                half_of(lanes[lane].a, v, is_bf16);
         for (unsigned v = 0; v < 4; v++)
-            b[lane % 4 * 16 + lane / 4 + v % 2 * 8 + v / 2 * 64] = half_of(lanes[lane].b, v);
+            b[lane % 4 * 16 + lane / 4 + v % 2 * 8 + v / 2 * 64] =
+                half_of(lanes[lane].b, v, is_bf16);
     }
     for (unsigned n = 0; n < 8; n++)
         for (unsigned k = 0; k < 16; k++)
@@ -138,7 +141,7 @@ int run_warp(unsigned first, bool backwards) {
         for (unsigned lane = 0; lane < WARP; lane++) resume(first + (backwards ? 31 - lane : lane));
         for (unsigned lane = 1; lane < WARP; lane++)
             if (lanes[lane].stop != lanes[0].stop) fail("a warp's lanes wait at different places");
-        if (lanes[0].stop == MULTIPLY) {
+        if (lanes[0].stop == MULTIPLY || lanes[0].stop == MULTIPLY_BF16) {
             multiply_warp(lanes);
         } else if (lanes[0].stop == SHUFFLE) {
             uint64_t given[WARP];
@@ -191,9 +194,9 @@ uint64_t shuffle(uint64_t bits, unsigned distance) {
     return current->bits;
 }
 
-void multiply(float* sums, const uint32_t* a, const uint32_t* b) {
+void multiply(float* sums, const uint32_t* a, const uint32_t* b, bool is_bf16) {
     current->sums = sums, current->a = a, current->b = b;
-    yield(MULTIPLY);
+    yield(is_bf16 ? MULTIPLY_BF16 : MULTIPLY);
 }
 
 void defer_write(void* to, const void* sixteen_bytes) {

@@ -17,7 +17,7 @@ void run(Dim grid, unsigned threads, const std::function<void()>& body);
 // These are for a kernel's threads.
 void barrier(int line);
 uint64_t shuffle(uint64_t bits, unsigned distance);
-void multiply(float* sums, const uint32_t* a, const uint32_t* b);
+void multiply(float* sums, const uint32_t* a, const uint32_t* b, bool is_bf16);
 void defer_write(void* to, const void* sixteen_bytes);
 void finish_writes();
 

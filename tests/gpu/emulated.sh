@@ -28,7 +28,8 @@ assert report["complete"] and "seccomp" not in report["sandbox_that_served"], re
 assert [name for name, check in checks.items() if check["outcome"] == "failed"] == ["sandbox_profile"]
 assert "getppid" in checks["sandbox_profile"]["why"], checks["sandbox_profile"]
 assert checks["kernels_match_the_cpu"]["outcome"] == "passed"
-assert "prefill_16" in checks["speed_engine"]["details"] and "runs" in checks["speed_private"]["details"]
+assert all("prefill_16" in checks[f"speed_{kind}"]["details"] for kind in ("engine", "experts", "quantised"))
+assert checks["quantised_experts_agree"]["outcome"] == "passed" and "runs" in checks["speed_private"]["details"]
 assert "getppid()" in open(f"{sys.argv[1]}/gpu-trace.txt").read()
 END
 

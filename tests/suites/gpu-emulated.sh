@@ -59,7 +59,7 @@ sanitised "$SCRATCH/checked" checks::
 plant rows.cuh "column < engine.hidden" "column <= engine.hidden"
 caught "a stale cubin" "not what the sources" "${compile[@]}" --sources "$SCRATCH/planted"
 caught "a global overrun" "AddressSanitizer: heap-buffer-overflow" check_planted the_largest_steps
-plant attention.cuh "at < 2 * softmax.squares" "at <= 2 * softmax.squares"
+plant attention.cuh "at < count; at += ATTENTION" "at <= count; at += ATTENTION"
 caught "a shared overrun" "AddressSanitizer: global-buffer-overflow" check_planted decode_attention
 plant attention.cuh "__syncthreads();  // This round's" "//"
 caught "a removed barrier" "attention differs from the CPU's" check_planted decode_attention

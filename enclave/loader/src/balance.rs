@@ -6,11 +6,10 @@
 
 use std::collections::BTreeMap;
 
-use anchorite_cpu::panel::{self, Source};
-use anchorite_model::{
-    format::PANEL,
-    layout::{Matrix, Vector},
-};
+use anchorite_cpu::panel;
+use anchorite_model::layout::Vector;
+
+use crate::slab::Slab;
 
 /// No column grows or shrinks by more, which keeps every scale within f16.
 const MAX_FACTOR: f32 = 8.0;
@@ -22,45 +21,43 @@ pub struct SharedNorm {
     pub rows: usize,
 }
 
-/// A tensor as its file has it, already checked.
-pub struct Part {
-    pub matrix: Matrix,
-    pub source: Source,
-    pub bytes: Vec<u8>,
-}
-
 #[derive(Default)]
 pub struct Balancer {
     /// Tensors wait here for the others that share their norm. Files keep those close together.
-    waiting: BTreeMap<SharedNorm, Vec<Part>>,
+    waiting: BTreeMap<SharedNorm, Vec<(Slab, Vec<u8>)>>,
     factors: Vec<(Vector, Vec<f32>)>,
 }
 
 impl Balancer {
-    pub fn add(&mut self, norm: SharedNorm, part: Part, weights: &mut [u8]) {
+    /// `None` if a weight is out of bounds.
+    pub fn add(
+        &mut self,
+        norm: SharedNorm,
+        part: Slab,
+        bytes: Vec<u8>,
+        weights: &mut [u8],
+    ) -> Option<()> {
+        each_row(&part, &bytes, |_| ())?;
         let mut parts = self.waiting.remove(&norm).unwrap_or_default();
-        parts.push(part);
-        if parts.iter().map(|part| part.matrix.rows).sum::<usize>() < norm.rows {
+        parts.push((part, bytes));
+        if parts.iter().map(|(part, _)| part.matrix.rows).sum::<usize>() < norm.rows {
             self.waiting.insert(norm, parts);
-            return;
+            return Some(());
         }
         // The sums below must not depend on the order of the files.
-        parts.sort_by_key(|part| part.matrix.panel(0).start);
+        parts.sort_by_key(|(part, _)| part.matrix.offset);
         let mut squares = vec![0.0; norm.norm_weight.len];
-        parts.iter().for_each(|part| part.each_row(|_, row| panel::add_squares(&mut squares, row)));
+        for (part, bytes) in &parts {
+            each_row(part, bytes, |row| panel::add_squares(&mut squares, row))?;
+        }
         let mean = squares.iter().map(|square| square.sqrt()).sum::<f32>() / squares.len() as f32;
         let factor = |square: f32| {
             (square.sqrt() / mean.max(f32::MIN_POSITIVE)).clamp(1.0 / MAX_FACTOR, MAX_FACTOR)
         };
         let factors: Vec<f32> = squares.into_iter().map(factor).collect();
-        for part in parts {
-            part.each_row(|index, row| {
-                panel::divide(row, &factors);
-                let panel = &mut weights[part.matrix.panel(index / PANEL)];
-                panel::pack_row(part.matrix.format, panel, index % PANEL, row);
-            });
-        }
+        let is_packed = parts.iter().all(|(part, bytes)| part.pack(bytes, &factors, weights));
         self.factors.push((norm.norm_weight, factors));
+        is_packed.then_some(())
     }
 
     /// Call once every tensor is in place.
@@ -71,12 +68,8 @@ impl Balancer {
     }
 }
 
-impl Part {
-    fn each_row(&self, mut visit: impl FnMut(usize, &mut [f32])) {
-        let mut row = vec![0.0; self.matrix.columns];
-        for (index, bytes) in self.bytes.chunks_exact(row.len() * self.source.bytes()).enumerate() {
-            self.source.widen(bytes, &mut row);
-            visit(index, &mut row);
-        }
-    }
+fn each_row(part: &Slab, bytes: &[u8], mut visit: impl FnMut(&[f32])) -> Option<()> {
+    let mut row = vec![0.0; part.matrix.columns];
+    let mut rows = bytes.chunks_exact(row.len() * part.source.bytes());
+    rows.try_for_each(|bytes| part.source.widen(bytes, &mut row).then(|| visit(&row)))
 }

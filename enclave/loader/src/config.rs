@@ -1,25 +1,22 @@
-//! Reads what all families have in common in `config.json` and `generation_config.json`.
+//! Reads what all families have in common in `config.json`.
 
 use anchorite_model::{
-    Attention, AttentionKind, Description, Head, Layer, Mlp, RmsNorm, Rope, RopeScaling,
+    AttentionKind, Description, Gate, Head, Heads, Layer, RmsNorm, Rope, RopeScaling,
     check_layer_count,
 };
-use serde::{
-    Deserialize,
-    de::{DeserializeOwned, IgnoredAny},
-};
-use serde_json::Value;
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
 
-use crate::{LoadError, files::read_json};
+use crate::{
+    LoadError,
+    files::read_json,
+    rope::{Outer, RopeByLayerType, RopeSettings},
+};
 
 const FILE: &str = "config.json";
-const MAX_STOP_TOKENS: usize = 256;
 
-/// A model's `config.json`.
-pub struct Config<'a> {
-    json: &'a [u8],
-    common: Common,
-}
+/// The settings of a model's text decoder, with its family's defaults.
+pub struct Config(Value);
 
 #[derive(Deserialize)]
 struct Common {
@@ -32,30 +29,19 @@ struct Common {
     vocab_size: usize,
     max_position_embeddings: usize,
     rms_norm_eps: Option<f32>,
-    hidden_act: Option<String>,
     tie_word_embeddings: Option<bool>,
-    partial_rotary_factor: Option<f32>,
-    quantization_config: Option<IgnoredAny>,
-    rope_theta: Option<f32>,
+}
+
+#[derive(Deserialize)]
+struct RopeKeys<T> {
     rope_scaling: Option<RopeSettings>,
-    /// Replaces the two fields above from transformers 5 on.
-    rope_parameters: Option<RopeSettings>,
+    /// Replaces `rope_scaling` and `rope_theta` from transformers 5 on.
+    rope_parameters: Option<T>,
+    /// The `rope_theta` of sliding layers.
+    rope_local_base_freq: Option<f32>,
 }
 
-#[derive(Clone, Default, Deserialize)]
-struct RopeSettings {
-    rope_type: Option<String>,
-    #[serde(rename = "type")]
-    older_type: Option<String>,
-    rope_theta: Option<f32>,
-    partial_rotary_factor: Option<f32>,
-    factor: Option<f32>,
-    low_freq_factor: Option<f32>,
-    high_freq_factor: Option<f32>,
-    original_max_position_embeddings: Option<f32>,
-}
-
-impl<'a> Config<'a> {
+impl Config {
     /// Read first, so that a model of another family is not reported as a damaged one.
     pub fn model_type(json: &[u8]) -> Result<String, LoadError> {
         #[derive(Deserialize)]
@@ -71,139 +57,155 @@ impl<'a> Config<'a> {
         Ok(model_type)
     }
 
-    pub fn read(json: &'a [u8]) -> Result<Self, LoadError> {
-        Ok(Self { json, common: read_json(FILE, json)? })
+    pub fn read(json: &[u8], defaults: &str) -> Result<Self, LoadError> {
+        let mut settings: Map<String, Value> = read_json(FILE, json)?;
+        if let Some(Value::Object(mut text)) = settings.remove("text_config") {
+            let outer = ["quantization_config", "tie_word_embeddings"];
+            text.extend(outer.into_iter().filter_map(|name| settings.remove_entry(name)));
+            settings = text;
+        }
+        for (name, default) in read_json::<Map<String, Value>>(FILE, defaults.as_bytes())? {
+            if settings.get(&name).is_none_or(Value::is_null) {
+                settings.insert(name, default);
+            }
+        }
+        Ok(Self(settings.into()))
     }
 
     /// Reads the settings that are a family's own.
     pub fn settings<T: DeserializeOwned>(&self) -> Result<T, LoadError> {
-        read_json(FILE, self.json)
+        serde_path_to_error::deserialize(&self.0).map_err(|error| LoadError::corrupt(FILE, error))
     }
 
     /// Refuses the model if this setting is on.
     pub fn refuse_flag(&self, name: &str) -> Result<(), LoadError> {
-        refuse_if(
-            !matches!(self.settings::<Value>()?[name], Value::Null | Value::Bool(false)),
-            name,
-        )
+        let value = &self.0[name];
+        refuse_if(!(value.is_null() || *value == false || *value == 0), name)
     }
 
-    /// Refuses what no family reads, but transformers would.
+    /// Refuses what the family has not read, but transformers would.
     pub fn check_against(&self, model: &Description) -> Result<(), LoadError> {
-        let settings: Value = self.settings()?;
-        refuse_if(settings["is_causal"] == false, "is_causal")?;
-        self.refuse_flag("use_bidirectional_attention")?;
-        let types = settings["layer_types"].as_array().into_iter().flatten();
+        refuse_if(self.0["is_causal"] == false, "is_causal")?;
+        if self.0["use_bidirectional_attention"] != "vision" {
+            self.refuse_flag("use_bidirectional_attention")?;
+        }
+        let types = self.0["layer_types"].as_array().into_iter().flatten();
         let differs = |(named, layer): (&Value, &Layer)| match layer.attention.kind {
             AttentionKind::Causal => named != "full_attention",
             AttentionKind::Sliding { .. } => named != "sliding_attention",
         };
-        refuse_if(types.zip(&model.layers).any(differs), "layer_types")
-    }
-
-    pub fn head_dim(&self) -> Option<usize> {
-        self.common.head_dim
+        refuse_if(types.zip(&model.layers).any(differs), "layer_types")?;
+        let holds = |(index, changes): (&String, &Value)| {
+            let heads = model.layers.get(index.parse::<usize>().ok()?)?.attention.heads;
+            let holds = |(name, value): (&String, &Value)| match &**name {
+                "head_dim" => *value == heads.dim,
+                "num_key_value_heads" => *value == heads.kv,
+                _ => false,
+            };
+            changes.as_object()?.iter().all(holds).then_some(())
+        };
+        let mut by_layer = self.0["per_layer_config"].as_object().into_iter().flatten();
+        refuse_if(by_layer.any(|entry| holds(entry).is_none()), "per_layer_config")
     }
 
     /// Llama's architecture at this config's sizes: every layer has causal attention with RoPE and
     /// without bias, and a dense MLP. A family then changes what it does differently.
     pub fn decoder(&self) -> Result<Description, LoadError> {
-        let common = &self.common;
-        refuse_if(common.hidden_act.as_ref().is_some_and(|act| act != "silu"), "hidden_act")?;
+        let keys: RopeKeys<RopeSettings> = self.settings()?;
+        let rope = keys.rope_scaling.or(keys.rope_parameters).unwrap_or_default();
+        self.decoder_with(rope.rope(self.settings()?)?, "hidden_act")
+    }
+
+    /// The same, as Gemma varies it. Every `period`th layer is causal, unless `layer_types` says
+    /// which are, and the others slide and have a RoPE of their own.
+    pub fn gemma(&self, period: usize) -> Result<Description, LoadError> {
+        self.refuse_flag("attention_bias")?;
+        self.refuse_flag("attn_logit_softcapping")?;
+        let (keys, outer): (RopeKeys<RopeByLayerType>, Outer) =
+            (self.settings()?, self.settings()?);
+        let by_type = keys.rope_parameters.unwrap_or_default();
+        let full = keys.rope_scaling.or(by_type.full_attention).unwrap_or_default().rope(outer)?;
+        let sliding = by_type.sliding_attention.unwrap_or_default();
+        let sliding = sliding.rope(outer.with_theta(keys.rope_local_base_freq))?;
+        let mut model = self.decoder_with(full, "hidden_activation")?;
+        self.slide(&mut model, period)?;
+        for layer in &mut model.layers {
+            layer.attention.qk_norm = Some(layer.attention_norm);
+            layer.result_norm = Some(layer.attention_norm);
+            if layer.attention.kind != AttentionKind::Causal {
+                layer.attention.rope = Some(sliding);
+            }
+        }
+        #[derive(Deserialize)]
+        struct Cap {
+            final_logit_softcapping: Option<f32>,
+        }
+        model.head.cap = self.settings::<Cap>()?.final_logit_softcapping;
+        model.embedding_scale = (model.hidden as f32).sqrt();
+        Ok(model)
+    }
+
+    /// Gives `sliding_window` to the layers that `layer_types` names, or else to all but every `period`th.
+    pub fn slide(&self, model: &mut Description, period: usize) -> Result<(), LoadError> {
+        #[derive(Deserialize)]
+        struct Window {
+            sliding_window: usize,
+            layer_types: Option<Vec<String>>,
+        }
+        let Window { sliding_window: window, layer_types } = self.settings()?;
+        refuse_if(
+            layer_types.as_ref().is_some_and(|it| it.len() != model.layers.len()),
+            "layer_types",
+        )?;
+        for (index, layer) in model.layers.iter_mut().enumerate() {
+            let named = layer_types.as_ref().map(|types| types[index] == "sliding_attention");
+            if named.unwrap_or(!(index + 1).is_multiple_of(period)) {
+                layer.attention.kind = AttentionKind::Sliding { window };
+            }
+        }
+        Ok(())
+    }
+
+    fn decoder_with(&self, rope: Rope, activation: &str) -> Result<Description, LoadError> {
+        let common: Common = self.settings()?;
+        let is_gelu = self.0[activation] == "gelu_pytorch_tanh";
+        refuse_if(
+            !(is_gelu || self.0[activation].is_null() || self.0[activation] == "silu"),
+            activation,
+        )?;
         self.refuse_flag("mlp_bias")?;
         self.refuse_flag("use_sliding_window")?;
-        refuse_if(common.quantization_config.is_some(), "quantization_config")?;
         check_layer_count(common.num_hidden_layers).map_err(LoadError::Unsupported)?;
 
         let norm = RmsNorm { epsilon: common.rms_norm_eps.unwrap_or(1e-6) };
-        let rope = Some(self.rope()?);
-        let layer = Layer {
-            attention_norm: norm,
-            attention: Attention {
-                kind: AttentionKind::Causal,
-                rope,
-                qkv_bias: false,
-                qk_norm: None,
-            },
-            mlp_norm: norm,
-            mlp: Mlp::Dense { intermediate: common.intermediate_size },
+        let (hidden, query) = (common.hidden_size, common.num_attention_heads);
+        let dim = common.head_dim.unwrap_or(hidden / query.max(1));
+        let heads = Heads { query, kv: common.num_key_value_heads.unwrap_or(query), dim };
+        let gate = if is_gelu { Gate::GeluTanh } else { Gate::Silu };
+        let layer = Layer { gate, ..Layer::llama(heads, rope, norm, common.intermediate_size) };
+        // Model cards have YaRN switched on by its own settings alone.
+        let stretched = match rope.scaling {
+            RopeScaling::Yarn { factor, original_context, .. } => {
+                (factor * original_context) as usize
+            }
+            _ => 0,
         };
-        let (hidden, heads) = (common.hidden_size, common.num_attention_heads);
         Ok(Description {
             hidden,
             vocab: common.vocab_size,
-            context: common.max_position_embeddings,
-            heads,
-            kv_heads: common.num_key_value_heads.unwrap_or(heads),
-            head_dim: common.head_dim.unwrap_or(hidden / heads.max(1)),
+            context: common.max_position_embeddings.max(stretched),
+            embedding_scale: 1.0,
             layers: vec![layer; common.num_hidden_layers],
-            head: Head { norm, tied: common.tie_word_embeddings == Some(true) },
-        })
-    }
-
-    fn rope(&self) -> Result<Rope, LoadError> {
-        let common = &self.common;
-        let rope =
-            common.rope_scaling.clone().or(common.rope_parameters.clone()).unwrap_or_default();
-        let rotated = rope.partial_rotary_factor.or(common.partial_rotary_factor);
-        refuse_if(rotated.is_some_and(|part| part != 1.0), "partial_rotary_factor")?;
-        let required = |setting: Option<f32>| setting.ok_or_else(LoadError::invalid_rope);
-        let scaling = match rope.rope_type.or(rope.older_type).as_deref() {
-            None | Some("default") => RopeScaling::None,
-            Some("linear") => RopeScaling::Linear { factor: required(rope.factor)? },
-            Some("llama3") => RopeScaling::Llama3 {
-                factor: required(rope.factor)?,
-                low_freq_factor: required(rope.low_freq_factor)?,
-                high_freq_factor: required(rope.high_freq_factor)?,
-                original_context: required(rope.original_max_position_embeddings)?,
+            head: Head {
+                norm,
+                tied: common.tie_word_embeddings == Some(true),
+                scale: 1.0,
+                cap: None,
             },
-            Some(kind) => {
-                return Err(LoadError::Unsupported(format!("RoPE scaling of type {kind}")));
-            }
-        };
-        Ok(Rope { theta: rope.rope_theta.or(common.rope_theta).unwrap_or(10_000.0), scaling })
+        })
     }
 }
 
 pub fn refuse_if(is_set: bool, name: &str) -> Result<(), LoadError> {
     if is_set { Err(LoadError::Unsupported(format!("{FILE} sets {name}"))) } else { Ok(()) }
-}
-
-/// The tokens that end a reply, from both files.
-pub fn stop_tokens(
-    config: &[u8],
-    generation: Option<&[u8]>,
-    vocab: usize,
-) -> Result<Vec<u32>, LoadError> {
-    let mut tokens = stops_in(FILE, config, vocab)?;
-    if let Some(json) = generation {
-        tokens.extend(stops_in("generation_config.json", json, vocab)?);
-    }
-    tokens.sort_unstable();
-    tokens.dedup();
-    Ok(tokens)
-}
-
-#[derive(Deserialize)]
-struct Stops {
-    eos_token_id: Option<OneOrMany>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "eos_token_id is neither a token id nor a list of them")]
-enum OneOrMany {
-    One(u32),
-    Many(Vec<u32>),
-}
-
-fn stops_in(file: &str, json: &[u8], vocab: usize) -> Result<Vec<u32>, LoadError> {
-    let tokens = match read_json::<Stops>(file, json)?.eos_token_id {
-        None => Vec::new(),
-        Some(OneOrMany::One(token)) => vec![token],
-        Some(OneOrMany::Many(tokens)) => tokens,
-    };
-    if tokens.len() > MAX_STOP_TOKENS || tokens.iter().any(|&token| token as usize >= vocab) {
-        return Err(LoadError::corrupt(file, "eos_token_id is too long or outside the vocabulary"));
-    }
-    Ok(tokens)
 }

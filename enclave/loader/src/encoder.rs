@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anchorite_model::encoder::{Affine, EncoderDescription, EncoderLayout, LayerNorm};
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::{LoadError, config::refuse_if, files::read_json, tensors::Place};
+use crate::{LoadError, config::refuse_if, files::read_json, place::Place};
 
 pub const ENCODER_NAMES: &str = "BERT or XLM-RoBERTa";
 
@@ -87,8 +87,8 @@ pub fn place_name(model: &EncoderDescription, name: &str) -> Option<String> {
 /// Every tensor that the model must have.
 pub fn places(layout: &EncoderLayout) -> BTreeMap<String, Place> {
     let hidden = layout.description.hidden;
-    let affine = |it: Affine| [Place::Matrix(it.weight, None), Place::Vector(it.bias)];
-    let norm = |it: LayerNorm| [Place::Vector(it.weight), Place::Vector(it.bias)];
+    let affine = |it: Affine| [Place::matrix(it.weight), Place::vector(it.bias)];
+    let norm = |it: LayerNorm| [Place::vector(it.weight), Place::vector(it.bias)];
     let mut pairs = vec![("embeddings.LayerNorm".to_owned(), norm(layout.embedding_norm))];
     for (index, layer) in layout.layers.iter().enumerate() {
         let Affine { weight, bias } = layer.qkv;
@@ -111,14 +111,14 @@ pub fn places(layout: &EncoderLayout) -> BTreeMap<String, Place> {
         pairs.extend(named.map(|(name, pair)| (format!("encoder.layer.{index}.{name}"), pair)));
     }
     if let Some(head) = layout.classifier {
-        let logit = [Place::Table(head.weight, hidden), Place::Vector(head.bias)];
+        let logit = [Place::table(head.weight, hidden), Place::vector(head.bias)];
         pairs.push(("classifier.dense".into(), affine(head.dense)));
         pairs.push(("classifier.out_proj".into(), logit));
     }
     let tables = [
-        ("word", Place::Matrix(layout.words, None)),
-        ("position", Place::Table(layout.positions, hidden)),
-        ("token_type", Place::Table(layout.token_types, hidden)),
+        ("word", Place::matrix(layout.words)),
+        ("position", Place::table(layout.positions, hidden)),
+        ("token_type", Place::table(layout.token_types, hidden)),
     ];
     let mut places = BTreeMap::from(
         tables.map(|(name, place)| (format!("embeddings.{name}_embeddings.weight"), place)),

@@ -14,8 +14,6 @@ pub enum LoadError {
     Architecture { model_type: String, known: String },
     #[error("unsupported model: {}", line(.0))]
     Unsupported(String),
-    #[error("the precision {0} runs only on the CPU: use bf16 with CUDA")]
-    CpuPrecision(anchorite_protocol::Precision),
     #[error("the model's weights lack the tensor {0}")]
     MissingTensor(String),
     #[error("tensor {} {}", line(name), line(fault))]

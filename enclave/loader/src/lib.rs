@@ -7,9 +7,14 @@ mod encoder;
 mod error;
 mod family;
 mod files;
+mod generation;
+mod place;
 mod plan;
+mod quantisation;
+mod rope;
 mod safetensors;
 mod sentence;
+mod slab;
 mod tensors;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -26,8 +31,9 @@ use anchorite_wire::model::{ModelMetadata, read_entry};
 
 use self::{
     files::Files,
+    place::Place,
     plan::{Architecture, plan},
-    tensors::{Packer, Place},
+    tensors::Packer,
 };
 
 pub use error::LoadError;
@@ -41,8 +47,14 @@ pub fn check(
     Ok(plan(Files::read(archive)?.0, precision, device)?.1.task.kind())
 }
 
+/// Once, before [`load`]. Otherwise rayon counts the cores itself, which a sandbox does not allow.
+pub fn start_threads(count: usize) -> io::Result<()> {
+    rayon::ThreadPoolBuilder::new().num_threads(count).build_global().map_err(io::Error::other)
+}
+
 /// Reads `archive` to its end, and packs it for `device`. `allocate` is asked once for zeroed,
-/// aligned memory, of which the first `weight_bytes` end up in use.
+/// aligned memory, of which the first `weight_bytes` end up in use. The work is shared among
+/// rayon's threads.
 pub fn load<M: DerefMut<Target = [u8]>>(
     archive: &mut impl Read,
     precision: Precision,
@@ -61,19 +73,19 @@ pub fn load<M: DerefMut<Target = [u8]>>(
             layout.write_header(&mut weights);
             (weights, layout.bytes, missing)
         }
-        Architecture::Generator(tied) if tied.description.head.tied => {
+        Architecture::Generator(decoder, tied) if tied.description.head.tied => {
             let untied = tied.untied().map_err(LoadError::Unsupported)?;
             let (mut weights, mut missing) =
-                source.pack(untied.bytes, decoder::places(&untied), decoder::place_name)?;
+                source
+                    .pack(untied.bytes, decoder.places(&untied), |name| decoder.place_name(name))?;
             let layout = decoder::settle_tie(tied, &untied, &mut missing, &mut weights)?;
             layout.write_header(&mut weights);
             (weights, layout.bytes, missing)
         }
-        Architecture::Generator(layout) | Architecture::Embedder(layout) => {
+        Architecture::Generator(decoder, layout) | Architecture::Embedder(decoder, layout) => {
             let is_used = |name: &String| name != decoder::OUTPUT || !layout.description.head.tied;
-            let name = |name: &str| decoder::place_name(name).filter(is_used);
-            let (mut weights, missing) =
-                source.pack(layout.bytes, decoder::places(layout), name)?;
+            let name = |name: &str| decoder.place_name(name).filter(is_used);
+            let (mut weights, missing) = source.pack(layout.bytes, decoder.places(layout), name)?;
             layout.write_header(&mut weights);
             (weights, layout.bytes, missing)
         }

@@ -1,40 +1,24 @@
-//! Puts each named tensor in its place among the packed weights, a row at a time.
+//! Puts each named tensor in its place among the packed weights, a few megabytes at a time.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     io::Read,
 };
 
-use anchorite_cpu::panel::{self, Source};
-use anchorite_model::{
-    format::PANEL,
-    layout::{Matrix, Vector},
-};
+use anchorite_cpu::panel::Source;
+use anchorite_model::format::PANEL;
 
 use crate::{
     LoadError,
-    balance::{Balancer, Part, SharedNorm},
+    balance::Balancer,
+    place::{Content, Order, Place, Target},
     read_exact,
     safetensors::Tensor,
+    slab::Slab,
 };
 
-pub enum Place {
-    Vector(Vector),
-    /// Exact rows of this many columns.
-    Table(Vector, usize),
-    /// With the norm before it, if its columns are to be balanced.
-    Matrix(Matrix, Option<SharedNorm>),
-}
-
-impl Place {
-    pub fn shape(&self) -> Vec<u64> {
-        match self {
-            Self::Vector(vector) => vec![vector.len as u64],
-            Self::Table(vector, columns) => vec![(vector.len / columns) as u64, *columns as u64],
-            Self::Matrix(matrix, _) => vec![matrix.rows as u64, matrix.columns as u64],
-        }
-    }
-}
+/// Enough to share among the threads, and little enough to stay in their cache.
+const SLAB_BYTES: usize = 4 << 20;
 
 pub struct Packer<'a> {
     weights: &'a mut [u8],
@@ -63,56 +47,52 @@ impl<'a> Packer<'a> {
         let place = self.places.get_mut(&name);
         let place = place.ok_or_else(|| fault("is no part of the architecture in config.json"))?;
         let place = place.take().ok_or_else(|| fault("appears twice"))?;
-        let source = match tensor.dtype.as_str() {
-            "BF16" => Source::Bf16,
-            "F16" => Source::F16,
-            "F32" => Source::F32,
-            other => return Err(fault(&format!("has type {other}, not BF16, F16 or F32"))),
+        let source = check(tensor, &place).map_err(|cause| fault(&cause))?;
+        let damaged = || fault("holds NaN, infinity or a value beyond 65504");
+        let Place { stack, alternating, .. } = place;
+        let mut bytes = Vec::new();
+        let mut take = |count: usize, bytes: &mut Vec<u8>| {
+            let no_memory =
+                |error| LoadError::Memory { bytes: count, cause: std::io::Error::from(error) };
+            bytes.try_reserve_exact(count.saturating_sub(bytes.len())).map_err(no_memory)?;
+            bytes.resize(count, 0);
+            read_exact(archive, file, bytes)
         };
-        let shape = place.shape();
-        if tensor.shape != shape {
-            return Err(fault(&format!(
-                "has shape {:?}, but config.json implies {shape:?}",
-                tensor.shape
-            )));
-        }
-        if tensor.bytes != shape.iter().product::<u64>() * source.bytes() as u64 {
-            return Err(fault("has a size that does not match its shape"));
-        }
-
-        let (rows, columns) = match place {
-            Place::Vector(vector) => (1, vector.len),
-            Place::Table(vector, columns) => (vector.len / columns, columns),
-            Place::Matrix(matrix, _) => (matrix.rows, matrix.columns),
-        };
-        let (mut bytes, mut values) = (Vec::new(), vec![0.0; columns]);
-        let mut held = Vec::new();
-        if let Place::Matrix(_, Some(_)) = place {
-            let bytes = tensor.bytes as usize;
-            held.try_reserve_exact(bytes)
-                .map_err(|error| LoadError::Memory { bytes, cause: error.into() })?;
-        }
-        for (index, start) in (0..rows).step_by(PANEL).enumerate() {
-            bytes.resize(PANEL.min(rows - start) * columns * source.bytes(), 0);
-            read_exact(archive, file, &mut bytes)?;
-            for (row, bytes) in bytes.chunks_exact(columns * source.bytes()).enumerate() {
-                if !source.widen(bytes, &mut values) {
-                    return Err(fault("holds NaN, infinity or a value beyond 65504"));
-                }
-                match place {
-                    Place::Vector(vector) | Place::Table(vector, _) => {
-                        vector.part((start + row) * columns, columns).write(self.weights, &values);
+        match place.target {
+            Target::Vector(vector, offset) => {
+                let mut values = vec![0.0; vector.len / stack];
+                for index in 0..stack {
+                    take(values.len() * source.bytes(), &mut bytes)?;
+                    source.widen(&bytes, &mut values).then_some(()).ok_or_else(damaged)?;
+                    if alternating {
+                        let (even, odd) =
+                            (values.iter().step_by(2), values.iter().skip(1).step_by(2));
+                        values = even.chain(odd).copied().collect();
                     }
-                    Place::Matrix(_, Some(_)) => held.extend_from_slice(bytes),
-                    Place::Matrix(matrix, None) => {
-                        let panel = &mut self.weights[matrix.panel(index)];
-                        panel::pack_row(matrix.format, panel, row, &values);
-                    }
+                    // Adding 0 would turn -0 into 0.
+                    values.iter_mut().filter(|_| offset != 0.0).for_each(|value| *value += offset);
+                    vector.part(index * values.len(), values.len()).write(self.weights, &values);
                 }
             }
-        }
-        if let Place::Matrix(matrix, Some(norm)) = place {
-            self.balancer.add(norm, Part { matrix, source, bytes: held }, self.weights);
+            Target::Matrix(matrix, content, order) => {
+                let whole = Slab { matrix, content, order, alternating, source };
+                if let Content::Weights(Some(norm)) = content {
+                    take(whole.bytes(), &mut bytes)?;
+                    return self.balancer.add(norm, whole, bytes, self.weights).ok_or_else(damaged);
+                }
+                let rows = match order == Order::Rows && !alternating && whole.rows_served() == 1 {
+                    true => {
+                        (matrix.rows / whole.bytes().div_ceil(SLAB_BYTES)).next_multiple_of(PANEL)
+                    }
+                    false => matrix.rows / stack,
+                };
+                for start in (0..matrix.rows).step_by(rows) {
+                    let slab =
+                        Slab { matrix: matrix.part(start, rows.min(matrix.rows - start)), ..whole };
+                    take(slab.bytes(), &mut bytes)?;
+                    slab.pack(&bytes, &[], self.weights).then_some(()).ok_or_else(damaged)?;
+                }
+            }
         }
         Ok(())
     }
@@ -122,6 +102,31 @@ impl<'a> Packer<'a> {
         self.balancer.finish(self.weights);
         self.places.into_iter().filter_map(|(name, place)| place.and(Some(name))).collect()
     }
+}
+
+/// Returns the type of the tensor's floats, if it has any.
+fn check(tensor: &Tensor, place: &Place) -> Result<Source, String> {
+    let source = match (tensor.dtype.as_str(), place.dtype) {
+        ("BF16", None) => Source::Bf16,
+        ("F16", None) => Source::F16,
+        ("F32", None) => Source::F32,
+        (found, Some(wanted)) if found == wanted => Source::F32,
+        (found, wanted) => {
+            let wanted = wanted.unwrap_or("BF16, F16 or F32");
+            return Err(format!("has type {found}, but config.json implies {wanted}"));
+        }
+    };
+    // A single scale is saved with no dimension, with one, or with two.
+    let (found, shape) = (&tensor.shape, &place.shape);
+    let wanted = || shape.iter().map(|&size| size as u64);
+    if !found.iter().copied().filter(|&size| size != 1).eq(wanted().filter(|&size| size != 1)) {
+        return Err(format!("has shape {found:?}, but config.json implies {shape:?}"));
+    }
+    let each = if matches!(place.dtype, None | Some("I32")) { source.bytes() } else { 1 };
+    if tensor.bytes != wanted().product::<u64>() * each as u64 {
+        return Err("has a size that does not match its shape".into());
+    }
+    Ok(source)
 }
 
 /// By plain reads: `io::copy` may try system calls that the sandbox forbids.

@@ -4,25 +4,27 @@
 //! `tests/reference/make_expected.py` repeats. No weights need storing to compare the two.
 
 mod encoders;
+mod packed;
+mod reference;
 
 use std::{
     fs,
     io::{self, Cursor, Read},
-    ops::DerefMut,
     path::Path,
 };
 
-use anchorite_cpu::panel;
-use anchorite_model::{
-    Attention, AttentionKind, Description, Experts, Format, Head, Layer, Mlp, RmsNorm, Rope,
-    RopeScaling, format::PANEL, layout::Layout,
+use anchorite_model::{Format, layout::Layout};
+use anchorite_protocol::{
+    Device, Precision,
+    model::{DESCRIPTION_FILES, EXTRA_FILES, Entry},
 };
-use anchorite_protocol::model::{DESCRIPTION_FILES, EXTRA_FILES, Entry};
 use half::{bf16, f16};
 use serde_json::{Map, Value, json};
 
 pub use self::encoders::{random_encoder, tiny_encoder_config, tiny_reranker_config, with_pooling};
-use crate::{decoder, family, tensors::Place};
+pub use self::packed::{Uniform, random_weights, varied_layers};
+pub use self::reference::{Checkpoint, logits_at};
+use crate::{family, place::Place};
 
 /// Names and contents, in the order of an archive.
 pub type Files = Vec<(String, Vec<u8>)>;
@@ -56,12 +58,25 @@ pub fn tiny_config() -> Value {
     })
 }
 
+/// The tiny model as a mixture of experts.
+pub fn tiny_experts_config() -> Value {
+    let mut config = tiny_config();
+    let changes = json!({"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32});
+    changes.as_object().into_iter().flatten().for_each(|(key, value)| config[key] = value.clone());
+    config
+}
+
+/// Of a model with this `config.json`, which must be valid.
+pub fn layout_for_cuda(config: &Value, precision: Precision) -> Layout {
+    let decoder = family::describe(config.to_string().as_bytes()).expect("a valid config");
+    decoder.layout(crate::plan::format_for(precision, Device::Cuda)).expect("a valid config")
+}
+
 /// The files of a model with this `config.json`, which must be valid.
 pub fn random_model(config: &Value, seed: u64, dtype: &str, shards: usize) -> Files {
     let config = config.to_string().into_bytes();
-    let model = family::describe(&config).expect("a valid config");
-    let places =
-        decoder::places(&Layout::new(model, Format::BF16_ROW_MAJOR).expect("a valid config"));
+    let decoder = family::describe(&config).expect("a valid config");
+    let places = decoder.places(&decoder.layout(Format::BF16_ROW_MAJOR).expect("a valid config"));
     let tokenizer_config =
         json!({"chat_template": CHATML, "bos_token": "<|im_start|>", "eos_token": "<|im_end|>"});
     let mut files = vec![
@@ -87,8 +102,8 @@ fn safetensors<'a>(
     let (mut header, mut data) = (Map::new(), Vec::new());
     header.insert("__metadata__".into(), json!({"format": "pt"}));
     for (name, place) in places {
-        let (shape, start) = (place.shape(), data.len());
-        for value in weights(seed, name).take(shape.iter().product::<u64>() as usize) {
+        let (shape, start) = (&place.shape, data.len());
+        for value in weights(seed, name).take(shape.iter().product()) {
             match dtype {
                 "BF16" => data.extend(bf16::from_f32(value).to_le_bytes()),
                 "F16" => data.extend(f16::from_f32(value).to_le_bytes()),
@@ -100,118 +115,6 @@ fn safetensors<'a>(
     }
     let header = Value::Object(header).to_string().into_bytes();
     [&(header.len() as u64).to_le_bytes(), &header[..], &data].concat()
-}
-
-/// A model whose layers are all alike, in a form that a test can vary one field of.
-#[derive(Debug, Clone, Copy)]
-pub struct Uniform {
-    pub format: Format,
-    pub layers: usize,
-    pub hidden: usize,
-    pub intermediate: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    pub vocab: usize,
-    pub context: usize,
-    pub window: usize,
-    pub norm_epsilon: f32,
-    pub qkv_bias: bool,
-    pub qk_norm: bool,
-    pub tied: bool,
-}
-
-impl Uniform {
-    pub fn describe(&self) -> Description {
-        let Self { hidden, vocab, context, heads, kv_heads, head_dim, tied, .. } = *self;
-        let norm = RmsNorm { epsilon: self.norm_epsilon };
-        let attention = Attention {
-            kind: AttentionKind::Sliding { window: self.window },
-            rope: Some(Rope { theta: 1e4, scaling: RopeScaling::None }),
-            qkv_bias: self.qkv_bias,
-            qk_norm: self.qk_norm.then_some(norm),
-        };
-        let mlp = Mlp::Dense { intermediate: self.intermediate };
-        let layers =
-            vec![Layer { attention_norm: norm, attention, mlp_norm: norm, mlp }; self.layers];
-        Description {
-            hidden,
-            vocab,
-            context,
-            heads,
-            kv_heads,
-            head_dim,
-            layers,
-            head: Head { norm, tied },
-        }
-    }
-
-    pub fn query_width(&self) -> usize {
-        self.describe().query_width()
-    }
-
-    pub fn qkv_width(&self) -> usize {
-        self.describe().qkv_width()
-    }
-
-    pub fn group(&self) -> usize {
-        self.describe().group()
-    }
-
-    pub fn block_bytes(&self) -> usize {
-        self.describe().block_bytes()
-    }
-}
-
-/// The tiny model, with four layers that differ in every way that a description allows.
-pub fn varied_layers() -> Description {
-    let mut model = family::describe(tiny_config().to_string().as_bytes()).expect("a valid config");
-    let [mut local, mut global, mut experts] = [model.layers[0]; 3];
-    local.attention.kind = AttentionKind::Sliding { window: 9 };
-    local.attention.rope = Some(Rope { theta: 50.0, scaling: RopeScaling::Linear { factor: 2.0 } });
-    local.attention.qk_norm = Some(RmsNorm { epsilon: 0.5 });
-    local.mlp = Mlp::Dense { intermediate: 160 };
-    global.attention.rope = None;
-    global.attention.qkv_bias = true;
-    global.mlp_norm.epsilon = 0.25;
-    experts.mlp = Mlp::Experts(Experts { count: 5, active: 2, intermediate: 32 });
-    model.layers = vec![model.layers[0], local, experts, global];
-    model
-}
-
-/// Packed weights of any size, with no files behind them. Every format gets the same model.
-pub fn random_weights<M: DerefMut<Target = [u8]>>(
-    model: Description,
-    format: Format,
-    seed: u64,
-    allocate: impl FnOnce(usize) -> io::Result<M>,
-) -> io::Result<M> {
-    /// A large matrix repeats itself after this many panels, so that it takes only seconds.
-    const PERIOD: usize = 61;
-    let layout = Layout::new(model, format).map_err(io::Error::other)?;
-    let mut packed = allocate(layout.bytes)?;
-    layout.write_header(&mut packed);
-    for (name, place) in decoder::places(&layout) {
-        let mut values = weights(seed, &name);
-        let matrix = match place {
-            Place::Matrix(matrix, _) => matrix,
-            Place::Vector(vector) | Place::Table(vector, _) => {
-                vector.write(&mut packed, &values.take(vector.len).collect::<Vec<_>>());
-                continue;
-            }
-        };
-        // Keeps a product about as large as its input.
-        let scale = 0.5f32.powi(matrix.columns.ilog2() as i32 / 2 - 3);
-        for row in 0..matrix.rows.min(PERIOD * PANEL) {
-            let values: Vec<_> = values.by_ref().take(matrix.columns).map(|v| v * scale).collect();
-            let panel = &mut packed[matrix.panel(row / PANEL)];
-            panel::pack_row(matrix.format, panel, row % PANEL, &values);
-        }
-        for index in PERIOD..matrix.panels() {
-            packed.copy_within(matrix.panel(index % PERIOD), matrix.panel(index).start);
-        }
-    }
-    Ok(packed)
 }
 
 /// Each has 8 significant bits at most, so it is exact in every source type.

@@ -42,18 +42,8 @@ impl Expected {
     /// The logits at each position, computing `chunk` tokens at a time.
     fn run(&self, weights: &[u8], isa: Isa, chunk: usize) -> Vec<f32> {
         let mut cpu = Cpu::new(weights, isa, 2, 1 << 24).unwrap();
-        let blocks: Vec<u32> = (0..44).map(|index| index * 7 % 44).collect();
-        let (mut logits, mut batch, mut start) = (Vec::new(), Batch::default(), 0);
-        for &position in &self.positions {
-            while start <= position {
-                let end = (start + chunk).min(position + 1);
-                batch.clear();
-                batch.push(&self.tokens[start..end], start, &blocks, usize::from(end > position));
-                logits.extend(cpu.forward(&batch, &mut || 2).unwrap());
-                start = end;
-            }
-        }
-        logits
+        let forward = |batch: &Batch| cpu.forward(batch, &mut || 2).unwrap().to_vec();
+        testing::logits_at(&self.tokens, &self.positions, chunk, forward)
     }
 
     fn error(&self, model: &Model, config: &Value, precision: Precision, isa: Isa) -> f32 {

@@ -73,7 +73,7 @@ fn a_reused_block_shows_nothing_of_its_past() {
 }
 
 #[test]
-fn weights_for_cuda_have_their_own_kv_layout_and_one_precision() {
+fn weights_for_cuda_have_their_own_kv_layout() {
     let archive = testing::archive(&testing::random_model(&testing::tiny_config(), 1, "BF16", 1));
     let allocate = |bytes| Ok(vec![0; bytes]);
     let cuda =
@@ -86,6 +86,5 @@ fn weights_for_cuda_have_their_own_kv_layout_and_one_precision() {
     assert_eq!(text.kv_layout, "cuda-1/sm_90/bf16rows/f16-2x2x16");
     assert_eq!(cpu.kv_layout, format!("cpu-1/{}/bf16/f16-2x2x16", Isa::detect().name()));
     assert!(Cpu::new(&weights, Isa::detect(), 1, 0).is_err());
-    let refusal = cuda(Precision::Q4).err().unwrap().to_string();
-    assert_eq!(refusal, "the precision q4 runs only on the CPU: use bf16 with CUDA");
+    assert_eq!(cuda(Precision::Q4).unwrap().1.kv_layout, "cuda-1/sm_90/q4rows/f16-2x2x16");
 }

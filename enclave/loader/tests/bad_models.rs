@@ -28,7 +28,7 @@ fn load(mut archive: impl Read) -> Result<ModelMetadata, String> {
 
 #[track_caller]
 fn assert_refused(files: &Files, reason: &str) {
-    let line = load(&testing::archive(files)[..]).unwrap_err();
+    let line = load(&testing::archive(files)[..]).map(drop).expect_err(reason);
     assert!(line.contains(reason), "{line}");
 }
 
@@ -73,7 +73,8 @@ fn a_bad_config_is_named() {
         ("attention_bias", json!(true), "config.json sets attention_bias"),
         ("use_sliding_window", json!(true), "config.json sets use_sliding_window"),
         ("quantization_config", json!({"bits": 4}), "config.json sets quantization_config"),
-        ("rope_scaling", json!({"type": "yarn"}), "RoPE scaling of type yarn"),
+        ("rope_scaling", json!({"type": "longrope"}), "RoPE scaling of type longrope"),
+        ("rope_scaling", json!({"type": "yarn", "factor": 0}), "RoPE settings are invalid"),
         ("rope_scaling", json!({"rope_type": "llama3"}), "RoPE settings are invalid"),
         ("rope_theta", json!(0), "RoPE settings are invalid"),
         ("num_attention_heads", json!(0), "number of heads is 0"),

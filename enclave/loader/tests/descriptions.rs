@@ -3,7 +3,7 @@
 use anchorite_cpu::{Cpu, Isa, MAX_ROWS, panel};
 use anchorite_loader::testing;
 use anchorite_model::{
-    AttentionKind, Batch, Description, Format, Mlp, NumberFormat,
+    AttentionKind, Batch, Description, Format, Heads, Mlp, NumberFormat,
     format::PANEL,
     layout::{DenseMlp, Layout, Matrix, MlpWeights, Norm},
 };
@@ -82,13 +82,14 @@ impl Plain<'_> {
 
     fn logits(&self) -> Vec<f32> {
         let layout = Layout::read(self.0).unwrap();
-        let model @ &Description { heads, kv_heads, head_dim: dim, .. } = &layout.description;
+        let model = &layout.description;
         // For each layer and position, every query, key and value head.
         let mut seen = vec![Vec::<Vec<Vec<f32>>>::new(); model.layers.len()];
         let mut logits = Vec::new();
         for (position, token) in tokens().into_iter().enumerate() {
             let mut residual = self.row(&layout.embedding, token as usize);
             for ((layer, weights), seen) in model.layers.iter().zip(&layout.layers).zip(&mut seen) {
+                let Heads { query: heads, kv: kv_heads, dim } = layer.attention.heads;
                 let input =
                     self.norm(weights.attention_norm, layer.attention_norm.epsilon, &residual);
                 let mut qkv = self.multiply(&weights.attention.qkv, &input);
@@ -116,7 +117,7 @@ impl Plain<'_> {
                 };
                 let mut attended = vec![0.0; heads * dim];
                 for (head, out) in attended.chunks_mut(dim).enumerate() {
-                    let key = heads + head / model.group();
+                    let key = heads + head / layer.attention.heads.group();
                     let score =
                         |other: &Vec<Vec<f32>>| dot(&all[head], &other[key]) / (dim as f32).sqrt();
                     let scores: Vec<_> = visible.iter().map(score).collect();
@@ -132,12 +133,12 @@ impl Plain<'_> {
                     MlpWeights::Experts(mixture) => {
                         let Mlp::Experts(described) = layer.mlp else { panic!("not as described") };
                         let scores = self.multiply(&mixture.router, &input);
-                        let mut ranked: Vec<_> = scores.into_iter().zip(&mixture.experts).collect();
+                        let mut ranked: Vec<_> = scores.into_iter().zip(0..).collect();
                         ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
                         let (scores, experts): (Vec<_>, Vec<_>) =
                             ranked.into_iter().take(described.active).unzip();
                         for (expert, weight) in experts.into_iter().zip(softmax(&scores)) {
-                            add(&mut residual, &self.mlp(expert, &input), weight);
+                            add(&mut residual, &self.mlp(&mixture.expert(expert), &input), weight);
                         }
                     }
                 }

@@ -2,6 +2,7 @@
 
 pub mod blocks;
 pub mod boot;
+pub mod chat;
 pub mod control;
 pub mod engine;
 pub mod frame;

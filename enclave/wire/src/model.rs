@@ -9,6 +9,7 @@ use anchorite_protocol::{Hex, ModelKind, model::Entry};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    chat::Conventions,
     engine::Pooling,
     frame::{self, Message},
 };
@@ -39,6 +40,7 @@ pub struct ModelMetadata {
     pub chat_template: Option<String>,
     /// The same, for requests with tools.
     pub tool_template: Option<String>,
+    pub conventions: Conventions,
     /// From `config.json` and `generation_config.json`.
     pub stop_tokens: Vec<u32>,
     pub context_tokens: u32,

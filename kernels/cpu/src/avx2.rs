@@ -7,11 +7,20 @@ use std::arch::x86_64::*;
 
 use anchorite_model::{
     NumberFormat,
-    format::{GROUP, PANEL, SCALE_BYTES},
+    format::{PANEL, RUN},
 };
 use bytemuck::Pod;
 
-use crate::operands::{Input, Strided, Strip, TILE};
+use crate::{
+    operands::{Input, Strided, Strip, TILE, takes_levels},
+    panel::{E2M1_DOUBLED, E4M3_PER_HALF, ZERO_BITS},
+};
+
+/// The formats that `level_tile` is compiled for. An `Int4`'s group is known only at run time.
+const Q8: u8 = 0;
+const Q4: u8 = 1;
+const INT4: u8 = 2;
+const MXFP4: u8 = 3;
 
 /// How far a single pass reads ahead of itself, in bytes, over all its panels together.
 const LEAD: usize = 2048;
@@ -48,6 +57,21 @@ impl Ahead {
             _mm_prefetch::<_MM_HINT_T0>(panel.as_ptr().wrapping_add(self.offset).cast());
         }
         self.offset += self.stride;
+    }
+
+    /// For a group's scales, if this run is the one that has `bytes` of them before it.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn advance_over<const PANELS: usize>(
+        &mut self,
+        panels: [&[u8]; PANELS],
+        has_scales: bool,
+        bytes: usize,
+    ) {
+        if has_scales {
+            self.advance(panels);
+            self.offset -= self.stride * (64 - bytes) / 64;
+        }
     }
 }
 
@@ -87,22 +111,27 @@ fn tile<const ROWS: usize, const PANELS: usize>(
     ahead: Ahead,
 ) {
     let bytes = format.panel_bytes(columns);
-    assert!(columns.is_multiple_of(GROUP) && panels.iter().all(|panel| panel.len() == bytes));
+    assert!(columns.is_multiple_of(RUN) && format.group().is_multiple_of(RUN));
+    assert!(panels.iter().all(|panel| panel.len() == bytes));
     let span = first * columns..(first + ROWS) * columns;
     // SAFETY: as asserted, the panels have as many columns as each of the span's `ROWS` rows.
     let sums: Sums<ROWS, PANELS> = unsafe {
         match format {
             NumberFormat::Bf16 => float_tile(panels, &floats[span], ahead),
-            NumberFormat::Q8 => level_tile::<ROWS, PANELS, 8>(panels, &levels[span], ahead),
-            NumberFormat::Q4 => level_tile::<ROWS, PANELS, 4>(panels, &levels[span], ahead),
+            NumberFormat::Fp8 { group } => fp8_tile(group, panels, &floats[span], ahead),
+            NumberFormat::Q8 => level_tile::<ROWS, PANELS, Q8>(0, panels, &levels[span], ahead),
+            NumberFormat::Q4 => level_tile::<ROWS, PANELS, Q4>(0, panels, &levels[span], ahead),
+            NumberFormat::Int4 { group } => {
+                level_tile::<ROWS, PANELS, INT4>(group, panels, &levels[span], ahead)
+            }
+            NumberFormat::Mxfp4 => {
+                level_tile::<ROWS, PANELS, MXFP4>(0, panels, &levels[span], ahead)
+            }
         }
     };
     for (index, &[low, high]) in sums.as_flattened().iter().enumerate() {
-        let step = _mm256_set1_ps(if format == NumberFormat::Bf16 {
-            1.0
-        } else {
-            steps[first + index % ROWS]
-        });
+        let step =
+            _mm256_set1_ps(if takes_levels(format) { steps[first + index % ROWS] } else { 1.0 });
         out[index] = bytemuck::cast([_mm256_mul_ps(low, step), _mm256_mul_ps(high, step)]);
     }
 }
@@ -140,47 +169,111 @@ unsafe fn float_tile<const ROWS: usize, const PANELS: usize>(
     sums
 }
 
-/// Weights widen to 16 bits and meet 16-bit inputs. On AVX2 that costs the same as an 8-bit
-/// product, which needs a sign fix and a second widening, and it leaves inputs nearly exact.
-///
 /// # Safety
-/// The panels have `BITS` bits a weight, and are as wide as each of the `ROWS` rows of `input`.
+/// The panels are `Fp8` with this group, and as wide as each of the `ROWS` rows of `input`.
 #[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
-unsafe fn level_tile<const ROWS: usize, const PANELS: usize, const BITS: usize>(
+unsafe fn fp8_tile<const ROWS: usize, const PANELS: usize>(
+    group: u32,
     panels: [&[u8]; PANELS],
-    input: &[i16],
+    input: &[f32],
     mut ahead: Ahead,
 ) -> Sums<ROWS, PANELS> {
     let columns = input.len() / ROWS;
     let mut sums = [[[_mm256_setzero_ps(); 2]; ROWS]; PANELS];
-    for group in 0..columns / GROUP {
-        let start = group * (SCALE_BYTES + 64 * BITS);
+    for (run, (scales, codes)) in (NumberFormat::Fp8 { group }).runs(columns).enumerate() {
+        ahead.advance_over(panels, codes - scales == 4 * PANEL, 4 * PANEL);
+        let mut unscaled = [[[_mm256_setzero_ps(); 2]; ROWS]; PANELS];
+        for line in 0..RUN / 4 {
+            ahead.advance(panels);
+            for column in 4 * line..4 * line + 4 {
+                for (panel, unscaled) in panels.iter().zip(&mut unscaled) {
+                    // SAFETY: the run has 32 bytes for each pair of columns.
+                    let pair = unsafe { read::<__m256i, _>(panel, codes + 32 * (column / 2)) };
+                    let on_top = if column % 2 == 0 { _mm256_slli_epi16::<8>(pair) } else { pair };
+                    let mask = _mm256_set1_epi16(0xbf80_u16 as i16);
+                    let halves = _mm256_and_si256(_mm256_srai_epi16::<1>(on_top), mask);
+                    let [low, high] = bytemuck::cast::<_, [__m128i; 2]>(halves);
+                    let (low, high) = (_mm256_cvtph_ps(low), _mm256_cvtph_ps(high));
+                    for (row, unscaled) in unscaled.iter_mut().enumerate() {
+                        let at = row * columns + run * RUN + column;
+                        // SAFETY: the input has this row and column.
+                        let value = _mm256_set1_ps(unsafe { read(input, at) });
+                        unscaled[0] = _mm256_fmadd_ps(low, value, unscaled[0]);
+                        unscaled[1] = _mm256_fmadd_ps(high, value, unscaled[1]);
+                    }
+                }
+            }
+        }
+        for ((panel, sums), unscaled) in panels.iter().zip(&mut sums).zip(unscaled) {
+            for half in 0..2 {
+                // SAFETY: the run's group has 16 scales.
+                let scales = unsafe { read(panel, scales + 32 * half) };
+                let scales = _mm256_mul_ps(scales, _mm256_set1_ps(E4M3_PER_HALF));
+                for (sums, unscaled) in sums.iter_mut().zip(unscaled) {
+                    sums[half] = _mm256_fmadd_ps(unscaled[half], scales, sums[half]);
+                }
+            }
+        }
+    }
+    sums
+}
+
+/// Weights widen to 16 bits and meet 16-bit inputs. On AVX2 that costs the same as an 8-bit
+/// product, which needs a sign fix and a second widening, and it leaves inputs nearly exact.
+///
+/// # Safety
+/// The panels have this format, and are as wide as each of the `ROWS` rows of `input`.
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c")]
+unsafe fn level_tile<const ROWS: usize, const PANELS: usize, const FORMAT: u8>(
+    group: u32,
+    panels: [&[u8]; PANELS],
+    input: &[i16],
+    mut ahead: Ahead,
+) -> Sums<ROWS, PANELS> {
+    let format = match FORMAT {
+        Q8 => NumberFormat::Q8,
+        Q4 => NumberFormat::Q4,
+        INT4 => NumberFormat::Int4 { group },
+        _ => NumberFormat::Mxfp4,
+    };
+    let (bits, scale_bytes) = (format.bits(), PANEL * format.scale_bytes());
+    let mut sums = [[[_mm256_setzero_ps(); 2]; ROWS]; PANELS];
+    for (run, (scales, codes)) in format.runs(input.len() / ROWS).enumerate() {
         // 32 products of 8 and 16 bits stay below 2^28.
         let mut exact = [[[_mm256_setzero_si256(); 2]; ROWS]; PANELS];
-        for line in 0..BITS {
+        let mut zeros = [[_mm256_setzero_si256(); 2]; PANELS];
+        for (panel, zeros) in panels.iter().zip(&mut zeros).filter(|_| FORMAT == INT4) {
+            for (half, zeros) in zeros.iter_mut().enumerate() {
+                // SAFETY: the run's group has 16 scales.
+                let scales = unsafe { read(panel, scales + 32 * half) };
+                let zero = _mm256_and_si256(scales, _mm256_set1_epi32(ZERO_BITS as i32));
+                *zeros = _mm256_or_si256(zero, _mm256_slli_epi32::<16>(zero));
+            }
+        }
+        for line in 0..bits {
             ahead.advance(panels);
-            for run in [2 * line, 2 * line + 1] {
-                for (panel, exact) in panels.iter().zip(&mut exact) {
-                    let (at, column) =
-                        (start + SCALE_BYTES + 32 * run, group * GROUP + 16 / BITS * run);
-                    // SAFETY: the panel and the input have this group, which has `2 * BITS` runs.
+            for piece in [2 * line, 2 * line + 1] {
+                for ((panel, exact), &zeros) in panels.iter().zip(&mut exact).zip(&zeros) {
+                    let (at, column) = (codes + 32 * piece, run * RUN + 16 / bits * piece);
+                    // SAFETY: the panel and the input have this run, which has `2 * bits` pieces.
                     unsafe {
-                        add_pair(exact, widen::<BITS>(read(panel, at), 0), input, column);
-                        if BITS == 4 {
-                            add_pair(exact, widen::<BITS>(read(panel, at), 1), input, column + 2);
+                        add_pair(exact, widen::<FORMAT>(read(panel, at), 0, zeros), input, column);
+                        if bits == 4 {
+                            let levels = widen::<FORMAT>(read(panel, at), 1, zeros);
+                            add_pair(exact, levels, input, column + 2);
                         }
                     }
                 }
             }
         }
-        // The scales fill half a line.
-        ahead.advance(panels);
-        ahead.offset -= ahead.stride / 2;
+        ahead.advance_over(panels, codes - scales == scale_bytes, scale_bytes);
         for ((panel, sums), exact) in panels.iter().zip(&mut sums).zip(exact) {
             for half in 0..2 {
-                // SAFETY: the group starts with its scales.
-                let scales = _mm256_cvtph_ps(unsafe { read(panel, start + 16 * half) });
+                // SAFETY: the run's group has 16 scales.
+                let scales =
+                    unsafe { eight_scales::<FORMAT>(panel, scales + scale_bytes / 2 * half) };
                 for (sums, exact) in sums.iter_mut().zip(exact) {
                     sums[half] =
                         _mm256_fmadd_ps(_mm256_cvtepi32_ps(exact[half]), scales, sums[half]);
@@ -189,6 +282,30 @@ unsafe fn level_tile<const ROWS: usize, const PANELS: usize, const BITS: usize>(
         }
     }
     sums
+}
+
+/// What one level is worth in each of 8 rows.
+///
+/// # Safety
+/// Their scales lie in the panel from `at` on.
+#[inline]
+#[target_feature(enable = "avx2,f16c")]
+unsafe fn eight_scales<const FORMAT: u8>(panel: &[u8], at: usize) -> __m256 {
+    // SAFETY: each read is of 8 scales.
+    unsafe {
+        match FORMAT {
+            INT4 => _mm256_castsi256_ps(_mm256_andnot_si256(
+                _mm256_set1_epi32(ZERO_BITS as i32),
+                read(panel, at),
+            )),
+            MXFP4 => {
+                let exponents = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read(panel, at)));
+                let powers = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(exponents));
+                _mm256_mul_ps(powers, _mm256_set1_ps(0.5))
+            }
+            _ => _mm256_cvtph_ps(read(panel, at)),
+        }
+    }
 }
 
 /// # Safety
@@ -209,19 +326,28 @@ unsafe fn add_pair<const ROWS: usize>(
     }
 }
 
-/// One pair of columns from a run of 32 bytes, as 16-bit levels for rows 0-7 and rows 8-15.
+/// One pair of columns from a piece of 32 bytes, as 16-bit levels for rows 0-7 and rows 8-15.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn widen<const BITS: usize>(run: __m256i, pair: usize) -> [__m256i; 2] {
-    let top = |words| _mm256_srai_epi16::<12>(words);
-    if BITS == 8 {
-        let [low, high] = bytemuck::cast::<_, [__m128i; 2]>(run);
-        [_mm256_cvtepi8_epi16(low), _mm256_cvtepi8_epi16(high)]
-    } else if pair == 0 {
-        [top(_mm256_slli_epi16::<12>(run)), top(_mm256_slli_epi16::<8>(run))]
-    } else {
-        [top(_mm256_slli_epi16::<4>(run)), top(run)]
+fn widen<const FORMAT: u8>(piece: __m256i, pair: usize, zeros: [__m256i; 2]) -> [__m256i; 2] {
+    if FORMAT == Q8 {
+        let [low, high] = bytemuck::cast::<_, [__m128i; 2]>(piece);
+        return [_mm256_cvtepi8_epi16(low), _mm256_cvtepi8_epi16(high)];
     }
+    let [low, high] = match pair {
+        0 => [_mm256_slli_epi16::<12>(piece), _mm256_slli_epi16::<8>(piece)],
+        _ => [_mm256_slli_epi16::<4>(piece), piece],
+    };
+    let of_top_nibble = |words, zeros| match FORMAT {
+        Q4 => _mm256_srai_epi16::<12>(words),
+        INT4 => _mm256_sub_epi16(_mm256_srli_epi16::<12>(words), zeros),
+        // The lower byte of each word looks up something too, and is shifted out.
+        _ => {
+            let table = bytemuck::cast([E2M1_DOUBLED; 2]);
+            _mm256_srai_epi16::<8>(_mm256_shuffle_epi8(table, _mm256_srli_epi16::<4>(words)))
+        }
+    };
+    [of_top_nibble(low, zeros[0]), of_top_nibble(high, zeros[1])]
 }
 
 /// # Safety

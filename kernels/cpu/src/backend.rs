@@ -34,7 +34,7 @@ impl<'w> Cpu<'w> {
     /// KV memory is taken as blocks are first written, up to `kv_bytes`.
     pub fn new(weights: &'w [u8], isa: Isa, threads: usize, kv_bytes: u64) -> io::Result<Self> {
         let layout = Layout::read(weights)?;
-        if layout.format.packing != Packing::Interleaved {
+        if layout.formats.packing != Packing::Interleaved {
             return Err(invalid("these weights are packed for a GPU"));
         }
         let blocks = kv_bytes.min(MAX_KV_BYTES) as usize / layout.description.block_bytes();

@@ -4,14 +4,14 @@
 //! Keys are `[dimension][token]`; values are `[dimension / 16][token][dimension % 16]`.
 //! Either way, attention reads columns of 16 halves front to back.
 
-use anchorite_model::{BLOCK_TOKENS, Description, MAX_HEAD_DIM, format::PANEL};
+use anchorite_model::{BLOCK_TOKENS, WIDE_HEAD_DIM, format::PANEL, layout::AttentionWeights};
 use half::{f16, slice::HalfFloatSliceExt};
 
 use crate::buffer::Split;
 
-/// Where one head's page of keys starts, in columns. A page has `head_dim` of them.
-pub fn keys_at(model: &Description, block: u32, layer: usize, head: usize) -> usize {
-    ((block as usize * model.layers.len() + layer) * model.kv_heads + head) * 2 * model.head_dim
+/// Where one head's page of keys starts, in columns. A page has one for each dimension.
+pub fn keys_at(block_bytes: usize, block: u32, layer: &AttentionWeights, head: usize) -> usize {
+    (block as usize * block_bytes / 2 + layer.kv_at) / PANEL + head * 2 * layer.reach.heads.dim
 }
 
 /// Writes one token's key and value into the pages at `keys_at`.
@@ -25,7 +25,7 @@ pub unsafe fn store(
     key: &mut [f32],
     value: &mut [f32],
 ) {
-    let mut halves = [f16::ZERO; MAX_HEAD_DIM];
+    let mut halves = [f16::ZERO; WIDE_HEAD_DIM];
     let halves = &mut halves[..key.len()];
     narrow(key, halves);
     for (dimension, &half) in halves.iter().enumerate() {

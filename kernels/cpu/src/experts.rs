@@ -4,7 +4,7 @@
 
 use std::io;
 
-use anchorite_model::{Description, Mlp, layout::ExpertMlp};
+use anchorite_model::{Description, Experts, MAX_EXPERTS, layout::ExpertMlp};
 
 use crate::{
     MAX_ROWS,
@@ -24,13 +24,9 @@ pub struct Mixture {
 
 impl Mixture {
     pub fn new(model: &Description) -> io::Result<Self> {
-        let widest = model.layers.iter().fold(model.hidden, |widest, layer| match layer.mlp {
-            Mlp::Dense { .. } => widest,
-            Mlp::Experts(experts) => widest.max(experts.count),
-        });
         Ok(Self {
             normed: Buffer::new(MAX_ROWS * model.hidden)?,
-            product: Buffer::new(MAX_ROWS * widest)?,
+            product: Buffer::new(MAX_ROWS * model.hidden.max(MAX_EXPERTS))?,
         })
     }
 
@@ -42,41 +38,48 @@ impl Mixture {
         }
     }
 
-    pub fn add_to(
+    pub fn run(
         &mut self,
-        residual: &mut [f32],
+        results: &mut [f32],
         mlp: &ExpertMlp,
         linear: &mut Linear,
         inner: &mut Buffer<f32>,
         threads: &mut PacedPool,
     ) {
         let hidden = mlp.router.columns;
-        let rows = residual.len() / hidden;
+        let rows = results.len() / hidden;
+        results.fill(0.0);
         let normed = |row: usize| &self.normed[row * hidden..][..hidden];
         linear.load(threads, &mlp.router, rows, |row, out| out.copy_from_slice(normed(row)));
         linear.apply(threads, &mlp.router, Output::Store, &mut self.product);
-        let routes = route(&self.product[..rows * mlp.experts.len()], mlp);
+        linear.add_bias(mlp.router_bias, &mut self.product);
+        let routes = route(&self.product[..rows * mlp.experts.count], mlp.experts);
 
-        for (expert, routed) in mlp.experts.iter().zip(routes).filter(|(_, rows)| !rows.is_empty())
-        {
+        for (index, routed) in routes.iter().enumerate().filter(|(_, rows)| !rows.is_empty()) {
+            let expert = &mlp.expert(index);
             linear.load(threads, &expert.gate_up, routed.len(), |index, out| {
                 out.copy_from_slice(normed(routed[index].0));
             });
-            linear.apply_mlp(threads, expert, inner, Output::Store, &mut self.product);
+            linear.apply_mlp(threads, expert, inner, &mut self.product);
             for (&(row, weight), result) in routed.iter().zip(self.product.chunks_exact(hidden)) {
-                vector::add_scaled(&mut residual[row * hidden..][..hidden], result, weight);
+                vector::add_scaled(&mut results[row * hidden..][..hidden], result, weight);
             }
         }
     }
 }
 
 /// For each expert, the rows that it gets and its weight in each.
-fn route(scores: &[f32], mlp: &ExpertMlp) -> Vec<Vec<(usize, f32)>> {
-    let (mut routes, mut chosen) = (vec![Vec::new(); mlp.experts.len()], Vec::new());
-    for (row, scores) in scores.chunks_exact(mlp.experts.len()).enumerate() {
-        logits::top(scores, mlp.active, f32::MIN, &mut chosen);
-        let weight = |score: f32| vector::exp(score - chosen[0].1);
-        let total: f32 = chosen.iter().map(|&(_, score)| weight(score)).sum();
+fn route(scores: &[f32], experts: Experts) -> Vec<Vec<(usize, f32)>> {
+    let (mut routes, mut chosen) = (vec![Vec::new(); experts.count], Vec::new());
+    for (row, scores) in scores.chunks_exact(experts.count).enumerate() {
+        logits::top(scores, experts.active, f32::MIN, &mut chosen);
+        // A row that has gone to NaN has no best.
+        let Some(&(_, best)) = chosen.first() else { continue };
+        let weight = |score: f32| vector::exp(score - best);
+        let total: f32 = match experts.softmax_of_all {
+            true => scores.iter().map(|&score| weight(score)).sum(),
+            false => chosen.iter().map(|&(_, score)| weight(score)).sum(),
+        };
         for &(expert, score) in &chosen {
             routes[expert as usize].push((row, weight(score) / total));
         }

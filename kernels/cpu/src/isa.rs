@@ -87,6 +87,26 @@ mod tests {
         assert!(ours.iter().zip(theirs).all(|(a, b)| (a - b).abs() < 1e-4), "{ours:?} {theirs:?}");
     }
 
+    /// On this processor's path, and on the portable one.
+    fn products(
+        format: NumberFormat,
+        panels: &[Vec<u8>],
+        floats: &[f32],
+        columns: usize,
+    ) -> [Vec<f32>; 2] {
+        let panels: Vec<_> = panels.iter().map(Vec::as_slice).collect();
+        let mut levels = vec![0; floats.len()];
+        let pairs = floats.chunks(columns).zip(levels.chunks_mut(columns));
+        let steps: Vec<_> =
+            pairs.map(|(floats, levels)| vector::quantise(floats, levels)).collect();
+        let input = Input { columns, floats, levels: &levels, steps: &steps };
+        [Isa::detect(), Isa::PORTABLE].map(|isa| {
+            let mut out = vec![[f32::NAN; PANEL]; panels.len() * steps.len()];
+            isa.multiply(format, &panels, input, &mut out);
+            out.concat()
+        })
+    }
+
     #[test]
     fn panel_products_match_the_portable_path_and_the_definition() {
         let mut rng = fastrand::Rng::with_seed(1);
@@ -109,17 +129,7 @@ mod tests {
                         values,
                     );
                 }
-                let packed: Vec<_> = packed.iter().map(Vec::as_slice).collect();
-                let mut levels = vec![0; rows * columns];
-                let pairs = floats.chunks(columns).zip(levels.chunks_mut(columns));
-                let steps: Vec<_> =
-                    pairs.map(|(floats, levels)| vector::quantise(floats, levels)).collect();
-                let input = Input { columns, floats: &floats, levels: &levels, steps: &steps };
-                let [fast, portable] = [Isa::detect(), Isa::PORTABLE].map(|isa| {
-                    let mut out = vec![[f32::NAN; PANEL]; count * rows];
-                    isa.multiply(format, &packed, input, &mut out);
-                    out.concat()
-                });
+                let [fast, portable] = products(format, &packed, &floats, columns);
                 assert_close(&fast, &portable);
                 for (index, got) in fast.iter().enumerate() {
                     let (panel, row) = (index / PANEL / rows, index / PANEL % rows);
@@ -128,6 +138,35 @@ mod tests {
                         weights.iter().zip(&floats[row * columns..]).map(|(a, b)| a * b).sum();
                     assert!((got - exact).abs() < 2.0 * rounding * (columns as f32).sqrt());
                 }
+            }
+        }
+    }
+
+    #[test]
+    fn products_with_every_code_of_a_checkpoint_match_the_portable_path() {
+        use NumberFormat::{Fp8, Int4, Mxfp4};
+        let mut rng = fastrand::Rng::with_seed(1);
+        let groups = [32, 64, 1 << 17].into_iter();
+        for format in groups.flat_map(|group| [Fp8 { group }, Int4 { group }, Mxfp4]) {
+            for (rows, count) in (1..=8).flat_map(|rows| (1..=4).map(move |count| (rows, count))) {
+                let columns = 32 * rng.usize(1..6);
+                let mut packed = vec![vec![0; format.panel_bytes(columns)]; count];
+                for (row, index) in (0..PANEL).flat_map(|row| (0..count).map(move |at| (row, at))) {
+                    let codes: Vec<_> = (0..columns).map(|_| rng.u8(..)).collect();
+                    panel::put_codes(format, &mut packed[index], row, &codes);
+                    for group in 0..columns.div_ceil(format.group()) {
+                        let bits = match format {
+                            Mxfp4 => rng.u32(120..125),
+                            Fp8 { .. } => (rng.f32() / 448.0).to_bits(),
+                            _ => (rng.f32() / 8.0).to_bits(),
+                        };
+                        panel::put_scale(format, &mut packed[index], row, group, bits);
+                    }
+                }
+                let [fast, portable] =
+                    products(format, &packed, &random(&mut rng, rows * columns), columns);
+                assert_close(&fast, &portable);
+                assert!(fast.iter().all(|&product| product != 0.0));
             }
         }
     }

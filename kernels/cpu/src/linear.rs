@@ -3,16 +3,16 @@
 use std::io;
 
 use anchorite_model::{
-    NumberFormat,
+    Gate,
     format::PANEL,
-    layout::{DenseMlp, Matrix},
+    layout::{DenseMlp, Matrix, Vector},
 };
 
 use crate::{
     MAX_ROWS,
     buffer::Buffer,
     isa::Isa,
-    operands::Input,
+    operands::{Input, takes_levels},
     paced::{BYTE_COST, PacedPool},
     vector,
 };
@@ -20,12 +20,12 @@ use crate::{
 const MAX_STREAMS: usize = 4;
 
 /// What to do with a product.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Output {
+#[derive(Clone, Copy)]
+pub enum Output<'a> {
     Store,
-    Add,
     /// The matrix's first half is the gate projection, and its second half the up projection.
-    SwiGlu,
+    /// The slice is their bias, or is empty.
+    Gated(Gate, &'a [f32]),
 }
 
 /// Holds the input of the next product, in the form that its matrix needs.
@@ -64,7 +64,7 @@ impl<'w> Linear<'w> {
                 (floats.part(start, columns), levels.part(start, columns), steps.part(row, 1))
             };
             fill(row, floats);
-            if matrix.format.number != NumberFormat::Bf16 {
+            if takes_levels(matrix.format.number) {
                 step[0] = vector::quantise(floats, levels);
             }
         });
@@ -81,10 +81,11 @@ impl<'w> Linear<'w> {
         let Self { isa, weights, rows, .. } = *self;
         let (floats, levels, steps) = (&*self.floats, &*self.levels, &*self.steps);
         let input = Input { columns: matrix.columns, floats, levels, steps };
-        let streams = streams(matrix.panels(), rows, output);
+        let parts = if matches!(output, Output::Gated(..)) { 2 } else { 1 };
+        let streams = streams(matrix.panels(), rows, parts);
         let items = matrix.panels() / streams;
         let cost = (matrix.panel_bytes() * BYTE_COST).max(rows * PANEL * matrix.columns);
-        let width = if output == Output::SwiGlu { matrix.rows / 2 } else { matrix.rows };
+        let width = matrix.rows / parts;
         let out = out.split();
         threads.run(items, cost * streams, |item| {
             let mut panels = [&weights[..0]; MAX_STREAMS];
@@ -93,9 +94,16 @@ impl<'w> Linear<'w> {
             }
             with_scratch(streams * rows, |mut products| {
                 isa.multiply(matrix.format.number, &panels[..streams], input, products);
-                if output == Output::SwiGlu {
+                if let Output::Gated(gate, bias) = output {
+                    for (stream, products) in products.chunks_exact_mut(rows).enumerate() {
+                        let Some(bias) = bias.as_chunks::<PANEL>().0.get(stream * items + item)
+                        else {
+                            break;
+                        };
+                        products.iter_mut().for_each(|row| vector::add_scaled(row, bias, 1.0));
+                    }
                     let (gates, ups) = products.split_at_mut(products.len() / 2);
-                    vector::swiglu(gates.as_flattened_mut(), ups.as_flattened());
+                    vector::gate(gate, gates.as_flattened_mut(), ups.as_flattened());
                     products = gates;
                 }
                 for (stream, products) in products.chunks_exact(rows).enumerate() {
@@ -104,7 +112,7 @@ impl<'w> Linear<'w> {
                         // SAFETY: these columns of every row belong to this item alone.
                         let out =
                             unsafe { out.part(row * width + column, PANEL.min(width - column)) };
-                        deliver(products, output, out);
+                        deliver(products, out);
                     }
                 }
             });
@@ -117,14 +125,22 @@ impl<'w> Linear<'w> {
         threads: &mut PacedPool,
         mlp: &DenseMlp,
         inner: &mut Buffer<f32>,
-        output: Output,
         out: &mut Buffer<f32>,
     ) {
-        self.apply(threads, &mlp.gate_up, Output::SwiGlu, inner);
+        let gated = Output::Gated(mlp.gate, mlp.gate_up_bias.of(self.weights));
+        self.apply(threads, &mlp.gate_up, gated, inner);
         self.load(threads, &mlp.down, self.rows, |row, out| {
             out.copy_from_slice(&inner[row * out.len()..][..out.len()]);
         });
-        self.apply(threads, &mlp.down, output, out);
+        self.apply(threads, &mlp.down, Output::Store, out);
+        self.add_bias(mlp.down_bias, out);
+    }
+
+    /// To each row of the last product. The bias may be empty.
+    pub fn add_bias(&self, bias: Vector, out: &mut [f32]) {
+        for row in out[..self.rows * bias.len].chunks_exact_mut(bias.len.max(1)) {
+            vector::add_scaled(row, bias.of(self.weights), 1.0);
+        }
     }
 }
 
@@ -132,8 +148,7 @@ impl<'w> Linear<'w> {
 ///
 /// A few rows leave a core waiting for memory, and its prefetchers fetch much more from several
 /// long streams than from one.
-fn streams(panels: usize, rows: usize, output: Output) -> usize {
-    let least = if output == Output::SwiGlu { 2 } else { 1 };
+fn streams(panels: usize, rows: usize, least: usize) -> usize {
     let shares_well = |items: usize| items.is_multiple_of(2) || items > 16;
     (least..=MAX_STREAMS / rows)
         .rfind(|&n| n.is_multiple_of(least) && panels.is_multiple_of(n) && shares_well(panels / n))
@@ -141,11 +156,8 @@ fn streams(panels: usize, rows: usize, output: Output) -> usize {
 }
 
 /// `out` is short only where the matrix's rows end within a panel.
-fn deliver(products: &[f32; PANEL], output: Output, out: &mut [f32]) {
+fn deliver(products: &[f32; PANEL], out: &mut [f32]) {
     match out.first_chunk_mut::<PANEL>() {
-        Some(out) if output == Output::Add => {
-            *out = std::array::from_fn(|at| out[at] + products[at])
-        }
         Some(out) => *out = *products,
         None => out.copy_from_slice(&products[..out.len()]),
     }

@@ -1,12 +1,17 @@
 //! What every instruction set's products are given.
 
-use anchorite_model::format::PANEL;
+use anchorite_model::{NumberFormat, format::PANEL};
 use half::f16;
 
 /// The most rows of input that one pass over a panel serves.
 pub const TILE: usize = 6;
 
-/// Rows to multiply by a panel: floats for `Bf16`, and otherwise 16-bit levels.
+/// Whether the weights are small integers, apart from their scales.
+pub fn takes_levels(format: NumberFormat) -> bool {
+    !matches!(format, NumberFormat::Bf16 | NumberFormat::Fp8 { .. })
+}
+
+/// Rows to multiply by a panel: 16-bit levels if it takes those, and otherwise floats.
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
     pub columns: usize,

@@ -3,9 +3,9 @@
 use std::io;
 
 use anchorite_model::{
-    Batch, MAX_OUTPUTS, Operations,
+    Batch, Head, MAX_OUTPUTS, Operations,
     format::PANEL,
-    layout::{AttentionWeights, DenseMlp, ExpertMlp, Layout, Matrix, Norm},
+    layout::{AttentionWeights, DenseMlp, ExpertMlp, Join, Layout, Matrix, Norm},
 };
 
 use crate::{
@@ -24,6 +24,8 @@ pub struct Buffers<'w> {
     pub logits: Buffer<f32>,
     linear: Linear<'w>,
     residual: Buffer<f32>,
+    /// Of attention or of the MLP, until it joins the residual stream.
+    results: Buffer<f32>,
     /// The QKV projections, and later the MLP's inner layer.
     inner: Buffer<f32>,
     mixture: Mixture,
@@ -32,12 +34,14 @@ pub struct Buffers<'w> {
 impl<'w> Buffers<'w> {
     pub fn new(isa: Isa, weights: &'w [u8], layout: &Layout, blocks: usize) -> io::Result<Self> {
         let model = &layout.description;
-        let widest = model.hidden.max(model.widest_intermediate()).max(model.qkv_width());
+        let widest =
+            model.most(|it| it.mlp.intermediate().max(it.attention.qkv_width())).max(model.hidden);
         Ok(Self {
             attention: Attention::new(isa, layout, blocks)?,
             logits: Buffer::new(MAX_OUTPUTS * model.vocab.max(model.hidden))?,
             linear: Linear::new(isa, weights, widest)?,
             residual: Buffer::new(MAX_ROWS * model.hidden)?,
+            results: Buffer::new(MAX_ROWS * model.hidden)?,
             inner: Buffer::new(MAX_ROWS * widest)?,
             mixture: Mixture::new(model)?,
         })
@@ -101,13 +105,14 @@ impl<'a, 'w> Step<'a, 'w> {
 }
 
 impl Operations for Step<'_, '_> {
-    fn embed(&mut self, embedding: &Matrix) -> io::Result<()> {
+    fn embed(&mut self, embedding: &Matrix, scale: f32) -> io::Result<()> {
         let Buffers { attention, residual, .. } = self.buffers;
-        attention.plan(self.batch, self.layout.frequencies.of(self.weights));
+        attention.turn(self.batch, self.layout.frequencies.of(self.weights));
         for (row, out) in self.batch.rows().iter().zip(residual.chunks_exact_mut(embedding.columns))
         {
             let panel = &self.weights[embedding.panel(row.token as usize / PANEL)];
             panel::unpack_row(embedding.format, panel, row.token as usize % PANEL, out);
+            vector::scale(out, scale);
         }
         Ok(())
     }
@@ -136,32 +141,53 @@ impl Operations for Step<'_, '_> {
 
     fn attend(&mut self, layer: &AttentionWeights) -> io::Result<()> {
         let (count, rows, batch) = (self.row_count(), self.rows, self.batch);
-        let Buffers { attention, linear, residual, .. } = self.buffers;
+        let Buffers { attention, linear, results, .. } = self.buffers;
+        let sinks = layer.sinks.of(self.weights);
         attention.attend(&mut self.threads, batch, layer);
-        linear.load(&mut self.threads, &layer.out, count, |row, out| match rows {
-            Rows::All => attention.merge(batch, row, out),
-            Rows::Outputs => attention.merge(batch, batch.outputs()[row] as usize, out),
+        linear.load(&mut self.threads, &layer.out, count, |row, out| {
+            let row = if matches!(rows, Rows::All) { row } else { batch.outputs()[row] as usize };
+            attention.merge(batch, layer, sinks, row, out);
         });
-        linear.apply(&mut self.threads, &layer.out, Output::Add, residual);
+        linear.apply(&mut self.threads, &layer.out, Output::Store, results);
         Ok(())
     }
 
     fn dense_mlp(&mut self, norm: Norm, mlp: &DenseMlp) -> io::Result<()> {
         self.load_normed(norm, &mlp.gate_up);
-        let Buffers { linear, inner, residual, .. } = self.buffers;
-        linear.apply_mlp(&mut self.threads, mlp, inner, Output::Add, residual);
+        let Buffers { linear, inner, results, .. } = self.buffers;
+        linear.apply_mlp(&mut self.threads, mlp, inner, results);
         Ok(())
     }
 
     fn expert_mlp(&mut self, norm: Norm, mlp: &ExpertMlp) -> io::Result<()> {
         let values = self.row_count() * self.layout.description.hidden;
-        let Buffers { mixture, linear, inner, residual, .. } = self.buffers;
+        let Buffers { mixture, linear, inner, residual, results, .. } = self.buffers;
         mixture.load(&residual[..values], norm.weight.of(self.weights), norm.epsilon);
-        mixture.add_to(&mut residual[..values], mlp, linear, inner, &mut self.threads);
+        mixture.run(&mut results[..values], mlp, linear, inner, &mut self.threads);
         Ok(())
     }
 
-    fn logits(&mut self, norm: Norm, output: &Matrix) -> io::Result<()> {
+    fn join(&mut self, join: &Join) -> io::Result<()> {
+        let (rows, hidden, weights) =
+            (self.row_count(), self.layout.description.hidden, self.weights);
+        let (residual, results) = (self.buffers.residual.split(), self.buffers.results.split());
+        self.threads.rows(rows, |row| {
+            // SAFETY: each row is visited once.
+            let [residual, result] =
+                [&residual, &results].map(|it| unsafe { it.part(row * hidden, hidden) });
+            vector::add_scaled(result, join.bias.of(weights), 1.0);
+            if let Some(norm) = join.norm {
+                vector::rms_norm(result, norm.weight.of(weights), norm.epsilon);
+            }
+            vector::add_scaled(residual, result, join.scale);
+            if let &[scale] = join.stream_scale.of(weights) {
+                vector::scale(residual, scale);
+            }
+        });
+        Ok(())
+    }
+
+    fn logits(&mut self, norm: Norm, output: &Matrix, head: &Head) -> io::Result<()> {
         if self.goal == Goal::States {
             let (values, weight) =
                 (self.row_count() * output.columns, norm.weight.of(self.weights));
@@ -174,8 +200,15 @@ impl Operations for Step<'_, '_> {
         }
         self.threads.checkpoint();
         self.load_normed(norm, output);
+        let values = self.row_count() * output.rows;
         let Buffers { linear, logits, .. } = self.buffers;
         linear.apply(&mut self.threads, output, Output::Store, logits);
+        if head.scale != 1.0 {
+            vector::scale(&mut logits[..values], head.scale);
+        }
+        if let Some(cap) = head.cap {
+            vector::cap(&mut logits[..values], cap);
+        }
         Ok(())
     }
 }

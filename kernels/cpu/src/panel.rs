@@ -1,14 +1,15 @@
 //! Packs and unpacks a panel: sixteen rows of a matrix. An interleaved panel holds:
 //!
 //! - `Bf16`: for each column, 8 words of 32 bits. Word `i` holds row `i`, then row `i + 8`.
-//! - `Q8`: for each group of 32 columns, 16 f16 scales, then for each pair of columns the two
-//!   signed bytes of each row.
-//! - `Q4`: as `Q8`, but each run of 64 weights fills 16 words of 16 bits: weight `i` is the
-//!   signed nibble `i / 16` of word `i % 16`.
+//! - 8 bits: for each group, its 16 scales, then for each pair of columns the two bytes of each row.
+//! - 4 bits: the same, but every 64 weights fill 16 words of 16 bits: weight `i` is the nibble
+//!   `i / 16` of word `i % 16`.
+//!
+//! A weight's bits, before its scale is applied, are its code.
 
 use anchorite_model::{
     Format, NumberFormat, Packing,
-    format::{GROUP, PANEL, SCALE_BYTES},
+    format::{PANEL, RUN},
 };
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
@@ -16,6 +17,12 @@ use crate::vector::{ROUNDER, magnitude, vectorised};
 
 /// No trained weight comes near this, and every format can hold it.
 pub const MAX_WEIGHT: f32 = 65504.0;
+
+/// The part of an `Int4` scale that holds the code for zero.
+pub const ZERO_BITS: u32 = 15;
+/// An E4M3's bits, moved to their places in an f16, give this much less: its exponent's bias is 7.
+pub(crate) const E4M3_PER_HALF: f32 = 256.0;
+pub(crate) const E2M1_DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// The number type of a model's file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,51 +59,84 @@ pub fn divide(values: &mut [f32], divisors: &[f32]) {
     values.iter_mut().zip(divisors).for_each(|(value, divisor)| *value /= divisor);
 }
 
-/// Stores one row in a panel that began as zeros.
+/// Rounds one row to `Bf16`, `Q8` or `Q4`, and stores it in a panel that began as zeros.
 pub fn pack_row(format: Format, panel: &mut [u8], row: usize, values: &[f32]) {
-    let (reach, bits) = match format.number {
-        NumberFormat::Bf16 => {
-            for (column, &value) in values.iter().enumerate() {
-                let at = bf16_place(format, row, column, values.len());
-                panel[at..at + 2].copy_from_slice(&bf16::from_f32(value).to_le_bytes());
-            }
-            return;
+    let number = format.number;
+    if number == NumberFormat::Bf16 {
+        for (column, &value) in values.iter().enumerate() {
+            let at = bf16_place(format, row, column, values.len());
+            panel[at..at + 2].copy_from_slice(&bf16::from_f32(value).to_le_bytes());
         }
-        NumberFormat::Q8 => (128.0, 255),
-        NumberFormat::Q4 => (8.0, 15),
-    };
-    let groups = panel.chunks_exact_mut(format.number.panel_bytes(GROUP));
-    let mut levels = [0; GROUP];
-    for (group, values) in groups.zip(values.as_chunks::<GROUP>().0) {
+        return;
+    }
+    assert!(matches!(number, NumberFormat::Q8 | NumberFormat::Q4), "only a checkpoint gives this");
+    let (reach, mut levels) = (f32::from(1u8 << (number.bits() - 1)), [0; RUN]);
+    for ((scales, codes), values) in number.runs(values.len()).zip(values.as_chunks::<RUN>().0) {
         let scale = quantise_group(values, reach, &mut levels);
-        group[2 * row..][..2].copy_from_slice(&scale.to_le_bytes());
-        for (column, &level) in levels.iter().enumerate() {
-            let (at, shift) = level_place(format, row, column);
-            group[at] |= (level as u8 & bits) << shift;
-        }
+        panel[scales + 2 * row..][..2].copy_from_slice(&scale.to_le_bytes());
+        put_run(number, &mut panel[codes..], row, bytemuck::cast_slice(&levels));
+    }
+}
+
+/// Stores a code for each column of one row, in a panel that began as zeros.
+pub fn put_codes(number: NumberFormat, panel: &mut [u8], row: usize, codes: &[u8]) {
+    for ((_, at), codes) in number.runs(codes.len()).zip(codes.chunks_exact(RUN)) {
+        put_run(number, &mut panel[at..], row, codes);
+    }
+}
+
+/// Sets these bits in the scale of one row's group. They may come in several parts.
+pub fn put_scale(number: NumberFormat, panel: &mut [u8], row: usize, group: usize, bits: u32) {
+    let at = group * number.panel_bytes(number.group()) + row * number.scale_bytes();
+    let scale = &mut panel[at..][..number.scale_bytes()];
+    scale.iter_mut().zip(bits.to_le_bytes()).for_each(|(byte, bits)| *byte |= bits);
+}
+
+fn put_run(number: NumberFormat, run: &mut [u8], row: usize, codes: &[u8]) {
+    for (column, &code) in codes.iter().enumerate() {
+        let (at, shift) = code_place(number, row, column);
+        run[at] |= (code & u8::MAX >> (8 - number.bits())) << shift;
     }
 }
 
 /// The weights that a panel holds for one row.
 pub fn unpack_row(format: Format, panel: &[u8], row: usize, values: &mut [f32]) {
-    if format.number == NumberFormat::Bf16 {
-        let columns = panel.len() / format.number.panel_bytes(1);
-        for (column, value) in values.iter_mut().enumerate().take(columns) {
+    let (number, columns) = (format.number, values.len());
+    if number == NumberFormat::Bf16 {
+        for (column, value) in values.iter_mut().enumerate() {
             let at = bf16_place(format, row, column, columns);
             *value = bf16::from_le_bytes([panel[at], panel[at + 1]]).to_f32();
         }
         return;
     }
-    let groups = panel.chunks_exact(format.number.panel_bytes(GROUP));
-    for (group, values) in groups.zip(values.as_chunks_mut::<GROUP>().0) {
-        let scale = f16::from_le_bytes([group[2 * row], group[2 * row + 1]]).to_f32();
+    for ((scales, codes), values) in number.runs(columns).zip(values.chunks_exact_mut(RUN)) {
+        let mut scale = [0; 4];
+        let bytes = number.scale_bytes();
+        scale[..bytes].copy_from_slice(&panel[scales + row * bytes..][..bytes]);
         for (column, value) in values.iter_mut().enumerate() {
-            let (at, shift) = level_place(format, row, column);
-            let level = match format.number {
-                NumberFormat::Q4 => (group[at] << (4 - shift)) as i8 >> 4,
-                _ => group[at] as i8,
-            };
-            *value = scale * f32::from(level);
+            let (at, shift) = code_place(number, row, column);
+            *value = weight(number, panel[codes + at] >> shift, u32::from_le_bytes(scale));
+        }
+    }
+}
+
+/// Of a 4-bit code, the upper bits are ignored.
+fn weight(number: NumberFormat, code: u8, scale: u32) -> f32 {
+    let half = |bits: u16| f16::from_bits(bits).to_f32();
+    let nibble = code & 15;
+    match number {
+        NumberFormat::Bf16 => unreachable!("it has no codes"),
+        NumberFormat::Q8 => half(scale as u16) * f32::from(code as i8),
+        NumberFormat::Q4 => half(scale as u16) * f32::from((code << 4) as i8 >> 4),
+        NumberFormat::Fp8 { .. } => {
+            let as_half = u16::from(code & 0x80) << 8 | u16::from(code & 0x7f) << 7;
+            f32::from_bits(scale) * (half(as_half) * E4M3_PER_HALF)
+        }
+        NumberFormat::Int4 { .. } => {
+            f32::from_bits(scale & !ZERO_BITS) * (f32::from(nibble) - (scale & ZERO_BITS) as f32)
+        }
+        NumberFormat::Mxfp4 => {
+            f32::from_bits(scale << 23) * 0.5 * f32::from(E2M1_DOUBLED[usize::from(nibble)])
         }
     }
 }
@@ -108,14 +148,14 @@ fn bf16_place(format: Format, row: usize, column: usize, columns: usize) -> usiz
     }
 }
 
-/// The byte of a group that holds a weight, and its first bit.
-fn level_place(format: Format, row: usize, column: usize) -> (usize, usize) {
+/// The byte of a run that holds a code, and its first bit.
+fn code_place(number: NumberFormat, row: usize, column: usize) -> (usize, usize) {
     let index = column / 2 * 2 * PANEL + 2 * row + column % 2;
-    if format.number == NumberFormat::Q4 {
+    if number.bits() == 4 {
         let nibble = index % 64 / 16;
-        (SCALE_BYTES + index / 64 * 32 + index % 16 * 2 + nibble / 2, nibble % 2 * 4)
+        (index / 64 * 32 + index % 16 * 2 + nibble / 2, nibble % 2 * 4)
     } else {
-        (SCALE_BYTES + index, 0)
+        (index, 0)
     }
 }
 
@@ -128,7 +168,7 @@ fn level(steps: f32, reach: f32) -> f32 {
 
 vectorised! {
     /// Chooses whichever of a few scales errs least.
-    fn quantise_group(values: &[f32; GROUP], reach: f32, levels: &mut [i8; GROUP]) -> f16 {
+    fn quantise_group(values: &[f32; RUN], reach: f32, levels: &mut [i8; RUN]) -> f16 {
         const STRETCHES: [f32; 8] = [0.0, -0.25, 0.25, -0.5, 0.5, -0.75, 0.75, -1.0];
         let most = magnitude(values);
         // The negative side has one level more, so the largest weight goes there.

@@ -2,26 +2,26 @@
 
 use anchorite_model::{
     Format, NumberFormat,
-    format::{GROUP, PANEL},
+    format::{PANEL, RUN},
 };
 
 use crate::{
-    operands::{Input, Strided, Strip},
+    operands::{Input, Strided, Strip, takes_levels},
     panel,
 };
 
 pub fn multiply(format: NumberFormat, panel: &[u8], input: Input, out: &mut [[f32; PANEL]]) {
     out.fill([0.0; PANEL]);
-    let mut weights = [0.0; GROUP];
-    for (index, group) in panel.chunks_exact(format.panel_bytes(GROUP)).enumerate() {
-        for lane in 0..PANEL {
-            panel::unpack_row(Format::interleaved(format), group, lane, &mut weights);
-            for (row, out) in out.iter_mut().enumerate() {
-                let value = |at: usize| match format {
-                    NumberFormat::Bf16 => input.floats[at],
-                    _ => f32::from(input.levels[at]) * input.steps[row],
-                };
-                let values = (row * input.columns + index * GROUP..).map(value);
+    let mut weights = vec![0.0; input.columns];
+    for lane in 0..PANEL {
+        panel::unpack_row(Format::interleaved(format), panel, lane, &mut weights);
+        for (row, out) in out.iter_mut().enumerate() {
+            let value = |at: usize| match takes_levels(format) {
+                true => f32::from(input.levels[at]) * input.steps[row],
+                false => input.floats[at],
+            };
+            for (index, weights) in weights.chunks_exact(RUN).enumerate() {
+                let values = (row * input.columns + index * RUN..).map(value);
                 out[lane] += weights.iter().zip(values).map(|(a, b)| a * b).sum::<f32>();
             }
         }

@@ -2,6 +2,8 @@
 //!
 //! Sums run in fixed lanes and nothing is fused, so every instruction set gives the same bits.
 
+use anchorite_model::Gate;
+
 const LANES: usize = 16;
 /// Adding this to a small float leaves the nearest integer in the low bits.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
@@ -140,22 +142,48 @@ vectorised! {
 }
 
 vectorised! {
-    /// `gates` becomes `silu(gates) * ups`.
-    pub fn swiglu(gates: &mut [f32], ups: &[f32]) {
-        for (gate, up) in gates.iter_mut().zip(ups) {
-            *gate = *gate / (1.0 + exp(-*gate)) * up;
+    /// Leaves the result in `gates`.
+    pub fn gate(kind: Gate, gates: &mut [f32], ups: &[f32]) {
+        let pairs = gates.iter_mut().zip(ups);
+        match kind {
+            Gate::Silu => for (gate, up) in pairs {
+                *gate = *gate / (1.0 + exp(-*gate)) * up;
+            },
+            // `(1 + tanh(x)) / 2` is the sigmoid of `2x`.
+            Gate::GeluTanh => for (gate, up) in pairs {
+                let doubled = 1.595_769_2 * (*gate + 0.044_715 * *gate * *gate * *gate);
+                *gate = *gate / (1.0 + exp(-doubled)) * up;
+            },
+            Gate::Clamped { alpha, limit } => for (gate, up) in pairs {
+                let bounded = if *gate > limit { limit } else { *gate };
+                *gate = bounded / (1.0 + exp(-alpha * bounded)) * (up.clamp(-limit, limit) + 1.0);
+            },
         }
     }
 }
 
 vectorised! {
-    /// Rotates dimension `i` of a head against dimension `i + half`. `rope_cos_sin` is cosines, then sines.
-    pub fn rotate(head: &mut [f32], rope_cos_sin: &[f32]) {
+    /// Each value becomes `cap * tanh(value / cap)`.
+    pub fn cap(values: &mut [f32], cap: f32) {
+        for value in values.iter_mut() {
+            *value = cap * (1.0 - 2.0 / (exp(2.0 * *value / cap) + 1.0));
+        }
+    }
+}
+
+vectorised! {
+    /// Rotates dimension `i` of a head against dimension `i + half`.
+    pub fn rotate(head: &mut [f32], cosines: &[f32], sines: &[f32]) {
         let (low, high) = head.split_at_mut(head.len() / 2);
-        let (cosines, sines) = rope_cos_sin.split_at(low.len());
         for (((low, high), cos), sin) in low.iter_mut().zip(high).zip(cosines).zip(sines) {
             (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
         }
+    }
+}
+
+vectorised! {
+    pub fn scale(values: &mut [f32], factor: f32) {
+        values.iter_mut().for_each(|value| *value *= factor);
     }
 }
 

@@ -8,10 +8,12 @@ constexpr u32 ATTENTION_THREADS = 128;
 constexpr u32 WARP_QUERIES = 16;
 // After its weighted values, a partial result holds its largest score and its sum of weights.
 constexpr u32 TRAILER = 2;
+constexpr float LOG2_E = 1.4426950408889634f;
 
 // A warp's running softmax over 16 queries. Of those, a lane has a part in two, 8 apart.
-// A head has SQUARES * 16 dimensions if EXACT, and otherwise at most that many.
-template <u32 SQUARES, bool EXACT>
+// It sums SQUARES * 16 dimensions of the values if EXACT, and otherwise at most that many. Registers
+// hold no more, so a wider head is in PARTS. Each (blockIdx.y) works out all the scores again.
+template <u32 SQUARES, bool EXACT, u32 PARTS>
 struct Softmax {
     u32 squares, window;
     float scale;
@@ -22,6 +24,13 @@ struct Softmax {
 
     DEVICE bool has(u32 square) const { return EXACT || square < squares; }
 
+    DEVICE u32 skipped_squares() const { return PARTS == 1 ? 0 : blockIdx.y * squares; }
+
+    // It reads the keys' squares and then its own of the values. This is where one is in a page.
+    DEVICE u32 in_page(u32 square) const {
+        return square < PARTS * squares ? square : square + skipped_squares();
+    }
+
     DEVICE void load_queries(u32 square, u32 (&a)[4]) const {
 #pragma unroll
         for (u32 at = 0; at < 4; at++) {
@@ -31,19 +40,19 @@ struct Softmax {
     }
 
     // Where the tile has too few queries, its last one fills in.
-    DEVICE Softmax(const EngineParams& engine, const OpParams& op, const Tile& tile, u32 kv_head,
+    DEVICE Softmax(const EngineParams& engine, const AttentionOp& op, const Tile& tile, u32 kv_head,
                    u32 first) {
-        const u32 lane = threadIdx.x % WARP, group = engine.heads / engine.kv_heads;
-        squares = EXACT ? SQUARES : engine.head_dim / 16;
+        const u32 lane = threadIdx.x % WARP, group = op.heads / op.kv_heads;
+        squares = EXACT ? SQUARES : op.head_dim / 16 / PARTS;
         window = op.window;
         all_queries = engine.queries;
-        scale = 1.4426950408889634f * rsqrtf(engine.head_dim);
+        scale = LOG2_E * op.score_scale;
 #pragma unroll
         for (u32 side = 0; side < 2; side++) {
             const u32 query = tile.first_query + min(first + side * 8 + lane / 4, tile.queries - 1);
             const u32 row = query / group, head = kv_head * group + query % group;
             position[side] = plan_of(engine).rows.get(engine, row).position;
-            offset[side] = (row * engine.heads + head) * engine.head_dim;
+            offset[side] = (row * op.heads + head) * op.head_dim;
             most[side] = -1e30f;
             sum[side] = 0;
         }
@@ -57,14 +66,15 @@ struct Softmax {
     DEVICE void absorb(u32 first_page, Fetch fetch) {
         float scores[PAGES][2][4] = {};
 #pragma unroll
-        for (u32 square = 0; square < SQUARES; square++) {
-            if (!has(square)) continue;
-            if (!EXACT) load_queries(square, queries[square]);
+        for (u32 square = 0; square < PARTS * SQUARES; square++) {
+            if (!has(square / PARTS)) continue;
+            u32(&query)[4] = queries[square / PARTS];
+            if (!EXACT) load_queries(square, query);
 #pragma unroll
             for (u32 page = 0; page < PAGES; page++) {
                 const uint4 keys = fetch(page, square);
-                mma(scores[page][0], queries[square], keys.x, keys.y);
-                mma(scores[page][1], queries[square], keys.z, keys.w);
+                mma(scores[page][0], query, keys.x, keys.y);
+                mma(scores[page][1], query, keys.z, keys.w);
             }
         }
         u32 weights[PAGES][4];
@@ -100,7 +110,7 @@ struct Softmax {
 #pragma unroll
             for (u32 square = 0; square < SQUARES; square++) {
                 if (!has(square)) continue;
-                const uint4 values = fetch(page, squares + square);
+                const uint4 values = fetch(page, PARTS * squares + square);
                 mma(out[square][0], weights[page], values.x, values.y);
                 mma(out[square][1], weights[page], values.z, values.w);
             }
@@ -113,37 +123,48 @@ struct Softmax {
 #pragma unroll
         for (u32 at = 0; at < 2 * SQUARES; at++) {
             const float(&four)[4] = out[at / 2][at % 2];
-            if (has(at / 2)) put(at * 8 + threadIdx.x % 4 * 2, four[2 * side], four[2 * side + 1]);
+            const u32 dimension = skipped_squares() * 16 + at * 8 + threadIdx.x % 4 * 2;
+            if (has(at / 2)) put(dimension, four[2 * side], four[2 * side + 1]);
         }
     }
 };
 
-static DEVICE const u32* table_of(const EngineParams& engine, const Tile& tile) {
-    const u32 row = tile.first_query / (engine.heads / engine.kv_heads);
+static DEVICE const Tiling& tiling_of(const EngineParams& engine, const AttentionOp& op) {
+    return plan_of(engine).tilings.get(engine, op.reach);
+}
+
+// What a head's sink adds to a sum of weights that is relative to the score `most`.
+static DEVICE float sink_weight(const AttentionOp& op, u32 head, float most) {
+    return op.sinks ? power_of_two(LOG2_E * op.sinks[head] - most) : 0;
+}
+
+static DEVICE const u32* table_of(const EngineParams& engine, const AttentionOp& op, const Tile& tile) {
+    const u32 row = tile.first_query / (op.heads / op.kv_heads);
     return engine.input + plan_of(engine).rows.get(engine, row).table + tile.first_page;
 }
 
 // A block takes a tile of 64 queries. It copies the next pages to shared memory while its warps
 // work on the present ones.
-template <u32 SQUARES, bool EXACT>
-static DEVICE void prefill(const EngineParams& engine, const OpParams& op) {
+template <u32 SQUARES, bool EXACT, u32 PARTS>
+static DEVICE void prefill(const EngineParams& engine, const AttentionOp& op) {
     constexpr u32 PAGES = 16 / SQUARES;
-    __shared__ uint4 staged[2][PAGES][2 * SQUARES * WARP];
-    const List<Tile> tiles = plan_of(engine).prefill;
+    __shared__ uint4 staged[2][PAGES][(PARTS + 1) * SQUARES * WARP];
+    const List<Tile> tiles = tiling_of(engine, op).prefill;
     const u32 lane = threadIdx.x % WARP, first = threadIdx.x / WARP * WARP_QUERIES;
-    for (u32 item = blockIdx.x; item < tiles.count * engine.kv_heads; item += gridDim.x) {
-        const Tile tile = tiles.get(engine, item / engine.kv_heads);
-        const u32 kv_head = item % engine.kv_heads;
-        const u32* table = table_of(engine, tile);
-        Softmax<SQUARES, EXACT> softmax(engine, op, tile, kv_head, first);
+    for (u32 item = blockIdx.x; item < tiles.count * op.kv_heads; item += gridDim.x) {
+        const Tile tile = tiles.get(engine, item / op.kv_heads);
+        const u32 kv_head = item % op.kv_heads;
+        const u32* table = table_of(engine, op, tile);
+        Softmax<SQUARES, EXACT, PARTS> softmax(engine, op, tile, kv_head, first);
         const auto start_copies = [&](u32 round) {
 #pragma unroll
             for (u32 page = 0; page < PAGES; page++) {
                 // Past the tile's end, where no query looks, its last page fills in.
                 const u32 block = table[min(round * PAGES + page, tile.pages - 1)];
                 const auto from = reinterpret_cast<uint4*>(keys_of(engine, op, block, kv_head));
-                for (u32 at = threadIdx.x; at < 2 * softmax.squares * WARP; at += ATTENTION_THREADS)
-                    start_copy(&staged[round % 2][page][at], from + at);
+                const u32 count = (PARTS + 1) * softmax.squares * WARP;
+                for (u32 at = threadIdx.x; at < count; at += ATTENTION_THREADS)
+                    start_copy(&staged[round % 2][page][at], from + softmax.in_page(at / WARP) * WARP + lane);
             }
         };
         start_copies(0);
@@ -159,7 +180,9 @@ static DEVICE void prefill(const EngineParams& engine, const OpParams& op) {
         }
 #pragma unroll
         for (u32 side = 0; side < 2; side++) {
-            const float share = 1 / warp_reduce<4>(softmax.sum[side], Sum{});
+            const u32 head = softmax.offset[side] / op.head_dim % op.heads;
+            const float sink = sink_weight(op, head, softmax.most[side]);
+            const float share = 1 / (warp_reduce<4>(softmax.sum[side], Sum{}) + sink);
             u32* pairs = reinterpret_cast<u32*>(engine.operand + softmax.offset[side]);
             if (first + side * 8 + lane / 4 >= tile.queries) continue;
             softmax.each_pair(side, [&](u32 at, float low, float high) {
@@ -170,22 +193,22 @@ static DEVICE void prefill(const EngineParams& engine, const OpParams& op) {
     }
 }
 
-static DEVICE float* partial_of(const EngineParams& engine, u32 tile, u32 kv_head, u32 query) {
-    const u32 index = (tile * engine.kv_heads + kv_head) * WARP_QUERIES + query;
-    return engine.partials + index * (engine.head_dim + TRAILER);
+static DEVICE float* partial_of(const EngineParams& engine, const AttentionOp& op, u32 tile, u32 kv_head, u32 query) {
+    const u32 index = (tile * op.kv_heads + kv_head) * WARP_QUERIES + query;
+    return engine.partials + index * (op.head_dim + TRAILER);
 }
 
 // A warp takes one span of a decoding row's pages, straight from global memory.
-template <u32 SQUARES, bool EXACT>
-static DEVICE void decode(const EngineParams& engine, const OpParams& op) {
-    const List<Tile> tiles = plan_of(engine).decode;
+template <u32 SQUARES, bool EXACT, u32 PARTS>
+static DEVICE void decode(const EngineParams& engine, const AttentionOp& op) {
+    const List<Tile> tiles = tiling_of(engine, op).decode;
     const u32 lane = threadIdx.x % WARP, warps = gridDim.x * blockDim.x / WARP;
     const u32 first_item = (blockIdx.x * blockDim.x + threadIdx.x) / WARP;
-    for (u32 item = first_item; item < tiles.count * engine.kv_heads; item += warps) {
-        const u32 index = item / engine.kv_heads, kv_head = item % engine.kv_heads;
+    for (u32 item = first_item; item < tiles.count * op.kv_heads; item += warps) {
+        const u32 index = item / op.kv_heads, kv_head = item % op.kv_heads;
         const Tile tile = tiles.get(engine, index);
-        const u32* table = table_of(engine, tile);
-        Softmax<SQUARES, EXACT> softmax(engine, op, tile, kv_head, 0);
+        const u32* table = table_of(engine, op, tile);
+        Softmax<SQUARES, EXACT, PARTS> softmax(engine, op, tile, kv_head, 0);
         for (u32 page = 0, block = table[0]; page < tile.pages; page++) {
             const uint4* from = reinterpret_cast<uint4*>(keys_of(engine, op, block, kv_head));
             block = table[min(page + 1, tile.pages - 1)];
@@ -194,7 +217,7 @@ static DEVICE void decode(const EngineParams& engine, const OpParams& op) {
 #pragma unroll
             for (u32 at = 0; EXACT && at < 2 * SQUARES; at++) loaded[at] = from[at * WARP + lane];
             softmax.template absorb<1>(tile.first_page + page, [&](u32, u32 square) {
-                return EXACT ? loaded[square] : from[square * WARP + lane];
+                return EXACT ? loaded[square] : from[softmax.in_page(square) * WARP + lane];
             });
         }
 #pragma unroll
@@ -202,40 +225,42 @@ static DEVICE void decode(const EngineParams& engine, const OpParams& op) {
             const float sum = warp_reduce<4>(softmax.sum[side], Sum{});
             if (side * 8 + lane / 4 >= tile.queries) continue;
             auto pairs =
-                reinterpret_cast<float2*>(partial_of(engine, index, kv_head, side * 8 + lane / 4));
+                reinterpret_cast<float2*>(partial_of(engine, op, index, kv_head, side * 8 + lane / 4));
             softmax.each_pair(side, [&](u32 at, float low, float high) {
                 pairs[at / 2] = {low, high};
             });
-            if (lane % 4 == 0) pairs[engine.head_dim / 2] = {softmax.most[side], sum};
+            if (lane % 4 == 0 && softmax.skipped_squares() == 0) pairs[op.head_dim / 2] = {softmax.most[side], sum};
         }
     }
 }
 
-KERNEL(prefill_64, ATTENTION_THREADS) { prefill<4, true>(engine, op); }
-KERNEL(prefill_128, ATTENTION_THREADS) { prefill<8, true>(engine, op); }
-KERNEL(prefill_any, ATTENTION_THREADS) { prefill<16, false>(engine, op); }
-KERNEL(decode_64, ATTENTION_THREADS, 5) { decode<4, true>(engine, op); }
-KERNEL(decode_128, ATTENTION_THREADS) { decode<8, true>(engine, op); }
-KERNEL(decode_any, ATTENTION_THREADS) { decode<16, false>(engine, op); }
+KERNEL(prefill_64, ATTENTION_THREADS) { prefill<4, true, 1>(engine, op.attention); }
+KERNEL(prefill_128, ATTENTION_THREADS) { prefill<8, true, 1>(engine, op.attention); }
+KERNEL(prefill_any, ATTENTION_THREADS) { prefill<16, false, 1>(engine, op.attention); }
+KERNEL(prefill_512, ATTENTION_THREADS) { prefill<16, false, 2>(engine, op.attention); }
+KERNEL(decode_64, ATTENTION_THREADS, 4) { decode<4, true, 1>(engine, op.attention); }
+KERNEL(decode_128, ATTENTION_THREADS) { decode<8, true, 1>(engine, op.attention); }
+KERNEL(decode_any, ATTENTION_THREADS) { decode<16, false, 1>(engine, op.attention); }
+KERNEL(decode_512, ATTENTION_THREADS) { decode<16, false, 2>(engine, op.attention); }
 
 // Joins the spans of one decoding row (blockIdx.x) and head (blockIdx.y).
 // A thread takes two dimensions.
-KERNEL(merge_spans, 128) {
-    const List<Split> splits = plan_of(engine).splits;
+static DEVICE void merge(const EngineParams& engine, const AttentionOp& op) {
+    const List<Split> splits = tiling_of(engine, op).splits;
     if (blockIdx.x >= splits.count) return;
     const Split split = splits.get(engine, blockIdx.x);
-    const u32 group = engine.heads / engine.kv_heads, pairs = engine.head_dim / 2;
+    const u32 group = op.heads / op.kv_heads, pairs = op.head_dim / 2;
     const u32 kv_head = blockIdx.y / group, query = blockIdx.y % group;
     const auto partial = [&](u32 span) {
         const u32 tile = split.first_tile + query / WARP_QUERIES * split.spans + span;
-        return reinterpret_cast<float2*>(partial_of(engine, tile, kv_head, query % WARP_QUERIES));
+        return reinterpret_cast<float2*>(partial_of(engine, op, tile, kv_head, query % WARP_QUERIES));
     };
     float most = -1e30f;
     for (u32 span = threadIdx.x % WARP; span < split.spans; span += WARP)
         most = fmaxf(most, partial(span)[pairs].x);
     most = warp_reduce(most, Most{});
     if (threadIdx.x >= pairs) return;
-    float sum = 0, low = 0, high = 0;
+    float sum = sink_weight(op, blockIdx.y, most), low = 0, high = 0;
 #pragma unroll 8
     for (u32 span = 0; span < split.spans; span++) {
         const float2 trailer = partial(span)[pairs], values = partial(span)[threadIdx.x];
@@ -244,6 +269,8 @@ KERNEL(merge_spans, 128) {
         low += weight * values.x;
         high += weight * values.y;
     }
-    const u32 at = (split.row * engine.heads + blockIdx.y) * pairs + threadIdx.x;
+    const u32 at = (split.row * op.heads + blockIdx.y) * pairs + threadIdx.x;
     reinterpret_cast<u32*>(engine.operand)[at] = pack_bf16(low / sum, high / sum);
 }
+
+KERNEL(merge_spans, 256) { merge(engine, op.attention); }

@@ -6,20 +6,35 @@
 constexpr u32 WARP = 32;
 constexpr u32 PAGE = 16;  // Tokens in a KV block.
 constexpr u32 NONE = ~0u;
+constexpr u32 BUNDLE = 32;
+
+// An expert that a row has chosen.
+struct Pick {
+    u32 expert;
+    float weight;
+};
+
+// Up to BUNDLE tokens that one matrix multiplies together.
+struct Bundle {
+    u32 expert, first, count;
+};
 
 // The same for every launch of an engine.
 struct EngineParams {
-    u32 layers, hidden, heads, kv_heads, head_dim, vocab, logit_stride, rope_tables;
+    u32 hidden, vocab, rope_pairs, block_halves;
     const float* frequencies;  // Of each RoPE table in turn.
-    const u16* embedding;
-    const u32* input;  // A Plan, and then the lists that it points to.
+    const u32* input;          // A Plan, and then the lists that it points to.
     float* residual;
-    u16* operand;    // In BF16, what the next matrix product reads.
-    float* product;  // What the last one wrote.
-    float* rope_cos_sin;  // For each row and RoPE table, the cosines and then the sines.
+    u16* operand;         // In BF16, what the next matrix product reads.
+    float* product;       // What the last one wrote.
+    float* rope_cos_sin;  // For each row, the cosines and then the sines.
     u16* queries;
     u16* cache;
     float* partials;
+    Pick* picks;
+    u32* grouped;     // The picks' numbers, expert by expert.
+    Bundle* bundles;  // Of `grouped`.
+    float* picked;    // What the experts' last product wrote, for each pick.
     float* logits;
     float* saved_logits;
     float* values;
@@ -27,11 +42,54 @@ struct EngineParams {
     u32* answers;
 };
 
-// What differs from one operation to the next. A vector that the layer lacks is null.
+// In these, a vector that the layer lacks is null. kernels/model/src/layout.rs explains the rest.
+
+// A norm, and how the last product joins the residual before it.
+struct NormOp {
+    const float *weight, *bias, *result_weight, *stream_scale;
+    float epsilon, result_epsilon, result_scale;
+    u32 padding;
+};
+
+struct AttentionOp {
+    const float *bias, *query_norm_weight, *key_norm_weight, *sinks;
+    u32 heads, kv_heads, head_dim, window;
+    u32 reach;  // Which of the plan's tilings is its own.
+    u32 kv_at, rope_at, values_at, qkv_width;
+    float score_scale, qk_epsilon;
+    float value_epsilon;  // 0 for no norm.
+};
+
+enum Number : u32 { BF16, Q8, Q4, FP8, INT4, MXFP4 };
+enum Tokens : u32 { ROWS, OUTPUTS, PICKS };
+
+// A matrix, or one for each expert in turn.
+struct ProductOp {
+    const u8* weights;
+    const float* bias;
+    float* result;
+    Number number;
+    u32 panels, columns, panel_bytes, group_runs, slices;
+    Tokens tokens;
+    u32 tokens_per_input;  // How many read one row of the operand.
+};
+
+enum Gate : u32 { SILU, GELU_TANH, CLAMPED };
+
+// A dense MLP has no experts, and one that is active.
+struct MlpOp {
+    u32 intermediate, experts, active, softmax_of_all, bundles;
+    Gate gate;
+    float alpha, limit;
+};
+
+// What differs from one operation to the next. A kernel reads only its own part.
 struct OpParams {
-    u32 layer, window, rope_table, intermediate;
-    float epsilon, qk_epsilon;
-    const float *norm_weight, *bias, *query_norm_weight, *key_norm_weight;
+    NormOp norm;
+    AttentionOp attention;
+    ProductOp product;
+    MlpOp mlp;
+    float logit_scale, logit_cap;  // A cap of 0 is none.
 };
 
 template <class T>
@@ -59,19 +117,45 @@ struct Split {
     u32 row, first_tile, spans;
 };
 
+// The work of the layers that have one shape of heads and one window.
+struct Tiling {
+    List<Tile> prefill, decode;
+    List<Split> splits;
+};
+
 struct Request;
 
 // Graphs have fixed grids, so kernels read here how much of them to use.
 struct Plan {
     List<Row> rows;
     List<u32> outputs;
-    List<Tile> prefill, decode;
-    List<Split> splits;
+    List<Tiling> tilings;
     List<Request> requests;
 };
 
 static DEVICE const Plan& plan_of(const EngineParams& engine) {
     return *reinterpret_cast<const Plan*>(engine.input);
+}
+
+// The logits are padded to whole panels, as the output matrix is.
+static DEVICE u32 logit_stride(const EngineParams& engine) { return (engine.vocab + 15) / 16 * 16; }
+
+static DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+static DEVICE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+static DEVICE float4 operator*(float4 a, float b) { return a * float4{b, b, b, b}; }
+
+// Larger for a larger value, and among equal values for an earlier index.
+static DEVICE u64 key_of(float value, u32 index) {
+    const u32 bits = __float_as_uint(value);
+    return (u64)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~index;
+}
+
+static DEVICE u32 index_of(u64 key) { return ~(u32)key; }
+
+template <class Visit>
+static DEVICE void each_below(u32 count, Visit visit) {
+#pragma unroll 4
+    for (u32 at = threadIdx.x; at < count; at += blockDim.x) visit(at);
 }
 
 struct Sum {
@@ -106,9 +190,9 @@ static DEVICE T block_reduce(T value, T neutral, Join join) {
 }
 
 // A KV block holds, for each layer and then each KV head, a page of keys and a page of values.
-static DEVICE u16* keys_of(const EngineParams& engine, const OpParams& op, u32 block, u32 kv_head) {
-    const u64 page = ((u64)block * engine.layers + op.layer) * engine.kv_heads + kv_head;
-    return engine.cache + page * 2 * PAGE * engine.head_dim;
+static DEVICE u16* keys_of(const EngineParams& engine, const AttentionOp& op, u32 block, u32 kv_head) {
+    const u32 within = op.kv_at + kv_head * 2 * PAGE * op.head_dim;
+    return engine.cache + (u64)block * engine.block_halves + within;
 }
 
 // A page is a 16x16 square for every 16 dimensions, in the order in which `mma` wants its `b`:

@@ -2,4 +2,6 @@
 
 #include "rows.cuh"
 #include "attention.cuh"
+#include "products.cuh"
+#include "experts.cuh"
 #include "sampling.cuh"

@@ -35,22 +35,8 @@ struct Request {
 
 constexpr float LARGEST = 3.4028234663852886e38f, SMALLEST = 1.1754943508222875e-38f;
 
-// Larger for a larger value, and among equal values for an earlier token.
-static DEVICE u64 key_of(float value, u32 token) {
-    const u32 bits = __float_as_uint(value);
-    return (u64)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~token;
-}
-
-static DEVICE u32 token_of(u64 key) { return ~(u32)key; }
-
 // A weight is at most 1, so the sum over 2^20 tokens fits.
 static DEVICE u64 mass_of(float weight) { return weight * 0x1p40f; }
-
-template <class Visit>
-static DEVICE void each_below(u32 count, Visit visit) {
-#pragma unroll 4
-    for (u32 at = threadIdx.x; at < count; at += blockDim.x) visit(at);
-}
 
 // The tokens whose value reaches a floor, in no order.
 struct Shortlist {
@@ -165,7 +151,7 @@ static DEVICE u32 draw(const EngineParams& engine, const Request& request, float
     }
     floor = Most{}(floor, key_of(request.min_p, NONE));
     floor = list.seek(floor, true, Most{}(1ull, (u64)ceil((double)request.top_p * total)));
-    return token_of(list.seek(floor, true, __umul64hi(fraction, list.mass_from(floor)) + 1));
+    return index_of(list.seek(floor, true, __umul64hi(fraction, list.mass_from(floor)) + 1));
 }
 
 static DEVICE u32 choose(const EngineParams& engine, const Request& request, const float* logits) {
@@ -192,7 +178,7 @@ static DEVICE u32 choose(const EngineParams& engine, const Request& request, con
         values[token] = allowed ? values[token] + 0.f : __uint_as_float(0xff800000);
         best = Most{}(best, key_of(values[token], token));
     });
-    const u32 token = token_of(block_reduce(best, 0ull, Most{}));
+    const u32 token = index_of(block_reduce(best, 0ull, Most{}));
     const float most = values[token];
     __syncthreads();  // Every thread has `most` before `draw` overwrites it.
     if (!(fabsf(most) <= LARGEST)) return NONE;
@@ -217,8 +203,8 @@ static DEVICE void report(const EngineParams& engine, const Request& request, co
         list.each([&](u64 key, float) { next = key < last ? Most{}(next, key) : next; });
         last = block_reduce(next, 0ull, Most{});
         if (threadIdx.x != 0) continue;
-        answer[2 + 2 * rank] = token_of(last);
-        answer[3 + 2 * rank] = __float_as_uint(logits[token_of(last)] - total);
+        answer[2 + 2 * rank] = index_of(last);
+        answer[3 + 2 * rank] = __float_as_uint(logits[index_of(last)] - total);
     }
 }
 
@@ -229,7 +215,7 @@ KERNEL(sample, 1024, 1) {
     const Request request = requests.get(engine, blockIdx.x);
     const float* logits = request.from_saved
         ? engine.saved_logits + (u64)request.source * engine.vocab
-        : engine.logits + request.source * engine.logit_stride;
+        : engine.logits + request.source * logit_stride(engine);
     u32 token = NONE;
     if (request.action == SAVE) {
         float* slot = engine.saved_logits + (u64)request.target * engine.vocab;

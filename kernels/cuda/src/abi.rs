@@ -9,6 +9,14 @@ pub const ATTENTION_THREADS: usize = 128;
 pub const WARP_QUERIES: usize = 16;
 pub const BLOCK_QUERIES: usize = WARP_QUERIES * ATTENTION_THREADS / WARP;
 pub const TRAILER: usize = 2;
+pub const BUNDLE: usize = 32;
+pub const PRODUCT_WARPS: usize = 8;
+
+pub const ROWS: u32 = 0;
+pub const OUTPUTS: u32 = 1;
+pub const PICKS: u32 = 2;
+/// The names of the kernels for `ProductOp::number`.
+pub const NUMBERS: [&str; 6] = ["bf16", "q8", "q4", "fp8", "int4", "mxfp4"];
 
 pub const SAVE: u32 = 0;
 pub const SCORE: u32 = 1;
@@ -33,20 +41,41 @@ macro_rules! plain {
 
 plain! {
     struct EngineParams {
-        layers, hidden, heads, kv_heads, head_dim, vocab, logit_stride, rope_tables: u32;
-        frequencies, embedding, input, residual, operand, product, rope_cos_sin, queries, cache: u64;
-        partials, logits, saved_logits, values, shortlists, answers: u64;
+        hidden, vocab, rope_pairs, block_halves: u32;
+        frequencies, input, residual, operand, product, rope_cos_sin, queries, cache, partials: u64;
+        picks, grouped, bundles, picked, logits, saved_logits, values, shortlists, answers: u64;
+    }
+    struct NormOp {
+        weight, bias, result_weight, stream_scale: u64;
+        epsilon, result_epsilon, result_scale: f32;
+        padding: u32;
+    }
+    struct AttentionOp {
+        bias, query_norm_weight, key_norm_weight, sinks: u64;
+        heads, kv_heads, head_dim, window, reach, kv_at, rope_at, values_at, qkv_width: u32;
+        score_scale, qk_epsilon, value_epsilon: f32;
+    }
+    struct ProductOp {
+        weights, bias, result: u64;
+        number, panels, columns, panel_bytes, group_runs, slices, tokens, tokens_per_input: u32;
+    }
+    struct MlpOp {
+        intermediate, experts, active, softmax_of_all, bundles, gate: u32;
+        alpha, limit: f32;
     }
     struct OpParams {
-        layer, window, rope_table, intermediate: u32;
-        epsilon, qk_epsilon: f32;
-        norm_weight, bias, query_norm_weight, key_norm_weight: u64;
+        norm: NormOp;
+        attention: AttentionOp;
+        product: ProductOp;
+        mlp: MlpOp;
+        logit_scale, logit_cap: f32;
     }
     struct List { at, count: u32; }
     struct Row { token, position, table, last: u32; }
     struct Tile { first_query, queries, first_page, pages: u32; }
     struct Split { row, first_tile, spans: u32; }
-    struct Plan { rows, outputs, prefill, decode, splits, requests: List; }
+    struct Tiling { prefill, decode, splits: List; }
+    struct Plan { rows, outputs, tilings, requests: List; }
     struct Request {
         action, from_saved, source, target, alternatives, answer: u32;
         top_k, fraction_high, fraction_low, masked: u32;

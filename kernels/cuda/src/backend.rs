@@ -139,8 +139,7 @@ impl Backend for Cuda {
         checkpoint();
         self.deliver_blocks()?;
         let DeviceModel { weights, kernels, buffers, .. } = &self.model;
-        let shape =
-            self.packed.pack(&weights.layout.description, kernels.decode_warps(), batch, requests);
+        let shape = self.packed.pack(&weights.layout, kernels.decode_warps(), batch, requests);
         let answers = buffers.answers.part(0, 4 * self.packed.answer_words)?;
         // SAFETY: whether or not the launch succeeds, the read waits for the stream.
         unsafe { self.stream.start_upload(buffers.input, self.packed.bytes()) }?;

@@ -2,11 +2,12 @@
 
 use std::io;
 
-use anchorite_model::{Description, MAX_OUTPUTS, format::PANEL, layout::Layout};
+use anchorite_model::{Description, MAX_EXPERTS, MAX_OUTPUTS, Mlp, format::PANEL, layout::Layout};
 
 use crate::{
     abi::{TRAILER, WARP_QUERIES},
     blas::WORKSPACE_BYTES,
+    params::max_bundles,
     plan::{self, MAX_ANSWER_WORDS, MAX_DECODE_WARPS, MAX_ROWS},
     stream::Span,
     weights::read_layout,
@@ -31,8 +32,12 @@ pub struct Footprint {
 impl Footprint {
     /// It needs no driver.
     pub fn of(sealed: &[u8], lanes: usize, lane_bytes: u64) -> io::Result<Self> {
-        let (layout, mut engine) = (read_layout(sealed)?, CONTEXT_BYTES);
-        Buffers::new(&layout, lanes, lane_bytes, |_, bytes| {
+        Self::of_layout(&read_layout(sealed)?, lanes, lane_bytes)
+    }
+
+    pub(crate) fn of_layout(layout: &Layout, lanes: usize, lane_bytes: u64) -> io::Result<Self> {
+        let mut engine = CONTEXT_BYTES;
+        Buffers::new(layout, lanes, lane_bytes, |_, bytes| {
             engine += bytes as u64;
             Ok(Span { address: 0, bytes })
         })?;
@@ -51,6 +56,10 @@ pub struct Buffers {
     pub rope_cos_sin: Span,
     pub queries: Span,
     pub partials: Span,
+    pub picks: Span,
+    pub grouped: Span,
+    pub bundles: Span,
+    pub picked: Span,
     pub logits: Span,
     pub values: Span,
     pub shortlists: Span,
@@ -69,30 +78,44 @@ impl Buffers {
         lane_bytes: u64,
         mut allocate: impl FnMut(&str, usize) -> io::Result<Span>,
     ) -> io::Result<Self> {
-        let description @ &Description { hidden, head_dim, vocab, .. } = &layout.description;
-        let intermediate = description.widest_intermediate();
+        let description @ &Description { hidden, vocab, .. } = &layout.description;
+        let inner = description.most(|it| it.mlp.active() * it.mlp.intermediate());
+        let queries = description.most(|it| it.attention.heads.query_width());
+        let product = description.most(|it| match it.mlp {
+            Mlp::Dense { intermediate } => it.attention.qkv_width().max(2 * intermediate),
+            Mlp::Experts(_) => it.attention.qkv_width().max(MAX_EXPERTS),
+        });
+        let picked = description.most(|it| match it.mlp {
+            Mlp::Dense { .. } => 0,
+            Mlp::Experts(experts) => experts.active * hidden.max(2 * experts.intermediate),
+        });
+        let picks = MAX_ROWS * description.most(|it| it.mlp.active());
         let (lanes, block_bytes) = (lanes.max(1), description.block_bytes());
         let lane_blocks = lane_bytes.min(MAX_KV_BYTES / lanes as u64) as usize / block_bytes;
         let cache = allocate("the KV pool", lanes * lane_blocks * block_bytes)?;
         let saved_logits = allocate("logits", lanes * MAX_OUTPUTS * vocab * 4)?;
-        let partials = plan::max_decode_tiles(description, MAX_OUTPUTS, MAX_DECODE_WARPS)
-            * description.kv_heads
-            * WARP_QUERIES;
+        let partials = description.most(|layer| {
+            let heads = layer.attention.heads;
+            let tiles = plan::max_decode_tiles(heads, MAX_OUTPUTS, MAX_DECODE_WARPS);
+            tiles * heads.kv * WARP_QUERIES * (heads.dim + TRAILER)
+        });
         let mut working = Vec::new();
         let mut take =
             |bytes| allocate("working memory", bytes).inspect(|&span| working.push(span));
         Ok(Self {
             cache,
             saved_logits,
-            input: take(plan::max_input_bytes(description, lanes, lane_blocks))?,
+            input: take(plan::max_input_bytes(layout, lanes, lane_blocks))?,
             residual: take(MAX_ROWS * hidden * 4)?,
-            operand: take(MAX_ROWS * hidden.max(intermediate).max(description.query_width()) * 2)?,
-            product: take(
-                MAX_ROWS * hidden.max(2 * intermediate).max(description.qkv_width()) * 4,
-            )?,
-            rope_cos_sin: take(MAX_ROWS * layout.rope_tables.len() * head_dim * 4)?,
-            queries: take(MAX_ROWS * description.query_width() * 2)?,
-            partials: take(partials * (head_dim + TRAILER) * 4)?,
+            operand: take(MAX_ROWS * hidden.max(inner).max(queries) * 2)?,
+            product: take(MAX_ROWS * hidden.max(product) * 4)?,
+            rope_cos_sin: take(MAX_ROWS * 2 * layout.frequencies.len * 4)?,
+            queries: take(MAX_ROWS * queries * 2)?,
+            partials: take(partials * 4)?,
+            picks: take(picks * 8)?,
+            grouped: take(picks * 4)?,
+            bundles: take(max_bundles(MAX_EXPERTS, picks) * 12)?,
+            picked: take(MAX_ROWS * picked.max(1) * 4)?,
             logits: take(MAX_OUTPUTS * logit_stride(description) * 4)?,
             values: take(MAX_OUTPUTS * vocab * 4)?,
             shortlists: take(MAX_OUTPUTS * vocab * 4)?,

@@ -2,10 +2,12 @@
 
 use std::{io, sync::Arc};
 
-use anchorite_model::{Description, MAX_OUTPUTS};
+use anchorite_model::{Heads, MAX_EXPERTS, MAX_HEAD_DIM, MAX_OUTPUTS};
 
 use crate::{
-    abi::{ATTENTION_THREADS, EngineParams, OpParams, WARP},
+    abi::{
+        self, ATTENTION_THREADS, BUNDLE, EngineParams, OpParams, PRODUCT_WARPS, ProductOp, WARP,
+    },
     module::Module,
     plan::{self, MAX_DECODE_WARPS, Shape},
     stream::Stream,
@@ -20,25 +22,25 @@ pub enum Kernel {
     Prefill,
     Decode,
     MergeSpans,
-    SwiGlu,
+    Multiply,
+    Route,
+    GroupPicks,
+    Gate,
+    Mix,
+    ShapeLogits,
     Sample,
 }
 
 pub struct Kernels {
     module: Module,
     multiprocessors: usize,
-    description: Description,
     engine: EngineParams,
 }
 
 impl Kernels {
-    pub fn load(
-        stream: Arc<Stream>,
-        description: Description,
-        engine: EngineParams,
-    ) -> io::Result<Self> {
+    pub fn load(stream: Arc<Stream>, engine: EngineParams) -> io::Result<Self> {
         let multiprocessors = stream.gpu.multiprocessors();
-        Ok(Self { module: Module::load(stream)?, multiprocessors, description, engine })
+        Ok(Self { module: Module::load(stream)?, multiprocessors, engine })
     }
 
     /// Enough to keep the device's memory busy.
@@ -53,39 +55,58 @@ impl Kernels {
 
     /// The kernel's name, its blocks, and the threads in each.
     fn grid(&self, kernel: Kernel, shape: Shape, op: OpParams) -> (String, [usize; 2], usize) {
-        let description @ &Description { hidden, heads, kv_heads, head_dim, vocab, .. } =
-            &self.description;
+        let [hidden, vocab] = [self.engine.hidden, self.engine.vocab].map(|it| it as usize);
+        let [query, kv, dim] = [op.attention.heads, op.attention.kv_heads, op.attention.head_dim]
+            .map(|it| it as usize);
+        let heads = Heads { query, kv, dim };
         let (rows, outputs) = (shape.rows, shape.outputs());
         let threads = |wanted: usize| wanted.next_multiple_of(WARP).clamp(2 * WARP, 1024);
         let attention = |kind: &str, blocks: usize| {
-            let name = match head_dim {
-                64 | 128 => format!("{kind}_{head_dim}"),
+            let name = match dim {
+                64 | 128 | 512 => format!("{kind}_{dim}"),
                 _ => format!("{kind}_any"),
             };
             // Beyond this, each block takes several tiles.
-            (name, [blocks.min(16 * self.multiprocessors), 1], ATTENTION_THREADS)
+            (
+                name,
+                [blocks.min(16 * self.multiprocessors), dim.div_ceil(MAX_HEAD_DIM)],
+                ATTENTION_THREADS,
+            )
         };
         match kernel {
             Kernel::Embed => ("embed".into(), [rows, 1], threads(hidden / 4)),
             Kernel::AddNorm => ("add_norm".into(), [rows, 1], threads(hidden / 8)),
             Kernel::OutputNorm => ("output_norm".into(), [outputs, 1], threads(hidden / 8)),
-            Kernel::StoreKv => {
-                ("store_kv".into(), [rows, (heads + 2 * kv_heads).div_ceil(4)], 4 * WARP)
-            }
-            Kernel::Prefill => {
-                attention("prefill", plan::max_prefill_tiles(description, rows) * kv_heads)
-            }
+            Kernel::StoreKv => ("store_kv".into(), [rows, (query + 2 * kv).div_ceil(4)], 4 * WARP),
+            Kernel::Prefill => attention("prefill", plan::max_prefill_tiles(heads, rows) * kv),
             Kernel::Decode => {
-                let warps =
-                    plan::max_decode_tiles(description, outputs, self.decode_warps()) * kv_heads;
+                let warps = plan::max_decode_tiles(heads, outputs, self.decode_warps()) * kv;
                 attention("decode", warps.div_ceil(ATTENTION_THREADS / WARP))
             }
-            Kernel::MergeSpans => ("merge_spans".into(), [outputs, heads], threads(head_dim / 2)),
-            Kernel::SwiGlu => {
-                let intermediate = op.intermediate as usize;
-                let threads = threads(intermediate / 4).min(256);
-                ("swiglu".into(), [rows, intermediate.div_ceil(4 * threads)], threads)
+            Kernel::MergeSpans => ("merge_spans".into(), [outputs, query], threads(dim / 2)),
+            Kernel::Multiply => {
+                let ProductOp { number, panels, slices, tokens, .. } = op.product;
+                let bundles = match tokens {
+                    abi::ROWS => rows.div_ceil(BUNDLE),
+                    abi::OUTPUTS => outputs.div_ceil(BUNDLE),
+                    _ => op.mlp.bundles as usize,
+                };
+                let blocks = [bundles, ((panels * slices) as usize).div_ceil(PRODUCT_WARPS)];
+                (
+                    format!("multiply_{}", abi::NUMBERS[number as usize]),
+                    blocks,
+                    PRODUCT_WARPS * WARP,
+                )
             }
+            Kernel::Route => ("route".into(), [rows, 1], WARP),
+            Kernel::GroupPicks => ("group_picks".into(), [1, 1], MAX_EXPERTS),
+            Kernel::Gate => {
+                let (intermediate, active) = (op.mlp.intermediate as usize, op.mlp.active as usize);
+                let threads = threads(intermediate / 4).min(256);
+                ("gate".into(), [rows * active, intermediate.div_ceil(4 * threads)], threads)
+            }
+            Kernel::Mix => ("mix".into(), [rows, 1], threads(hidden / 4)),
+            Kernel::ShapeLogits => ("shape_logits".into(), [outputs, vocab.div_ceil(256)], 256),
             Kernel::Sample => {
                 let requests = if rows == 0 { MAX_OUTPUTS } else { outputs };
                 ("sample".into(), [requests, 1], threads(vocab / 8))

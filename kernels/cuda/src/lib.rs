@@ -15,6 +15,7 @@ mod mapping;
 mod model;
 mod module;
 mod operations;
+mod params;
 mod plan;
 mod reader;
 mod stream;

@@ -2,16 +2,20 @@
 
 use std::{collections::BTreeSet, io, sync::Arc};
 
-use anchorite_model::layout::{Matrix, MlpWeights};
+use anchorite_model::{
+    NumberFormat,
+    layout::{Matrix, MlpWeights, Vector},
+};
 
 use crate::{
     Weights,
-    abi::EngineParams,
+    abi::{EngineParams, OpParams},
     blas::{Blas, Operands},
-    buffers::{Buffers, logit_stride},
-    kernels::Kernels,
+    buffers::Buffers,
+    kernels::{Kernel, Kernels},
+    params::Tokens,
     plan::Shape,
-    stream::{Buffer, Span, Stream},
+    stream::{Buffer, Stream},
 };
 
 pub struct DeviceModel {
@@ -34,16 +38,11 @@ impl DeviceModel {
             Ok(allocations.push_mut(Buffer::new(&stream.gpu, what, bytes)?).span)
         })?;
         let engine = EngineParams {
-            layers: description.layers.len() as u32,
             hidden: description.hidden as u32,
-            heads: description.heads as u32,
-            kv_heads: description.kv_heads as u32,
-            head_dim: description.head_dim as u32,
             vocab: description.vocab as u32,
-            logit_stride: logit_stride(description) as u32,
-            rope_tables: weights.layout.rope_tables.len() as u32,
+            rope_pairs: weights.layout.frequencies.len as u32,
+            block_halves: (description.block_bytes() / 2) as u32,
             frequencies: weights.vector(weights.layout.frequencies),
-            embedding: weights.matrix(&weights.layout.embedding),
             input: buffers.input.address,
             residual: buffers.residual.address,
             operand: buffers.operand.address,
@@ -52,13 +51,17 @@ impl DeviceModel {
             queries: buffers.queries.address,
             cache: buffers.cache.address,
             partials: buffers.partials.address,
+            picks: buffers.picks.address,
+            grouped: buffers.grouped.address,
+            bundles: buffers.bundles.address,
+            picked: buffers.picked.address,
             logits: buffers.logits.address,
             saved_logits: buffers.saved_logits.address,
             values: buffers.values.address,
             shortlists: buffers.shortlists.address,
             answers: buffers.answers.address,
         };
-        let kernels = Kernels::load(stream.clone(), description.clone(), engine)?;
+        let kernels = Kernels::load(stream.clone(), engine)?;
         let blas = Blas::new(stream.clone(), buffers.workspace)?;
         Ok(Self { kernels, blas, buffers, _allocations: allocations, weights })
     }
@@ -76,19 +79,31 @@ impl DeviceModel {
             if let MlpWeights::Dense(mlp) = layer.mlp {
                 matrices.extend([mlp.gate_up, mlp.down]);
             }
-            for matrix in matrices.into_iter().filter(|it| sizes.insert((it.rows, it.columns))) {
-                self.multiply(matrix, shape.rows, self.buffers.product)?;
+            for matrix in matrices
+                .into_iter()
+                .filter(|it| sizes.insert((it.rows, it.columns, it.format.number.bits())))
+            {
+                self.multiply(&matrix, shape, Tokens::Rows)?;
             }
         }
-        self.multiply(layout.output, shape.outputs(), self.buffers.logits)
+        self.multiply(&layout.output, shape, Tokens::Outputs)
     }
 
-    pub fn multiply(&mut self, matrix: Matrix, rows: usize, product: Span) -> io::Result<()> {
+    /// Of the rows into the product, or of the outputs into the logits.
+    pub fn multiply(&mut self, matrix: &Matrix, shape: Shape, tokens: Tokens) -> io::Result<()> {
+        let (rows, product) = match tokens {
+            Tokens::Outputs => (shape.outputs(), self.buffers.logits),
+            _ => (shape.rows, self.buffers.product),
+        };
+        if matrix.format.number != NumberFormat::Bf16 {
+            let op = OpParams::product(&self.weights, matrix, Vector::NONE, tokens, product);
+            return self.kernels.launch(Kernel::Multiply, shape, op);
+        }
         let operands = Operands {
-            weights: self.weights.matrix(&matrix),
+            weights: self.weights.matrix(matrix),
             operand: self.buffers.operand.address,
             product: product.address,
         };
-        self.blas.multiply(&matrix, rows, operands)
+        self.blas.multiply(matrix, rows, operands)
     }
 }

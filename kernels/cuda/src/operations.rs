@@ -6,22 +6,16 @@
 use std::io;
 
 use anchorite_model::{
-    Operations,
-    layout::{AttentionWeights, DenseMlp, ExpertMlp, Matrix, Norm},
+    Experts, Head, Operations,
+    layout::{AttentionWeights, DenseMlp, ExpertMlp, Join, Matrix, Norm, Vector},
 };
 
-use crate::{
-    abi::OpParams,
-    kernels::Kernel,
-    model::DeviceModel,
-    plan::Shape,
-    weights::{Weights, no_experts},
-};
+use crate::{abi::OpParams, kernels::Kernel, model::DeviceModel, params::Tokens, plan::Shape};
 
 /// Launches all that a step of this shape does, from the embedding to sampling.
 pub fn launch_step(model: &mut DeviceModel, shape: Shape) -> io::Result<()> {
     let layout = model.weights.layout.clone();
-    let mut step = Step { model, shape };
+    let mut step = Step { model, shape, join: Join::scaled(1.0) };
     if shape.rows > 0 {
         anchorite_model::forward(&layout, &mut step)?;
     }
@@ -31,6 +25,8 @@ pub fn launch_step(model: &mut DeviceModel, shape: Shape) -> io::Result<()> {
 struct Step<'a> {
     model: &'a mut DeviceModel,
     shape: Shape,
+    /// How the next norm is to add the last product.
+    join: Join,
 }
 
 impl Step<'_> {
@@ -39,17 +35,26 @@ impl Step<'_> {
     }
 
     fn multiply(&mut self, matrix: &Matrix) -> io::Result<()> {
-        self.model.multiply(*matrix, self.shape.rows, self.model.buffers.product)
+        self.model.multiply(matrix, self.shape, Tokens::Rows)
+    }
+
+    fn norm(&self, kernel: Kernel, norm: Norm) -> io::Result<()> {
+        self.launch(kernel, OpParams::norm(&self.model.weights, &self.join, norm))
     }
 }
 
 impl Operations for Step<'_> {
-    fn embed(&mut self, _embedding: &Matrix) -> io::Result<()> {
-        self.launch(Kernel::Embed, OpParams::default())
+    fn embed(&mut self, embedding: &Matrix, scale: f32) -> io::Result<()> {
+        let DeviceModel { weights, buffers, .. } = &*self.model;
+        self.join = Join::scaled(scale);
+        self.launch(
+            Kernel::Embed,
+            OpParams::product(weights, embedding, Vector::NONE, Tokens::Rows, buffers.product),
+        )
     }
 
     fn project_qkv(&mut self, norm: Norm, qkv: &Matrix) -> io::Result<()> {
-        self.launch(Kernel::AddNorm, OpParams::norm(&self.model.weights, norm))?;
+        self.norm(Kernel::AddNorm, norm)?;
         self.multiply(qkv)
     }
 
@@ -73,44 +78,42 @@ impl Operations for Step<'_> {
     }
 
     fn dense_mlp(&mut self, norm: Norm, mlp: &DenseMlp) -> io::Result<()> {
-        self.launch(Kernel::AddNorm, OpParams::norm(&self.model.weights, norm))?;
+        self.norm(Kernel::AddNorm, norm)?;
         self.multiply(&mlp.gate_up)?;
-        self.launch(Kernel::SwiGlu, OpParams::mlp(mlp.down.columns))?;
+        self.launch(Kernel::Gate, OpParams::dense(mlp))?;
         self.multiply(&mlp.down)
     }
 
-    fn expert_mlp(&mut self, _norm: Norm, _mlp: &ExpertMlp) -> io::Result<()> {
-        Err(no_experts())
-    }
-
-    fn logits(&mut self, norm: Norm, output: &Matrix) -> io::Result<()> {
-        self.launch(Kernel::OutputNorm, OpParams::norm(&self.model.weights, norm))?;
-        self.model.multiply(*output, self.shape.outputs(), self.model.buffers.logits)
-    }
-}
-
-impl OpParams {
-    pub fn norm(weights: &Weights, norm: Norm) -> Self {
-        Self { norm_weight: weights.vector(norm.weight), epsilon: norm.epsilon, ..Self::default() }
-    }
-
-    pub fn attention(weights: &Weights, layer: &AttentionWeights) -> Self {
-        let mut op = Self {
-            layer: layer.layer as u32,
-            window: layer.window as u32,
-            rope_table: layer.rope_table as u32,
-            bias: weights.vector(layer.qkv_bias),
-            ..Self::default()
+    fn expert_mlp(&mut self, norm: Norm, mlp: &ExpertMlp) -> io::Result<()> {
+        let DeviceModel { weights, buffers, .. } = &*self.model;
+        let (Experts { count: experts, active, .. }, stack) = (mlp.experts, &mlp.stack);
+        let op = OpParams::experts(mlp, self.shape.rows);
+        let multiply = |matrix, bias, tokens, result| {
+            let product = OpParams::product(weights, matrix, bias, tokens, result).product;
+            self.launch(Kernel::Multiply, OpParams { product, ..op })
         };
-        if let Some([query, key]) = layer.qk_norms {
-            op.query_norm_weight = weights.vector(query.weight);
-            op.key_norm_weight = weights.vector(key.weight);
-            op.qk_epsilon = query.epsilon;
-        }
-        op
+        let picks = |share_input| Tokens::Picks { experts, active, share_input };
+        self.norm(Kernel::AddNorm, norm)?;
+        multiply(&mlp.router, mlp.router_bias, Tokens::Rows, buffers.product)?;
+        self.launch(Kernel::Route, op)?;
+        self.launch(Kernel::GroupPicks, op)?;
+        multiply(&stack.gate_up, stack.gate_up_bias, picks(true), buffers.picked)?;
+        self.launch(Kernel::Gate, op)?;
+        multiply(&stack.down, stack.down_bias, picks(false), buffers.picked)?;
+        self.launch(Kernel::Mix, op)
     }
 
-    pub fn mlp(intermediate: usize) -> Self {
-        Self { intermediate: intermediate as u32, ..Self::default() }
+    fn join(&mut self, join: &Join) -> io::Result<()> {
+        self.join = *join;
+        Ok(())
+    }
+
+    fn logits(&mut self, norm: Norm, output: &Matrix, head: &Head) -> io::Result<()> {
+        self.norm(Kernel::OutputNorm, norm)?;
+        self.model.multiply(output, self.shape, Tokens::Outputs)?;
+        if head.scale != 1.0 || head.cap.is_some() {
+            self.launch(Kernel::ShapeLogits, OpParams::logits(head))?;
+        }
+        Ok(())
     }
 }

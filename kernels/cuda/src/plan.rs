@@ -1,14 +1,15 @@
 //! Packs a step into the one copy that the device gets, and unpacks its answers.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use anchorite_model::{
-    BLOCK_TOKENS, Batch, Description, MAX_OUTPUTS,
+    BLOCK_TOKENS, Batch, Heads, MAX_OUTPUTS,
+    layout::{Layout, Reach},
     sampling::{Action, Choice, Logits, LogitsRequest, MAX_BIASES, Scored},
 };
 use bytemuck::Pod;
 
-use crate::abi::{self, BLOCK_QUERIES, List, NONE, Plan, Row, Split, Tile, WARP_QUERIES};
+use crate::abi::{self, BLOCK_QUERIES, List, NONE, Plan, Row, Split, Tile, Tiling, WARP_QUERIES};
 
 /// The rows of the graphs for steps that hold a prompt. A step is padded to the next.
 pub const PREFILL_ROWS: [usize; 12] = [16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024];
@@ -39,26 +40,30 @@ impl Shape {
     }
 }
 
-pub fn max_prefill_tiles(description: &Description, rows: usize) -> usize {
-    rows * description.group() / BLOCK_QUERIES + rows
+pub fn max_prefill_tiles(heads: Heads, rows: usize) -> usize {
+    rows * heads.group() / BLOCK_QUERIES + rows
 }
 
-pub fn max_decode_tiles(description: &Description, rows: usize, warps: usize) -> usize {
-    (rows + warps.div_ceil(description.kv_heads)) * description.group().div_ceil(WARP_QUERIES)
+pub fn max_decode_tiles(heads: Heads, rows: usize, warps: usize) -> usize {
+    (rows + warps.div_ceil(heads.kv)) * heads.group().div_ceil(WARP_QUERIES)
 }
 
 /// The largest step that a scheduler can make.
-pub fn max_input_bytes(description: &Description, lanes: usize, lane_blocks: usize) -> usize {
+pub fn max_input_bytes(layout: &Layout, lanes: usize, lane_blocks: usize) -> usize {
+    let description = &layout.description;
     let table = description.context.div_ceil(BLOCK_TOKENS).min(lane_blocks);
-    let tiles = max_prefill_tiles(description, MAX_ROWS)
-        + max_decode_tiles(description, MAX_OUTPUTS, MAX_DECODE_WARPS);
+    let tiling = |&Reach { heads, .. }: &Reach| {
+        let tiles = max_prefill_tiles(heads, MAX_ROWS)
+            + max_decode_tiles(heads, MAX_OUTPUTS, MAX_DECODE_WARPS);
+        size_of::<Tiling>() + tiles * size_of::<Tile>() + MAX_OUTPUTS * size_of::<Split>()
+    };
     let pairs = description.vocab.min(description.context) + description.vocab.min(MAX_BIASES);
     let request = size_of::<abi::Request>() + 8 * pairs + 4 * description.vocab.div_ceil(32);
     size_of::<Plan>()
         + MAX_ROWS * size_of::<Row>()
         + MAX_ROWS.min(lanes * MAX_OUTPUTS) * 4 * table
-        + tiles * size_of::<Tile>()
-        + MAX_OUTPUTS * (4 + size_of::<Split>() + request)
+        + layout.reaches.iter().map(tiling).sum::<usize>()
+        + MAX_OUTPUTS * (4 + request)
 }
 
 #[derive(Default)]
@@ -77,7 +82,7 @@ impl Packed {
     /// The batch and the requests must fit their bounds. Decoding is split among about `warps` warps.
     pub fn pack(
         &mut self,
-        description: &Description,
+        layout: &Layout,
         warps: usize,
         batch: &Batch,
         requests: &[LogitsRequest],
@@ -87,7 +92,7 @@ impl Packed {
         self.answer_words = 0;
         let header = self.append(&[Plan::default()]);
         let tables = self.append(batch.tables());
-        let (mut rows, mut prefill, mut decoding) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut rows, mut prompts, mut decoding) = (Vec::new(), Vec::new(), Vec::new());
         let follows = |a: &anchorite_model::Row, b: &anchorite_model::Row| {
             (a.table, a.position + 1) == (b.table, b.position)
         };
@@ -99,25 +104,26 @@ impl Packed {
                 table: tables.at + row.table,
                 last: (index + 1 == sequence.len()).into(),
             }));
-            let queries = start * description.group()..rows.len() * description.group();
             if sequence.len() == 1 && decoding.len() < MAX_OUTPUTS {
-                decoding.push(tile(description, &rows, queries.start, queries.end));
+                decoding.push(start);
             } else {
-                let part = |at| tile(description, &rows, at, queries.end.min(at + BLOCK_QUERIES));
-                prefill.extend(queries.clone().step_by(BLOCK_QUERIES).map(part));
+                prompts.push(start..rows.len());
             }
         }
-        // The longest start first, so that none is left to finish alone.
-        prefill.sort_by_key(|tile| std::cmp::Reverse(tile.pages));
-        let (decode, splits) = split(description, warps, &decoding);
-        let requests: Vec<_> =
-            requests.iter().map(|request| self.request(description.vocab, request)).collect();
+        let tiling = |&reach: &Reach| {
+            let (decode, splits) = split(reach, warps, &rows, &decoding);
+            let prefill = self.append(&prefill_tiles(reach, &rows, &prompts));
+            Tiling { prefill, decode: self.append(&decode), splits: self.append(&splits) }
+        };
+        let tilings: Vec<_> = layout.reaches.iter().map(tiling).collect();
+        let requests: Vec<_> = requests
+            .iter()
+            .map(|request| self.request(layout.description.vocab, request))
+            .collect();
         let plan = Plan {
             rows: self.append(&rows),
             outputs: self.append(batch.outputs()),
-            prefill: self.append(&prefill),
-            decode: self.append(&decode),
-            splits: self.append(&splits),
+            tilings: self.append(&tilings),
             requests: self.append(&requests),
         };
         self.words[header.at as usize..tables.at as usize]
@@ -125,7 +131,7 @@ impl Packed {
 
         let needed = if rows.is_empty() { 0 } else { rows.len().max(requests.len()) };
         let padded = PREFILL_ROWS.into_iter().find(|&rows| rows >= needed).unwrap_or(MAX_ROWS);
-        let prefill = !prefill.is_empty();
+        let prefill = !prompts.is_empty();
         Shape { prefill, rows: if prefill { padded } else { needed } }
     }
 
@@ -197,11 +203,22 @@ impl Packed {
     }
 }
 
-/// These queries of one sequence, with every page that any of them sees in any layer.
-fn tile(description: &Description, rows: &[Row], start: usize, end: usize) -> Tile {
-    let position = |query: usize| rows[query / description.group()].position as usize;
-    let first_page =
-        (position(start) + 1).saturating_sub(description.widest_window()) / BLOCK_TOKENS;
+fn prefill_tiles(reach: Reach, rows: &[Row], prompts: &[Range<usize>]) -> Vec<Tile> {
+    let mut tiles = Vec::new();
+    for prompt in prompts {
+        let [start, end] = [prompt.start, prompt.end].map(|row| row * reach.heads.group());
+        let part = |at| tile(reach, rows, at, end.min(at + BLOCK_QUERIES));
+        tiles.extend((start..end).step_by(BLOCK_QUERIES).map(part));
+    }
+    // The longest start first, so that none is left to finish alone.
+    tiles.sort_by_key(|tile| std::cmp::Reverse(tile.pages));
+    tiles
+}
+
+/// These queries of one sequence, with every page that any of them sees.
+fn tile(reach: Reach, rows: &[Row], start: usize, end: usize) -> Tile {
+    let position = |query: usize| rows[query / reach.heads.group()].position as usize;
+    let first_page = (position(start) + 1).saturating_sub(reach.window) / BLOCK_TOKENS;
     Tile {
         first_query: start as u32,
         queries: (end - start) as u32,
@@ -211,9 +228,12 @@ fn tile(description: &Description, rows: &[Row], start: usize, end: usize) -> Ti
 }
 
 /// Cuts the decoding rows' pages into spans of one length.
-fn split(description: &Description, warps: usize, rows: &[Tile]) -> (Vec<Tile>, Vec<Split>) {
+fn split(reach: Reach, warps: usize, rows: &[Row], decoding: &[usize]) -> (Vec<Tile>, Vec<Split>) {
+    let group = reach.heads.group();
+    let rows: Vec<_> =
+        decoding.iter().map(|row| tile(reach, rows, row * group, (row + 1) * group)).collect();
     let pages: usize = rows.iter().map(|row| row.pages as usize).sum();
-    let span = (pages * description.kv_heads).div_ceil(warps).max(LEAST_SPAN_PAGES);
+    let span = (pages * reach.heads.kv).div_ceil(warps).max(LEAST_SPAN_PAGES);
     let (mut tiles, mut splits) = (Vec::new(), Vec::new());
     for whole in rows {
         splits.push(Split {
@@ -248,8 +268,10 @@ mod tests {
         for _ in 0..200 {
             let (kv_heads, group) = (rng.usize(1..=8), rng.usize(1..=32));
             let window = [37, 4096, 1 << 17][rng.usize(..3)];
-            let description =
-                Uniform { heads: kv_heads * group, kv_heads, window, ..LLAMA_8B }.describe();
+            let mut description = Uniform { layers: 2, ..LLAMA_8B }.describe();
+            let other = Uniform { heads: kv_heads * group, kv_heads, window, ..LLAMA_8B };
+            description.layers[1] = other.describe().layers[0];
+            let layout = Layout::uniform(description.clone(), other.format).unwrap();
             let (mut batch, longest) = (Batch::default(), 1 << rng.u32(..8));
             for _ in 0..rng.usize(1..=128) {
                 let rows = rng.usize(1..=longest).min(MAX_ROWS - batch.rows().len());
@@ -258,16 +280,21 @@ mod tests {
                 batch.push(&vec![1; rows], start, table, 0);
             }
             let (mut packed, warps) = (Packed::default(), rng.usize(1..=MAX_DECODE_WARPS));
-            let shape = packed.pack(&description, warps, &batch, &[]);
+            let shape = packed.pack(&layout, warps, &batch, &[]);
             let plan: &Plan = bytemuck::from_bytes(&packed.bytes()[..size_of::<Plan>()]);
             assert!(Shape::all().any(|known| known == shape) && shape.rows >= batch.rows().len());
-            assert!(plan.splits.count as usize <= shape.outputs());
-            assert!(
-                plan.decode.count as usize
-                    <= max_decode_tiles(&description, shape.outputs(), warps)
-            );
-            assert!(plan.prefill.count as usize <= max_prefill_tiles(&description, shape.rows));
-            assert!(packed.bytes().len() <= max_input_bytes(&description, 2, blocks.len()));
+            let tilings =
+                &packed.bytes()[4 * plan.tilings.at as usize..4 * plan.requests.at as usize];
+            let tilings: &[Tiling] = bytemuck::cast_slice(tilings);
+            assert_eq!(tilings.len(), layout.reaches.len());
+            for (tiling, &Reach { heads, .. }) in tilings.iter().zip(&layout.reaches) {
+                assert!(tiling.splits.count as usize <= shape.outputs());
+                assert!(
+                    tiling.decode.count as usize <= max_decode_tiles(heads, shape.outputs(), warps)
+                );
+                assert!(tiling.prefill.count as usize <= max_prefill_tiles(heads, shape.rows));
+            }
+            assert!(packed.bytes().len() <= max_input_bytes(&layout, 2, blocks.len()));
         }
     }
 }

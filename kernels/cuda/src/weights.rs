@@ -7,7 +7,7 @@ use std::{
 };
 
 use anchorite_model::{
-    Format, Mlp,
+    Packing,
     layout::{Layout, Matrix, Vector},
 };
 
@@ -114,18 +114,13 @@ impl SharedWeights {
 
 pub fn read_layout(sealed: &[u8]) -> io::Result<Layout> {
     let layout = Layout::read(sealed)?;
-    if layout.format != Format::BF16_ROW_MAJOR {
-        let cause = "these weights are packed for the CPU, and CUDA takes only its own bf16";
-        return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
-    }
-    if layout.description.layers.iter().any(|layer| matches!(layer.mlp, Mlp::Experts(_))) {
-        return Err(no_experts());
+    if layout.formats.packing != Packing::RowMajor {
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidInput,
+            "these weights are packed for the CPU",
+        ));
     }
     Ok(layout)
-}
-
-pub fn no_experts() -> io::Error {
-    io::Error::new(io::ErrorKind::Unsupported, "a mixture of experts runs only on the CPU")
 }
 
 fn unshared(cause: io::Error) -> io::Error {

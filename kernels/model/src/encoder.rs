@@ -3,10 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Format, MAX_HEAD_DIM, NumberFormat, check_layer_count,
+    MAX_HEAD_DIM, NumberFormat, Packing, check_layer_count,
     description::check_size,
-    format::GROUP,
-    layout::{Matrix, Places, Vector},
+    format::RUN,
+    tensor::{Matrix, Places, Vector},
 };
 
 const MAGIC: &[u8] = b"anchorite encoder 1\n";
@@ -31,8 +31,8 @@ pub struct EncoderDescription {
 impl EncoderDescription {
     fn check(&self) -> Result<(), String> {
         check_layer_count(self.layers)?;
-        check_size("hidden size", self.hidden, GROUP, 1 << 13)?;
-        check_size("intermediate size", self.intermediate, GROUP, 1 << 15)?;
+        check_size("hidden size", self.hidden, RUN, 1 << 13)?;
+        check_size("intermediate size", self.intermediate, RUN, 1 << 15)?;
         check_size("number of heads", self.heads, 1, 256)?;
         check_size("head size", self.head_dim(), 1, MAX_HEAD_DIM)?;
         check_size("vocabulary size", self.vocab, 1, 1 << 20)?;
@@ -112,7 +112,7 @@ impl EncoderLayout {
         let header = postcard::to_extend(&(number, description), MAGIC.to_vec());
         let header = header.map_err(|error| error.to_string())?;
         let EncoderDescription { hidden, intermediate, .. } = description;
-        let next = &mut Places::after(&header, Format::interleaved(number));
+        let next = &mut Places::after(&header, Packing::Interleaved);
         let affine = |next: &mut Places, rows, columns| Affine {
             weight: next.matrix(number, rows, columns),
             bias: next.vector(rows),

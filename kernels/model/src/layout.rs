@@ -1,73 +1,15 @@
 //! Packed weights: a header holding the [`Description`], then tensors at places that follow from it.
 
-use std::{io, ops::Range};
+use std::io;
 
-use crate::format::PANEL;
-use crate::{Description, Format, Layer, Mlp, NumberFormat, Packing, RmsNorm, Rope};
+use crate::tensor::Places;
+pub use crate::tensor::{Matrix, Vector};
+use crate::{
+    Description, Experts, Format, Formats, Gate, Heads, Layer, LayerFormats, Mlp, NumberFormat,
+    RmsNorm, Rope,
+};
 
-const MAGIC: &[u8] = b"anchorite weights 2\n";
-/// What cuBLASLt assumes of a matrix, and a multiple of the cache line.
-const ALIGNMENT: usize = 256;
-
-/// Rows in panels of [`PANEL`], the last one padded with zeros.
-#[derive(Debug, Clone, Copy)]
-pub struct Matrix {
-    pub offset: usize,
-    pub format: Format,
-    pub rows: usize,
-    pub columns: usize,
-}
-
-impl Matrix {
-    pub fn panel_bytes(&self) -> usize {
-        self.format.number.panel_bytes(self.columns)
-    }
-
-    /// `rows` rows from `start`, which begins a panel.
-    pub fn part(&self, start: usize, rows: usize) -> Self {
-        Self { offset: self.panel(start / PANEL).start, rows, ..*self }
-    }
-
-    pub fn panels(&self) -> usize {
-        self.rows.div_ceil(PANEL)
-    }
-
-    pub fn panel(&self, index: usize) -> Range<usize> {
-        let start = self.offset + index * self.panel_bytes();
-        start..start + self.panel_bytes()
-    }
-}
-
-/// Native `f32`s. Empty where the architecture has no such tensor.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Vector {
-    pub offset: usize,
-    pub len: usize,
-}
-
-impl Vector {
-    pub fn part(&self, start: usize, len: usize) -> Self {
-        Self { offset: self.offset + start * size_of::<f32>(), len }
-    }
-
-    pub fn write(&self, weights: &mut [u8], values: &[f32]) {
-        weights[self.bytes()].copy_from_slice(bytemuck::cast_slice(values));
-    }
-
-    pub fn scale(&self, weights: &mut [u8], factors: &[f32]) {
-        for (bytes, factor) in weights[self.bytes()].as_chunks_mut().0.iter_mut().zip(factors) {
-            *bytes = (f32::from_ne_bytes(*bytes) * factor).to_ne_bytes();
-        }
-    }
-
-    fn bytes(&self) -> Range<usize> {
-        self.offset..self.offset + self.len * size_of::<f32>()
-    }
-
-    pub fn of<'a>(&self, weights: &'a [u8]) -> &'a [f32] {
-        bytemuck::cast_slice(&weights[self.bytes()])
-    }
-}
+const MAGIC: &[u8] = b"anchorite weights 3\n";
 
 #[derive(Debug, Clone, Copy)]
 pub struct Norm {
@@ -81,25 +23,57 @@ pub struct LayerWeights {
     pub attention: AttentionWeights,
     pub mlp_norm: Norm,
     pub mlp: MlpWeights,
+    /// For the result of attention, and for that of the MLP.
+    pub joins: [Join; 2],
+}
+
+/// How a result joins the residual stream: in the order of these fields.
+#[derive(Debug, Clone, Copy)]
+pub struct Join {
+    pub bias: Vector,
+    pub norm: Option<Norm>,
+    pub scale: f32,
+    /// One number or none, which multiplies the sum.
+    pub stream_scale: Vector,
+}
+
+impl Join {
+    /// The result is only scaled and added.
+    pub fn scaled(scale: f32) -> Self {
+        Self { bias: Vector::NONE, norm: None, scale, stream_scale: Vector::NONE }
+    }
+}
+
+/// What decides which KV each query reads. Layers share these, so a step plans for few.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Reach {
+    pub heads: Heads,
+    /// See [`Description::window`].
+    pub window: usize,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct AttentionWeights {
-    /// Its place among the layers of a KV block.
-    pub layer: usize,
-    /// See [`Description::window`].
-    pub window: usize,
-    /// An index into [`Layout::rope_tables`].
-    pub rope_table: usize,
+    /// One of [`Layout::reaches`].
+    pub reach: Reach,
+    /// Where its keys and values start in a KV block, in halves.
+    pub kv_at: usize,
+    /// Where its frequencies start in [`Layout::frequencies`].
+    pub rope_at: usize,
+    pub score_scale: f32,
     /// The rows of the query, key and value projections, in that order.
     pub qkv: Matrix,
+    /// The row at which the values start. It may be that of the keys.
+    pub values_at: usize,
     pub qkv_bias: Vector,
     /// Of queries, and of keys.
     pub qk_norms: Option<[Norm; 2]>,
+    pub value_norm: Option<RmsNorm>,
+    pub sinks: Vector,
     pub out: Matrix,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Copy)]
 pub enum MlpWeights {
     Dense(DenseMlp),
     Experts(ExpertMlp),
@@ -110,23 +84,45 @@ pub struct DenseMlp {
     /// The rows of the gate projection, then those of the up projection.
     pub gate_up: Matrix,
     pub down: Matrix,
+    pub gate: Gate,
+    /// Only experts have these.
+    pub gate_up_bias: Vector,
+    pub down_bias: Vector,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Copy)]
 pub struct ExpertMlp {
+    pub experts: Experts,
     /// A row for each expert.
     pub router: Matrix,
-    pub experts: Vec<DenseMlp>,
-    pub active: usize,
+    pub router_bias: Vector,
+    /// Each of its tensors holds that of one expert after another.
+    pub stack: DenseMlp,
+}
+
+impl ExpertMlp {
+    pub fn expert(&self, index: usize) -> DenseMlp {
+        let (count, stack) = (self.experts.count, self.stack);
+        let matrix = |all: Matrix| all.part(index * (all.rows / count), all.rows / count);
+        let vector = |all: Vector| all.part(index * (all.len / count), all.len / count);
+        DenseMlp {
+            gate_up: matrix(stack.gate_up),
+            down: matrix(stack.down),
+            gate: stack.gate,
+            gate_up_bias: vector(stack.gate_up_bias),
+            down_bias: vector(stack.down_bias),
+        }
+    }
 }
 
 /// Where each of a model's tensors lies.
 #[derive(Debug, Clone)]
 pub struct Layout {
     pub description: Description,
-    pub format: Format,
-    /// Each distinct RoPE setting. Layers share them, so a step works out few angles.
-    pub rope_tables: Vec<Option<Rope>>,
+    pub formats: Formats,
+    pub reaches: Vec<Reach>,
+    /// Each distinct RoPE setting and head size. Layers share them, so a step works out few angles.
+    rope_tables: Vec<(Option<Rope>, usize)>,
     /// Those of each table in turn. A layer without RoPE has zeros, which rotate nothing.
     pub frequencies: Vector,
     pub layers: Vec<LayerWeights>,
@@ -138,10 +134,9 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(description: Description, format: Format) -> Result<Self, String> {
-        let embedding =
-            if description.head.tied { format.number.at_least_8_bits() } else { format.number };
-        Self::with_embedding(description, format, embedding)
+    pub fn uniform(description: Description, format: Format) -> Result<Self, String> {
+        let formats = Formats::uniform(&description, format);
+        Self::new(description, formats)
     }
 
     /// A tied model with an output matrix of its own after all. No other tensor moves, so the
@@ -149,36 +144,33 @@ impl Layout {
     pub fn untied(&self) -> Result<Self, String> {
         let mut description = self.description.clone();
         description.head.tied = false;
-        Self::with_embedding(description, self.format, self.embedding.format.number)
+        Self::new(description, self.formats.clone())
     }
 
-    fn with_embedding(
-        description: Description,
-        format: Format,
-        embedding: NumberFormat,
-    ) -> Result<Self, String> {
+    pub fn new(description: Description, formats: Formats) -> Result<Self, String> {
         description.check()?;
-        if format.packing == Packing::RowMajor && format.number != NumberFormat::Bf16 {
-            return Err("only bf16 can be packed row by row".into());
+        if !formats.fit(&description) {
+            return Err("the number formats do not fit the model".into());
         }
-        let header = postcard::to_extend(&(format, embedding, &description), MAGIC.to_vec());
+        let header = postcard::to_extend(&(&formats, &description), MAGIC.to_vec());
         let header = header.map_err(|error| error.to_string())?;
-        let places = Places::after(&header, format);
-        let mut next = Cursor { places, model: &description, rope_tables: Vec::new() };
+        let places = Places::after(&header, formats.packing);
+        let (reaches, rope_tables, kv_at) = Default::default();
+        let mut next = Cursor { places, model: &description, reaches, rope_tables, kv_at };
 
-        let layers = description.layers.iter().enumerate();
-        let layers = layers.map(|(index, layer)| next.layer(index, layer)).collect();
-        let Description { hidden, vocab, head_dim, head, .. } = description;
-        let frequencies = next.places.vector(next.rope_tables.len() * head_dim / 2);
+        let layers = description.layers.iter().zip(&formats.layers);
+        let layers = layers.map(|(layer, formats)| next.layer(layer, formats)).collect();
+        let Description { hidden, vocab, head, .. } = description;
+        let frequencies = next.places.vector(pairs(&next.rope_tables));
         let final_norm = next.norm(head.norm, hidden);
-        let embedding = next.places.matrix(embedding, vocab, hidden);
-        // An error in the output matrix lands on the logits undiluted.
-        let number = format.number.at_least_8_bits();
-        let output = if head.tied { embedding } else { next.places.matrix(number, vocab, hidden) };
-        let Cursor { places: Places { offset: bytes, .. }, rope_tables, .. } = next;
+        let embedding = next.places.matrix(formats.embedding, vocab, hidden);
+        let output =
+            if head.tied { embedding } else { next.places.matrix(formats.output, vocab, hidden) };
+        let Cursor { places: Places { offset: bytes, .. }, reaches, rope_tables, .. } = next;
         Ok(Self {
             description,
-            format,
+            formats,
+            reaches,
             rope_tables,
             frequencies,
             layers,
@@ -193,10 +185,9 @@ impl Layout {
     /// Writes all that follows from the description alone, into memory that began as zeros.
     pub fn write_header(&self, weights: &mut [u8]) {
         weights[..self.header.len()].copy_from_slice(&self.header);
-        let dim = self.description.head_dim;
-        for (index, rope) in self.rope_tables.iter().enumerate() {
+        for (index, &(rope, dim)) in self.rope_tables.iter().enumerate() {
             let Some(rope) = rope else { continue };
-            let table = self.frequencies.part(index * dim / 2, dim / 2);
+            let table = self.frequencies.part(pairs(&self.rope_tables[..index]), dim / 2);
             table.write(weights, &Vec::from_iter(rope.frequencies(dim)));
         }
     }
@@ -204,96 +195,108 @@ impl Layout {
     pub fn read(weights: &[u8]) -> io::Result<Self> {
         let header = weights.strip_prefix(MAGIC).and_then(|rest| postcard::from_bytes(rest).ok());
         header
-            .and_then(|(format, embedding, model)| {
-                Self::with_embedding(model, format, embedding).ok()
-            })
+            .and_then(|(formats, model)| Self::new(model, formats).ok())
             .filter(|layout| layout.bytes <= weights.len())
             .filter(|_| weights.as_ptr().cast::<f32>().is_aligned())
             .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "malformed packed weights"))
     }
 }
 
+fn pairs(rope_tables: &[(Option<Rope>, usize)]) -> usize {
+    rope_tables.iter().map(|(_, dim)| dim / 2).sum()
+}
+
+/// Adds the item if it is new.
+fn index_in<T: PartialEq>(items: &mut Vec<T>, item: T) -> usize {
+    items.iter().position(|known| *known == item).unwrap_or_else(|| {
+        items.push(item);
+        items.len() - 1
+    })
+}
+
 struct Cursor<'a> {
     places: Places,
     model: &'a Description,
-    rope_tables: Vec<Option<Rope>>,
+    reaches: Vec<Reach>,
+    rope_tables: Vec<(Option<Rope>, usize)>,
+    kv_at: usize,
 }
 
 impl Cursor<'_> {
-    fn layer(&mut self, index: usize, layer: &Layer) -> LayerWeights {
-        let (model, format) = (self.model, self.places.format);
-        let Layer { attention, .. } = *layer;
-        let known = self.rope_tables.iter().position(|table| *table == attention.rope);
-        let rope_table = known.unwrap_or(self.rope_tables.len());
-        self.rope_tables.extend(known.is_none().then_some(attention.rope));
+    fn layer(&mut self, layer: &Layer, formats: &LayerFormats) -> LayerWeights {
+        let hidden = self.model.hidden;
         LayerWeights {
-            attention_norm: self.norm(layer.attention_norm, model.hidden),
-            attention: AttentionWeights {
-                layer: index,
-                window: model.window(layer),
-                rope_table,
-                qkv: self.places.matrix(format.number, model.qkv_width(), model.hidden),
-                qkv_bias: self.places.vector(if attention.qkv_bias {
-                    model.qkv_width()
-                } else {
-                    0
-                }),
-                qk_norms: attention
-                    .qk_norm
-                    .map(|norm| [norm; 2].map(|it| self.norm(it, model.head_dim))),
-                out: self.places.matrix(format.number, model.hidden, model.query_width()),
-            },
-            mlp_norm: self.norm(layer.mlp_norm, model.hidden),
+            attention_norm: self.norm(layer.attention_norm, hidden),
+            attention: self.attention(layer, formats),
+            mlp_norm: self.norm(layer.mlp_norm, hidden),
             mlp: match layer.mlp {
-                Mlp::Dense { intermediate } => MlpWeights::Dense(self.dense_mlp(intermediate)),
-                Mlp::Experts(experts) => MlpWeights::Experts(ExpertMlp {
-                    // It is small, and an error in it picks another expert.
-                    router: self.places.matrix(NumberFormat::Bf16, experts.count, model.hidden),
-                    experts: (0..experts.count)
-                        .map(|_| self.dense_mlp(experts.intermediate))
-                        .collect(),
-                    active: experts.active,
-                }),
+                Mlp::Dense { .. } => MlpWeights::Dense(self.mlps(layer, formats, 1, false)),
+                Mlp::Experts(experts @ Experts { count, bias, .. }) => {
+                    MlpWeights::Experts(ExpertMlp {
+                        experts,
+                        // It is small, and an error in it picks another expert.
+                        router: self.places.matrix(NumberFormat::Bf16, count, hidden),
+                        router_bias: self.vector_if(bias, count),
+                        stack: self.mlps(layer, formats, count, bias),
+                    })
+                }
             },
+            joins: [(layer.attention.out_bias, false), (false, layer.scales_stream)].map(
+                |(bias, scales_stream)| Join {
+                    bias: self.vector_if(bias, hidden),
+                    norm: layer.result_norm.map(|norm| self.norm(norm, hidden)),
+                    scale: layer.result_scale,
+                    stream_scale: self.vector_if(scales_stream, 1),
+                },
+            ),
         }
     }
 
-    fn dense_mlp(&mut self, intermediate: usize) -> DenseMlp {
-        let (number, hidden) = (self.places.format.number, self.model.hidden);
-        DenseMlp {
-            gate_up: self.places.matrix(number, 2 * intermediate, hidden),
-            down: self.places.matrix(number, hidden, intermediate),
+    fn attention(&mut self, layer: &Layer, formats: &LayerFormats) -> AttentionWeights {
+        let (attention, hidden) = (layer.attention, self.model.hidden);
+        let (heads, width) = (attention.heads, attention.qkv_width());
+        let reach = Reach { heads, window: self.model.window(layer) };
+        index_in(&mut self.reaches, reach);
+        let rope_table = index_in(&mut self.rope_tables, (attention.rope, heads.dim));
+        let kv_at = self.kv_at;
+        self.kv_at += heads.block_halves();
+        AttentionWeights {
+            reach,
+            kv_at,
+            rope_at: pairs(&self.rope_tables[..rope_table]),
+            score_scale: attention.score_scale(),
+            qkv: self.places.matrix(formats.qkv, width, hidden),
+            values_at: width - heads.kv_width(),
+            qkv_bias: self.vector_if(attention.qkv_bias, width),
+            qk_norms: attention.qk_norm.map(|norm| [norm; 2].map(|it| self.norm(it, heads.dim))),
+            value_norm: attention.value_norm,
+            sinks: self.vector_if(attention.sinks, heads.query),
+            out: self.places.matrix(formats.out, hidden, heads.query_width()),
         }
+    }
+
+    fn mlps(
+        &mut self,
+        layer: &Layer,
+        formats: &LayerFormats,
+        count: usize,
+        bias: bool,
+    ) -> DenseMlp {
+        let (hidden, intermediate) = (self.model.hidden, layer.mlp.intermediate());
+        DenseMlp {
+            gate_up: self.places.matrix(formats.gate_up, count * 2 * intermediate, hidden),
+            down: self.places.matrix(formats.down, count * hidden, intermediate),
+            gate: layer.gate,
+            gate_up_bias: self.vector_if(bias, count * 2 * intermediate),
+            down_bias: self.vector_if(bias, count * hidden),
+        }
+    }
+
+    fn vector_if(&mut self, exists: bool, len: usize) -> Vector {
+        self.places.vector(if exists { len } else { 0 })
     }
 
     fn norm(&mut self, norm: RmsNorm, len: usize) -> Norm {
         Norm { weight: self.places.vector(len), epsilon: norm.epsilon }
-    }
-}
-
-/// Hands out places in order.
-pub(crate) struct Places {
-    pub offset: usize,
-    pub format: Format,
-}
-
-impl Places {
-    pub fn after(header: &[u8], format: Format) -> Self {
-        Self { offset: header.len().next_multiple_of(ALIGNMENT), format }
-    }
-
-    pub fn vector(&mut self, len: usize) -> Vector {
-        Vector { offset: self.take(len * size_of::<f32>()), len }
-    }
-
-    pub fn matrix(&mut self, number: NumberFormat, rows: usize, columns: usize) -> Matrix {
-        let offset = self.take(rows.div_ceil(PANEL) * number.panel_bytes(columns));
-        Matrix { offset, format: Format { number, ..self.format }, rows, columns }
-    }
-
-    fn take(&mut self, bytes: usize) -> usize {
-        let offset = self.offset;
-        self.offset += bytes.next_multiple_of(ALIGNMENT);
-        offset
     }
 }

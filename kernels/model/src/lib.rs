@@ -11,12 +11,13 @@ mod forward;
 pub mod layout;
 mod rope;
 pub mod sampling;
+mod tensor;
 
 pub use backend::{Backend, Batch, Checkpoint, Limits, MAX_OUTPUTS, Row};
 pub use description::{
-    Attention, AttentionKind, BLOCK_TOKENS, Description, Experts, Head, Layer, MAX_HEAD_DIM, Mlp,
-    RmsNorm, check_layer_count,
+    Attention, AttentionKind, BLOCK_TOKENS, Description, Experts, Gate, Head, Heads, Layer,
+    MAX_ACTIVE_EXPERTS, MAX_EXPERTS, MAX_HEAD_DIM, Mlp, RmsNorm, WIDE_HEAD_DIM, check_layer_count,
 };
-pub use format::{Format, NumberFormat, Packing};
+pub use format::{Format, Formats, LayerFormats, NumberFormat, Packing};
 pub use forward::{Operations, forward};
 pub use rope::{Rope, RopeScaling};

@@ -52,7 +52,7 @@ impl Plan<'_> {
              quota.concurrent_requests = 64\n{}\n",
             self.model,
             self.skip,
-            if self.model == "tiny" || bench.card.emulated { "16MiB" } else { "1GiB" },
+            if self.model.starts_with("tiny") || bench.card.emulated { "16MiB" } else { "1GiB" },
             self.settings
         );
         let emulator = json!([bench.bundle.join("emulator")]);

@@ -13,7 +13,7 @@ use std::{
 use anchorite_cuda::{Cuda, Gpu, Weights};
 use anchorite_loader::testing::Uniform;
 use anchorite_model::{
-    BLOCK_TOKENS, Backend, Batch,
+    BLOCK_TOKENS, Backend, Batch, Format, NumberFormat, Packing,
     sampling::{Action, Choice, Logits, LogitsRequest},
 };
 use anchorite_sys::{SealedMap, WritableMap};
@@ -24,15 +24,34 @@ use crate::{Bench, follow, model::Shape, report::Finding, worker};
 
 const SPARE_BYTES: u64 = 4 << 30;
 
-pub async fn measure(bench: &Bench) -> Result<Finding> {
+/// Llama 3.1 8B's shape in `bf16`, the same with AWQ's 4 bits, or Qwen3-30B-A3B's in FP8.
+fn model(kind: &str, emulated: bool) -> Uniform {
+    let (dense, format) =
+        (Shape::of(emulated).config(), |number| Format { number, packing: Packing::RowMajor });
+    let fp8 = Uniform { format: format(NumberFormat::Fp8 { group: 128 }), qk_norm: true, ..dense };
+    match kind {
+        "quantised" => Uniform { format: format(NumberFormat::Int4 { group: 128 }), ..dense },
+        "experts" if emulated => Uniform { experts: Some((4, 2)), ..fp8 },
+        "experts" => Uniform {
+            layers: 48,
+            hidden: 2048,
+            intermediate: 768,
+            kv_heads: 4,
+            vocab: 151_936,
+            experts: Some((128, 8)),
+            ..fp8
+        },
+        _ => dense,
+    }
+}
+
+pub async fn measure(bench: &Bench, kind: &str) -> Result<Finding> {
     let note = |line: &str| {
         let (name, figures): (String, Value) = serde_json::from_str(line)?;
         bench.report.note(&name, figures)
     };
-    follow(bench.command(env::current_exe()?).args(["engine", "all"]), note).await?;
-    Ok(Finding::Measured(
-        json!({"config": format!("{:?}", Shape::of(bench.card.emulated).config())}),
-    ))
+    follow(bench.command(env::current_exe()?).args(["engine", "all", kind]), note).await?;
+    Ok(Finding::Measured(json!({"config": format!("{:?}", model(kind, bench.card.emulated))})))
 }
 
 /// What is tried: sequences in a step, tokens before them, and the tokens of a long prompt.
@@ -58,7 +77,14 @@ pub fn be(job: &[String]) -> Result<()> {
     let (sizes, mut config) =
         (if emulated { REHEARSAL } else { ON_A_GPU }, Shape::of(emulated).config());
     match &job.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["all"] => all(&gpu, &random_weights(config)?, &sizes),
+        ["all", kind] => {
+            let weights = random_weights(model(kind, emulated))?;
+            all(&gpu, &weights, &sizes)?;
+            for processes in [2, 4].into_iter().filter(|_| *kind == "dense") {
+                say(format!("processes_{processes}"), side_by_side(&weights, processes)?);
+            }
+            Ok(())
+        }
         ["beside", weights] => {
             let mut cuda = start(&gpu, &SealedMap::new(File::open(weights)?)?, 1 << 30)?;
             println!("open");
@@ -89,8 +115,11 @@ fn start(gpu: &Gpu, sealed: &[u8], kv_bytes: u64) -> Result<Cuda> {
     Ok(Cuda::start(Weights::upload(gpu, sealed)?, 1, kv_bytes)?)
 }
 
+fn say(name: String, figures: Value) {
+    println!("{}", json!([name, figures]));
+}
+
 fn all(gpu: &Gpu, weights: &File, sizes: &Sizes) -> Result<()> {
-    let say = |name: String, figures: Value| println!("{}", json!([name, figures]));
     let (sealed, began) = (SealedMap::new(weights)?, Instant::now());
     let uploaded = Weights::upload(gpu, &sealed)?;
     let (upload, began) = (began.elapsed().as_secs_f64(), Instant::now());
@@ -124,10 +153,6 @@ fn all(gpu: &Gpu, weights: &File, sizes: &Sizes) -> Result<()> {
         starts.try_for_each(|start| step(&mut cuda, &batch(1, start, rows), GREEDY))?;
         let rate = tokens as f64 / began.elapsed().as_secs_f64();
         say(format!("prefill_{tokens}"), json!({"tokens_per_second": rate}));
-    }
-    drop(cuda);
-    for processes in [2, 4] {
-        say(format!("processes_{processes}"), side_by_side(weights, processes)?);
     }
     Ok(())
 }
@@ -177,7 +202,9 @@ fn batch(sequences: usize, start: usize, rows: usize) -> Batch {
     let (mut batch, pages) = (Batch::default(), (start + rows).div_ceil(BLOCK_TOKENS) as u32);
     for sequence in 0..sequences as u32 {
         let blocks: Vec<_> = (sequence * pages..(sequence + 1) * pages).collect();
-        batch.push(&vec![40 + sequence; rows], start, &blocks, 1);
+        // Tokens that differ, so that they pick different experts.
+        let tokens = Vec::from_iter((0..rows as u32).map(|at| 40 + (sequence + 7 * at) % 256));
+        batch.push(&tokens, start, &blocks, 1);
     }
     batch
 }

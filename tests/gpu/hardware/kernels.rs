@@ -36,7 +36,14 @@ pub async fn sanitise(bench: &Bench) -> Result<Finding> {
         command
             .args(["--tool", tool, "--error-exitcode", "1"])
             .arg(bench.bundle.join("cuda-checks"));
-        command.args(["--ignored", "--test-threads=1", "checks::rows", "checks::attention"]);
+        command.args([
+            "--ignored",
+            "--test-threads=1",
+            "checks::rows",
+            "checks::attention",
+            "checks::products",
+            "checks::experts",
+        ]);
         let said = output(command.arg("checks::sampling").env("CHECK_8B_WIDTH", "0")).await?;
         bench.report.note(tool, json!(said.lines().last()))?;
     }

@@ -19,6 +19,7 @@ use std::{
     process::{ExitCode, Stdio},
 };
 
+use anchorite_loader::testing;
 use anyhow::{Context, Result, bail, ensure};
 use card::Card;
 use clap::Parser;
@@ -29,7 +30,7 @@ use tokio::{
 };
 
 /// Each check's group, name and limit in seconds, in the order of running. What needs no sandbox
-/// comes first, and what could upset the GPU last. Either group is meant to fit in the deadline.
+/// comes first, and what could upset the GPU last. Each group is meant to fit in the deadline.
 const CHECKS: &[(&str, &str, u64)] = &[
     ("basics", "kernels_match_the_cpu", 150),
     ("basics", "speed_engine", 150),
@@ -39,6 +40,9 @@ const CHECKS: &[(&str, &str, u64)] = &[
     ("basics", "vmm_export_and_import", 30),
     ("basics", "importer_can_write", 30),
     ("basics", "context_memory", 30),
+    ("models", "quantised_experts_agree", 60),
+    ("models", "speed_experts", 240),
+    ("models", "speed_quantised", 180),
     ("serving", "speed_private", 270),
     ("serving", "speed_shared", 240),
     ("serving", "switch_cost", 1),
@@ -57,7 +61,7 @@ struct Arguments {
     /// Where the report goes
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// Run only these checks, or the group `basics` or `serving`
+    /// Run only these checks, or the group `basics`, `models` or `serving`
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     only: Vec<String>,
     /// A report from the same kind of card outside confidential mode, to find that mode's cost
@@ -132,10 +136,15 @@ async fn perform(
 ) -> Result<Finding> {
     match check {
         "kernels_match_the_cpu" => kernels::compare(bench).await,
-        "speed_engine" => engine::measure(bench).await,
+        "speed_engine" => engine::measure(bench, "dense").await,
+        "speed_experts" => engine::measure(bench, "experts").await,
+        "speed_quantised" => engine::measure(bench, "quantised").await,
         "syscall_trace" => trace::record(bench).await,
         "sandbox_profile" => tiny::sandbox(bench).await,
-        "device_emulator_and_cpu_agree" => tiny::agreement(bench).await,
+        "device_emulator_and_cpu_agree" => tiny::agreement(bench, "tiny", "").await,
+        "quantised_experts_agree" => {
+            tiny::agreement(bench, "tiny-experts", "precision = 'q4'").await
+        }
         "vmm_export_and_import" => worker::run(bench, "share").await,
         "importer_can_write" => worker::run(bench, "tamper").await,
         "context_memory" => worker::run(bench, "memory").await,
@@ -171,7 +180,9 @@ async fn run(Arguments { out, only, baseline, deadline }: Arguments) -> Result<b
     report.describe_card(&card)?;
     let (bundle, skipped_layers) = (env::current_exe()?.with_file_name(""), Cell::default());
     let bench = &Bench { bundle, scratch: scratch.path().into(), card, report, skipped_layers };
-    anchorite_loader::testing::write_tiny_model(bench.scratch.join("tiny"), 1)?;
+    testing::write_tiny_model(bench.scratch.join("tiny"), 1)?;
+    let experts = testing::random_model(&testing::tiny_experts_config(), 1, "BF16", 1);
+    testing::write_folder(bench.scratch.join("tiny-experts"), &experts)?;
 
     bench
         .report

@@ -64,6 +64,7 @@ impl Shape {
             qkv_bias: false,
             qk_norm: false,
             tied: false,
+            experts: None,
         }
     }
 

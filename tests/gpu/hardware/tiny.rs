@@ -59,10 +59,10 @@ pub async fn sandbox(bench: &Bench) -> Result<Finding> {
     Ok(Finding::Passed(json!({})))
 }
 
-pub async fn agreement(bench: &Bench) -> Result<Finding> {
+pub async fn agreement(bench: &Bench, model: &str, settings: &str) -> Result<Finding> {
     let (mut replies, skip) = (Vec::new(), layers_to_skip(bench).await?);
     for on in [On::Device, On::Emulator, On::Cpu] {
-        let appliance = Plan { skip, ..Plan::tiny(on) }.serve(bench).await?;
+        let appliance = Plan { model, settings, skip, ..Plan::tiny(on) }.serve(bench).await?;
         replies.push(appliance.ask(PROMPT).await?);
         appliance.stop().await?;
     }

@@ -1,8 +1,13 @@
 use anchorite_model::Description;
 
-use crate::{LoadError, config::Config, family::Family};
+use crate::{
+    LoadError,
+    config::Config,
+    family::{Family, LIKE_LLAMA},
+};
 
-pub const FAMILY: Family = Family { model_type: "llama", name: "Llama", describe };
+pub const FAMILY: Family =
+    Family { model_types: &["llama"], name: "Llama", describe, ..LIKE_LLAMA };
 
 /// The decoder that the other families vary.
 fn describe(config: &Config) -> Result<Description, LoadError> {

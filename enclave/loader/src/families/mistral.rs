@@ -1,9 +1,14 @@
 use anchorite_model::{AttentionKind, Description};
 use serde::Deserialize;
 
-use crate::{LoadError, config::Config, family::Family};
+use crate::{
+    LoadError,
+    config::Config,
+    family::{Family, LIKE_LLAMA},
+};
 
-pub const FAMILY: Family = Family { model_type: "mistral", name: "Mistral", describe };
+pub const FAMILY: Family =
+    Family { model_types: &["mistral"], name: "Mistral", describe, ..LIKE_LLAMA };
 
 #[derive(Deserialize)]
 struct Settings {

@@ -1,14 +1,23 @@
 use anchorite_model::Description;
 
-use crate::{LoadError, config::Config, family::Family};
+use crate::{
+    LoadError,
+    config::Config,
+    family::{Family, LIKE_LLAMA},
+};
 
-pub const FAMILY: Family = Family { model_type: "qwen3", name: "Qwen3", describe };
+pub const FAMILY: Family = Family {
+    model_types: &["qwen3"],
+    name: "Qwen3",
+    defaults: r#"{"head_dim": 128}"#,
+    describe,
+    ..LIKE_LLAMA
+};
 
 /// Llama, with a norm on each query and key head.
 fn describe(config: &Config) -> Result<Description, LoadError> {
     config.refuse_flag("attention_bias")?;
     let mut model = config.decoder()?;
-    model.head_dim = config.head_dim().unwrap_or(128);
     for layer in &mut model.layers {
         layer.attention.qk_norm = Some(layer.attention_norm);
     }

@@ -45,12 +45,12 @@ fn qk_norm_rope_and_the_kv_write_match_the_cpu() {
         product[config.qkv_width() - 1] = -1e9;
         let mut cache = vec![UNTOUCHED; rig.buffers().cache.bytes / 2];
         rig.put(rig.buffers().cache, &vec![f16::from_f32(UNTOUCHED); cache.len()]);
-        rig.launch(&[Kernel::Embed], &batch, OpParams::default());
+        rig.embed(&batch);
         rig.put(rig.buffers().product, &product);
         rig.launch(&[Kernel::StoreKv], &batch, rig.attention_params(LAYER));
 
         let (rope_cos_sin, mut queries) =
-            (rig.get(rig.buffers().rope_cos_sin, 7 * dim), Vec::new());
+            (rig.get::<f32>(rig.buffers().rope_cos_sin, 7 * dim), Vec::new());
         for (index, row) in batch.rows().iter().enumerate() {
             let projected = &mut product[index * config.qkv_width()..][..config.qkv_width()];
             vector::add_scaled(projected, layer.qkv_bias.of(&rig.weights), 1.0);
@@ -59,7 +59,8 @@ fn qk_norm_rope_and_the_kv_write_match_the_cpu() {
                     let norm_weight = if head < heads { query.weight } else { key.weight };
                     vector::rms_norm(values, norm_weight.of(&rig.weights), config.norm_epsilon);
                 }
-                vector::rotate(values, &rope_cos_sin[index * dim..][..dim]);
+                let (cosines, sines) = rope_cos_sin[index * dim..][..dim].split_at(dim / 2);
+                vector::rotate(values, cosines, sines);
             }
             queries.extend_from_slice(&projected[..heads * dim]);
             let position = row.position as usize;

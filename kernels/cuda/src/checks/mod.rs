@@ -2,7 +2,10 @@
 //! They need no files. Run them with `--ignored --test-threads=1`.
 
 mod attention;
+mod capacity;
+mod experts;
 mod models;
+mod products;
 mod rows;
 mod sampling;
 mod serving;
@@ -10,7 +13,11 @@ mod serving;
 use std::{collections::BTreeMap, sync::Mutex};
 
 use anchorite_loader::testing::{self, Uniform};
-use anchorite_model::{Backend, Batch, Format, NumberFormat, layout::Layout};
+use anchorite_model::{
+    Backend, Batch, Format, NumberFormat,
+    format::PANEL,
+    layout::{Layout, Matrix, Vector},
+};
 use bytemuck::Pod;
 
 use crate::{
@@ -18,6 +25,7 @@ use crate::{
     abi::OpParams,
     buffers::Buffers,
     kernels::Kernel,
+    params::Tokens,
     plan::{Packed, Shape},
     stream::Span,
 };
@@ -37,6 +45,7 @@ pub const LLAMA_8B: Uniform = Uniform {
     qkv_bias: false,
     qk_norm: false,
     tied: false,
+    experts: None,
 };
 const SMALL: Uniform = Uniform {
     layers: 2,
@@ -60,6 +69,7 @@ fn shapes() -> Vec<Uniform> {
         Uniform { intermediate: 1056, head_dim: 128, qk_norm: true, ..SMALL },
         Uniform { hidden: 1056, heads: 18, kv_heads: 1, head_dim: 48, window: 100, ..SMALL },
         Uniform { heads: 3, kv_heads: 3, head_dim: 256, qk_norm: true, qkv_bias: true, ..SMALL },
+        Uniform { heads: 2, kv_heads: 1, head_dim: 512, window: 50, ..SMALL },
     ];
     // The emulator and the sanitizers take minutes over this one.
     let on_a_gpu = Gpu::open().unwrap().name() != "Emulated GPU";
@@ -144,13 +154,28 @@ impl Rig {
         OpParams::attention(&self.cuda.model.weights, &self.layout.layers[layer].attention)
     }
 
+    fn embed(&self, batch: &Batch) {
+        let (weights, product) = (&self.cuda.model.weights, self.buffers().product);
+        let op =
+            OpParams::product(weights, &self.layout.embedding, Vector::NONE, Tokens::Rows, product);
+        self.launch(&[Kernel::Embed], batch, op);
+    }
+
+    /// As the CPU reads it.
+    fn row_of(&self, matrix: &Matrix, row: usize) -> Vec<f32> {
+        let mut values = vec![0.0; matrix.columns];
+        let panel = &self.weights[matrix.panel(row / PANEL)];
+        anchorite_cpu::panel::unpack_row(matrix.format, panel, row % PANEL, &mut values);
+        values
+    }
+
     fn operand(&self, count: usize) -> Vec<f32> {
         self.get(self.buffers().operand, count).into_iter().map(half::bf16::to_f32).collect()
     }
 
     fn launch(&self, kernels: &[Kernel], batch: &Batch, op: OpParams) -> Shape {
         let (mut packed, loaded) = (Packed::default(), &self.cuda.model.kernels);
-        let shape = packed.pack(&self.layout.description, loaded.decode_warps(), batch, &[]);
+        let shape = packed.pack(&self.layout, loaded.decode_warps(), batch, &[]);
         self.put(self.buffers().input, packed.bytes());
         kernels.iter().for_each(|&kernel| loaded.launch(kernel, shape, op).unwrap());
         self.cuda.stream.wait().unwrap();

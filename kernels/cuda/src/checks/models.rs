@@ -3,17 +3,21 @@
 use std::os::fd::AsFd;
 
 use anchorite_cpu::{Cpu, Isa};
-use anchorite_protocol::{Device, Precision::Bf16};
+use anchorite_loader::testing::{Checkpoint, logits_at};
+use anchorite_protocol::{
+    Device,
+    Precision::{Bf16, Q4, Q8},
+};
 use serde_json::Value;
 
 use super::*;
 use crate::{Footprint, SharedWeights};
 
 /// Of the logits' root mean square. Every product's operand is rounded to 8 bits.
-const TOLERANCE: f32 = 0.03;
+pub const TOLERANCE: f32 = 0.03;
 
 /// The root mean square of the difference, relative to that of the logits, in the worst row.
-fn distance(got: &[f32], expected: &[f32], vocab: usize) -> f32 {
+pub fn distance(got: &[f32], expected: &[f32], vocab: usize) -> f32 {
     assert!(got.len() == expected.len() && got.iter().all(|logit| logit.is_finite()));
     let row = |(got, expected): (&[f32], &[f32])| {
         let errors: f32 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
@@ -22,32 +26,7 @@ fn distance(got: &[f32], expected: &[f32], vocab: usize) -> f32 {
     got.chunks(vocab).zip(expected.chunks(vocab)).map(row).fold(0.0, f32::max)
 }
 
-/// Computes `tokens` in chunks, up to each of `positions` in turn, and returns those logits.
-fn logits_at(
-    tokens: &[u32],
-    positions: &[usize],
-    chunk: usize,
-    mut forward: impl FnMut(&Batch) -> Vec<f32>,
-) -> Vec<f32> {
-    let blocks: Vec<u32> = (0..BLOCKS as u32).map(|index| index * 7 % BLOCKS as u32).collect();
-    let (mut logits, mut start) = (Vec::new(), 0);
-    for &position in positions {
-        while start <= position {
-            let (mut batch, end) = (Batch::default(), (start + chunk).min(position + 1));
-            batch.push(
-                &tokens[start..end],
-                start,
-                &blocks[..end.div_ceil(16)],
-                (end > position).into(),
-            );
-            logits.extend(forward(&batch));
-            start = end;
-        }
-    }
-    logits
-}
-
-fn on_cpu(weights: &[u8]) -> impl FnMut(&Batch) -> Vec<f32> {
+pub fn on_cpu(weights: &[u8]) -> impl FnMut(&Batch) -> Vec<f32> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let mut cpu = Cpu::new(weights, Isa::detect(), threads, 1 << 30).unwrap();
     move |batch| cpu.forward(batch, &mut || threads).unwrap().to_vec()
@@ -83,6 +62,39 @@ fn each_family_gives_the_logits_of_the_cpu() {
 
 #[test]
 #[ignore = "needs a driver"]
+fn each_checkpoint_gives_the_logits_of_transformers() {
+    for model in Checkpoint::all() {
+        let mut rig = Rig::new(model.pack(Bf16, Device::Cuda).unwrap());
+        let got = logits_at(&model.tokens, &model.positions, 1024, |batch| rig.forward(batch));
+        let error = distance(&got, &model.logits, 41);
+        println!("{}: {error:.4}", model.name);
+        assert!(error < TOLERANCE, "{} differs from transformers' by {error}", model.name);
+    }
+}
+
+#[test]
+#[ignore = "needs a driver"]
+fn q8_and_q4_give_the_logits_of_the_cpu() {
+    for (name, precision) in [("granite", Q8), ("llama-yarn", Q4), ("gpt_oss", Q4), ("awq", Q8)] {
+        let model = Checkpoint::named(name);
+        let mut rig = Rig::new(model.pack(precision, Device::Cuda).unwrap());
+        let got = logits_at(&model.tokens, &[0, 40, 41], 1024, |batch| rig.forward(batch));
+        let error = |precision| {
+            let panels = model.pack(precision, Device::Cpu).unwrap();
+            distance(&got, &logits_at(&model.tokens, &[0, 40, 41], 96, on_cpu(&panels)), 41)
+        };
+        assert!(
+            error(precision) < TOLERANCE,
+            "{name} differs from the CPU's by {}",
+            error(precision)
+        );
+        // The control: 4 bits show.
+        assert!(precision == Q8 || error(Bf16) > TOLERANCE);
+    }
+}
+
+#[test]
+#[ignore = "needs a driver"]
 fn mixed_steps_of_odd_shapes_give_the_logits_of_the_cpu() {
     for (config, mut rig) in Rig::each_shape() {
         // Nothing that a block held before may show.
@@ -109,13 +121,8 @@ fn layers_that_differ_give_the_logits_of_the_cpu() {
     let pack =
         |model, format| testing::random_weights(model, format, 1, |bytes| Ok(vec![0; bytes]));
     let mut model = testing::varied_layers();
-    let refusal = Footprint::of(&pack(model.clone(), SMALL.format).unwrap(), 1, 0).unwrap_err();
-    assert_eq!(refusal.to_string(), "a mixture of experts runs only on the CPU");
-    model.layers.retain(|layer| matches!(layer.mlp, anchorite_model::Mlp::Dense { .. }));
-
     let mut rig = Rig::new(pack(model.clone(), SMALL.format).unwrap());
     let tokens: Vec<u32> = (0..302).map(|at| at * 37 % 259).collect();
-    // At the last two, whole spans of a decoding row lie outside the narrower window.
     let positions = [0, 17, 299, 300, 301];
     let got = logits_at(&tokens, &positions, 1024, |batch| rig.forward(batch));
     let error = |model| {

@@ -1,20 +1,12 @@
-//! The kernels that work on single rows, and the matrix product.
+//! The kernels that work on single rows.
 
-use anchorite_cpu::{panel, vector};
+use anchorite_cpu::vector;
 use anchorite_model::{
-    format::PANEL,
-    layout::{Matrix, MlpWeights},
+    Gate,
+    layout::{DenseMlp, Join, MlpWeights},
 };
-use half::bf16;
 
 use super::*;
-
-fn row_of(rig: &Rig, matrix: &Matrix, row: usize) -> Vec<f32> {
-    let mut values = vec![0.0; matrix.columns];
-    let panel = &rig.weights[matrix.panel(row / PANEL)];
-    panel::unpack_row(matrix.format, panel, row % PANEL, &mut values);
-    values
-}
 
 #[test]
 #[ignore = "needs a driver"]
@@ -22,10 +14,10 @@ fn embedding_matches_the_cpu() {
     for (config, rig) in Rig::each_shape() {
         let batch = batch_of(&[(0, 3, 0), (config.context - 2, 2, 0)]);
         rig.put(rig.buffers().residual, &random(1, 5 * config.hidden, 1.0));
-        rig.launch(&[Kernel::Embed], &batch, OpParams::default());
+        rig.embed(&batch);
         let rows = batch.rows().iter();
         let embedded =
-            rows.clone().flat_map(|row| row_of(&rig, &rig.layout.embedding, row.token as usize));
+            rows.clone().flat_map(|row| rig.row_of(&rig.layout.embedding, row.token as usize));
         assert!(rig.get::<f32>(rig.buffers().product, 5 * config.hidden).into_iter().eq(embedded));
         assert!(rig.get::<u32>(rig.buffers().residual, 5 * config.hidden).iter().all(|&v| v == 0));
         let frequencies = rig.layout.frequencies.of(&rig.weights);
@@ -55,7 +47,11 @@ fn residual_and_norm_match_the_cpu() {
             rig.put(rig.buffers().residual, &residual);
             rig.put(rig.buffers().product, &added);
             let norm = rig.layout.layers[1].attention_norm;
-            rig.launch(&[kernel], &batch, OpParams::norm(&rig.cuda.model.weights, norm));
+            rig.launch(
+                &[kernel],
+                &batch,
+                OpParams::norm(&rig.cuda.model.weights, &Join::scaled(1.0), norm),
+            );
             let (mut sums, mut normed) = (residual.clone(), Vec::new());
             for at in rows.iter().map(|&row| row as usize * hidden) {
                 vector::add_scaled(&mut sums[at..][..hidden], &added[at..], 1.0);
@@ -72,42 +68,24 @@ fn residual_and_norm_match_the_cpu() {
 
 #[test]
 #[ignore = "needs a driver"]
-fn swiglu_matches_the_cpu() {
-    for (Uniform { intermediate, .. }, rig) in Rig::each_shape() {
+fn each_gate_matches_the_cpu() {
+    let gates = [Gate::Silu, Gate::GeluTanh, Gate::Clamped { alpha: 1.702, limit: 7.0 }];
+    for ((Uniform { intermediate, .. }, rig), gate) in Rig::each_shape().zip(gates.repeat(3)) {
+        let MlpWeights::Dense(mlp) = rig.layout.layers[0].mlp else { unreachable!() };
         let mut product = random(1, 3 * 2 * intermediate, 8.0);
         product[..2].copy_from_slice(&[-200.0, 200.0]);
         rig.put(rig.buffers().product, &product);
-        rig.launch(&[Kernel::SwiGlu], &batch_of(&[(0, 3, 0)]), OpParams::mlp(intermediate));
+        rig.launch(
+            &[Kernel::Gate],
+            &batch_of(&[(0, 3, 0)]),
+            OpParams::dense(&DenseMlp { gate, ..mlp }),
+        );
         let mut expected = Vec::new();
         for row in product.chunks_mut(2 * intermediate) {
             let (gates, ups) = row.split_at_mut(intermediate);
-            vector::swiglu(gates, ups);
+            vector::gate(gate, gates, ups);
             expected.extend_from_slice(gates);
         }
-        assert_close("SwiGLU", &rig.operand(expected.len()), &expected, BF16_ROUNDING, 1e-30);
-    }
-}
-
-#[test]
-#[ignore = "needs a driver"]
-fn a_product_matches_the_cpu() {
-    for (_, mut rig) in Rig::each_shape() {
-        let MlpWeights::Dense(mlp) = rig.layout.layers[1].mlp else { unreachable!() };
-        let (matrix, product) = (mlp.down, rig.buffers().product);
-        let operand: Vec<_> =
-            random(1, 3 * matrix.columns, 1.0).into_iter().map(bf16::from_f32).collect();
-        rig.put(rig.buffers().operand, &operand);
-        rig.cuda.model.multiply(matrix, 3, product).unwrap();
-        let mut expected = Vec::new();
-        for operand in operand.chunks(matrix.columns) {
-            expected.extend((0..matrix.rows).map(|row| {
-                row_of(&rig, &matrix, row)
-                    .iter()
-                    .zip(operand)
-                    .map(|(a, b)| a * b.to_f32())
-                    .sum::<f32>()
-            }));
-        }
-        assert_close("a product", &rig.get(product, expected.len()), &expected, 1e-3, 1e-3);
+        assert_close("a gate", &rig.operand(expected.len()), &expected, BF16_ROUNDING, 1e-30);
     }
 }
