@@ -9,7 +9,7 @@ use crate::{
     grammar::Constraint,
     limits::{MAX_CHOICES, MAX_HELD_TOKENS},
     prompt::Prompt,
-    reply::{CallReader, Choice, Delta, Event, FinishReason, Usage},
+    reply::{CallReader, Choice, Delta, Event, FinishReason, Framing, Usage},
     request::{Chat, FieldNames, Input, Options, RawPrompt, Request, ToolChoice},
     run::{Order, Phase, Run, out_of_turn},
 };
@@ -53,13 +53,20 @@ impl Generation {
     fn add_chat(&mut self, chat: &Chat, model: &Model, now: u64) -> Result<(), ApiError> {
         let template = model.template(self.fields.input)?;
         let prompt = Prompt::of_chat(chat, model, now, self.fields.input)?;
-        let constraint = Constraint::new(chat, template.tool_syntax, model, self.fields)?;
+        let constraint =
+            Constraint::new(chat, template.tool_syntax, &prompt.framing, model, self.fields)?;
         let is_json = chat.format.is_some();
         let beside_json = is_json && chat.tool_choice == ToolChoice::Auto;
+        let texts = constraint.as_ref().map(|it| it.texts.clone()).unwrap_or_default();
         self.add(&prompt, None, constraint, || {
-            let calls = CallReader::new(template.tool_syntax, beside_json);
+            let calls = CallReader::new(template.tool_syntax, texts.clone(), beside_json);
             let calls = (!chat.tools.is_empty()).then_some(calls);
-            Choice::new(calls, is_json, model.tokenizer.pads_first_word() && !chat.continues)
+            Choice::new(
+                prompt.framing.clone(),
+                calls,
+                is_json,
+                model.tokenizer.pads_first_word() && !chat.continues,
+            )
         })
     }
 
@@ -80,7 +87,7 @@ impl Generation {
                 }
             });
             self.add(&Prompt::of_raw(raw, model, self.fields.input)?, echo, None, || {
-                Choice::new(None, false, false)
+                Choice::new(Framing::Plain, None, false, false)
             })?;
         }
         Ok(())

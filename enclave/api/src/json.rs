@@ -12,7 +12,7 @@ use crate::limits::{MAX_NESTING, MAX_VALUES};
 #[derive(Default)]
 pub struct Nesting {
     pub depth: usize,
-    in_string: bool,
+    pub in_string: bool,
     escaped: bool,
 }
 

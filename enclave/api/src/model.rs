@@ -2,14 +2,19 @@
 
 use std::sync::OnceLock;
 
-use anchorite_wire::model::{Embedding, ModelMetadata, Task};
+use anchorite_wire::{
+    chat::{SamplingDefaults, ThinkFormat},
+    model::{Embedding, ModelMetadata, Task},
+};
 use llguidance::ParserFactory;
 use serde_json::Value;
 
 use crate::{
     ApiError, ModelError,
+    reply::{HarmonyTokens, ThinkTokens},
     template::Template,
     tokenizer::{Tokenizer, named_tokens},
+    tool_syntax::TAGGED,
 };
 
 pub struct Model {
@@ -23,6 +28,8 @@ pub struct Model {
     pub(crate) context_tokens: u32,
     pub(crate) vocab_size: u32,
     pub(crate) think_tokens: Option<ThinkTokens>,
+    pub(crate) harmony: Option<HarmonyTokens>,
+    pub(crate) sampling: SamplingDefaults,
     /// Tokens that mark tool calls. Replies need their text even if they are special.
     call_tokens: Vec<u32>,
     /// Built on first use: most cells never see a constrained request.
@@ -31,13 +38,6 @@ pub struct Model {
 
 pub(crate) const THINK_OPEN: &str = "<think>";
 pub(crate) const THINK_CLOSE: &str = "</think>";
-
-/// The tokens around a reasoning model's thinking.
-#[derive(Clone, Copy)]
-pub(crate) struct ThinkTokens {
-    pub open: u32,
-    pub close: u32,
-}
 
 impl Model {
     pub fn load(name: &str, metadata: &ModelMetadata) -> Result<Self, ModelError> {
@@ -57,30 +57,40 @@ impl Model {
 
         // Some models name the token that ends a turn only in the tokenizer's config.
         let eos = named_tokens(&config).find(|(name, _)| *name == "eos_token");
-        let eos = eos.and_then(|(_, eos)| tokenizer.id(eos));
+        let syntax = template.as_ref().map_or(&TAGGED, |template| template.tool_syntax);
+        let named = eos.map(|(_, eos)| eos).into_iter().chain(syntax.stops.iter().copied());
         let mut stop_tokens = metadata.stop_tokens.clone();
-        stop_tokens.extend(eos.filter(|eos| !metadata.stop_tokens.contains(eos)));
+        for token in named.filter_map(|name| tokenizer.id(name)) {
+            stop_tokens.extend((!stop_tokens.contains(&token)).then_some(token));
+        }
         stop_tokens.retain(|&token| token < metadata.vocab_size);
         if generates && stop_tokens.is_empty() {
             return Err(ModelError::NoStopToken);
         }
 
-        let think_tokens = tokenizer
-            .id(THINK_OPEN)
-            .zip(tokenizer.id(THINK_CLOSE))
-            .map(|(open, close)| ThinkTokens { open, close });
+        let format = metadata.conventions.thinking;
+        let think_marks = match format {
+            ThinkFormat::Gemma => ["<|channel>", "thought", "<channel|>"],
+            _ => [THINK_OPEN, "", THINK_CLOSE],
+        };
         let call_tokens = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>"];
         Ok(Self {
             name: name.to_owned(),
             aliases: Vec::new(),
             task: metadata.task.clone(),
-            call_tokens: call_tokens.iter().filter_map(|token| tokenizer.id(token)).collect(),
+            call_tokens: call_tokens
+                .iter()
+                .chain(syntax.marks)
+                .filter_map(|token| tokenizer.id(token))
+                .collect(),
+            think_tokens: ThinkTokens::of(&tokenizer, think_marks),
+            harmony: HarmonyTokens::of(&tokenizer).filter(|_| format == ThinkFormat::Harmony),
+            sampling: metadata.conventions.sampling,
             tokenizer,
             template,
             stop_tokens,
             context_tokens: metadata.context_tokens,
             vocab_size: metadata.vocab_size,
-            think_tokens,
             grammars: OnceLock::new(),
         })
     }

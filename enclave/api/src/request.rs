@@ -63,6 +63,13 @@ pub struct Chat<'a> {
     pub continues: bool,
 }
 
+impl Chat<'_> {
+    /// Whether the request itself says so, and not only its dialect's default.
+    pub fn forbids_thinking(&self) -> bool {
+        self.think_switch.as_ref().is_some_and(|switch| !switch.on && switch.field.is_some())
+    }
+}
+
 /// Turns thinking on or off.
 pub struct ThinkSwitch {
     pub on: bool,

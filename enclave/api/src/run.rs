@@ -123,8 +123,9 @@ impl Run {
             self.choice.delta.finish_reason = Some(FinishReason::StopString);
             self.phase = Phase::Ending;
             return Ok(Some(Order::Cancel));
-        } else if let Some(constraint) = &mut self.constraint {
-            constraint.advance(token)?;
+        } else {
+            usage.reasoning += usize::from(self.choice.is_thinking());
+            self.constraint.as_mut().map(|constraint| constraint.advance(token)).transpose()?;
         }
         if self.tokens_left == 0 { Ok(None) } else { self.next_mask(model) }
     }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use anchorite_api::{Context, Exchange, Model, Route};
+use anchorite_wire::chat::{CallFormat, Conventions, ThinkFormat};
 use anchorite_wire::engine::{Event, Finish, Pooling, Scored};
 use anchorite_wire::model::{Embedding, ModelMetadata, Task};
 
@@ -12,7 +13,7 @@ macro_rules! data {
     };
 }
 
-static MODELS: LazyLock<[Arc<Model>; 6]> = LazyLock::new(|| {
+static MODELS: LazyLock<[Arc<Model>; 10]> = LazyLock::new(|| {
     let (bytes, pieces) = (data!("tokenizer_bytes.json"), data!("tokenizer_pieces.json"));
     let embedding = Embedding {
         dimensions: 4,
@@ -27,11 +28,20 @@ static MODELS: LazyLock<[Arc<Model>; 6]> = LazyLock::new(|| {
         (bytes, data!("templates/smollm2.jinja"), Task::Generate),
         (bytes, data!("templates/like_llama3.jinja"), Task::Generate),
         (pieces, data!("templates/like_mistral_tools.jinja"), Task::Generate),
+        (bytes, data!("templates/gpt_oss.jinja"), Task::Generate),
+        (bytes, data!("templates/gemma4.jinja"), Task::Generate),
+        (bytes, data!("templates/qwen3_coder.jinja"), Task::Generate),
+        (bytes, data!("templates/granite3_3.jinja"), Task::Generate),
         (bytes, "", Task::Embed(embedding)),
         (pieces, "", Task::Score { lowercase: true }),
     ];
     families.map(|(tokenizer, template, task)| {
+        use CallFormat::*;
+        let calls = vec![Tagged, Mistral, Llama, Granite, Parameters, Gemma, Harmony];
+        let marks = [("<|channel|>", ThinkFormat::Harmony), ("<|channel>", ThinkFormat::Gemma), ("<response>", ThinkFormat::Granite)];
+        let thinking = marks.iter().find(|(mark, _)| template.contains(mark)).map_or(ThinkFormat::Tags, |it| it.1);
         let text = ModelMetadata {
+            conventions: Conventions { calls, thinking, ..Conventions::default() },
             tokenizer_json: tokenizer.into(),
             tokenizer_config_json: br#"{"bos_token": "<s>", "eos_token": "</s>"}"#.into(),
             chat_template: Some(template.into()),
@@ -49,8 +59,8 @@ static MODELS: LazyLock<[Arc<Model>; 6]> = LazyLock::new(|| {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some((&pick, bytes)) = bytes.split_first() else { return };
     let (body, tokens) = bytes.split_at(bytes.iter().take_while(|&&byte| byte != 0xff).count());
-    let family = usize::from(pick % 4);
-    let (route, model) = match pick / 4 % 9 {
+    let family = usize::from(pick % 8);
+    let (route, model) = match pick / 8 % 9 {
         0 => (Route::Chat, family),
         1 => (Route::Completions, family),
         2 => (Route::Responses, family),
@@ -58,8 +68,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         4 => (Route::CountTokens, family),
         5 => (Route::Tokenize, family),
         6 => (Route::Detokenize, family),
-        7 => (Route::Embeddings, 4),
-        _ => (Route::Rerank, 5),
+        7 => (Route::Embeddings, 8),
+        _ => (Route::Rerank, 9),
     };
     let context = Context { id: [0; 16], created: 0, seed: 0 };
     let mut exchange = match Exchange::begin(&MODELS[model], route, body, context) {

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use anchorite_wire::engine::Sampling;
+use anchorite_wire::{chat::SamplingDefaults, engine::Sampling};
 use serde_json::{Value, json};
 
 use crate::{
@@ -61,15 +61,20 @@ fn sampling(body: &Field, model: &Model, seed: u64) -> Result<Sampling, ApiError
     let seeds = i128::from(i64::MIN)..=i128::from(u64::MAX);
     // Other servers take -1 for no limit.
     let top_k = body.get("top_k").integer(-1..=i64::from(u32::MAX))?;
+    let usual = model.sampling;
     Ok(Sampling {
-        temperature: number("temperature", 0.0..=2.0, 1.0)?,
+        temperature: number("temperature", SamplingDefaults::TEMPERATURES, usual.temperature)?,
         // A nucleus of 0 holds the best token alone, and so does the smallest one above 0.
-        top_p: number("top_p", 0.0..=1.0, 1.0)?.max(f32::MIN_POSITIVE),
-        top_k: top_k.map_or(0, |top_k| top_k.try_into().unwrap_or(0)),
-        min_p: number("min_p", 0.0..=1.0, 0.0)?,
+        top_p: number("top_p", 0.0..=1.0, usual.top_p)?.max(f32::MIN_POSITIVE),
+        top_k: top_k.map_or(usual.top_k, |top_k| top_k.try_into().unwrap_or(0)),
+        min_p: number("min_p", 0.0..=1.0, usual.min_p)?,
         presence_penalty: number("presence_penalty", -2.0..=2.0, 0.0)?,
         frequency_penalty: number("frequency_penalty", -2.0..=2.0, 0.0)?,
-        repetition_penalty: number("repetition_penalty", 0.01..=10.0, 1.0)?,
+        repetition_penalty: number(
+            "repetition_penalty",
+            SamplingDefaults::REPETITION_PENALTIES,
+            usual.repetition_penalty,
+        )?,
         logit_bias: logit_bias(&body.get("logit_bias"), model.vocab_size)?,
         seed: body.get("seed").integer(seeds)?.map_or(seed, |seed| seed as u64),
     })

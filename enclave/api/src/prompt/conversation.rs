@@ -4,22 +4,29 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::plain_tools;
+use super::{harmony, plain_tools};
 use crate::{
+    Model,
     model::{THINK_CLOSE, THINK_OPEN},
     request::{Chat, Message, Role},
     template::Template,
     tokenizer::Tokenizer,
 };
 
-pub fn variables(chat: &Chat, template: &Template, tokenizer: &Tokenizer) -> Map<String, Value> {
-    let mut writer = Writer { template, tokenizer, short_ids: HashMap::new() };
+pub fn variables(chat: &Chat, template: &Template, model: &Model) -> Map<String, Value> {
+    let mut writer = Writer { template, tokenizer: &model.tokenizer, short_ids: HashMap::new() };
     let closed = &chat.messages[..chat.messages.len() - usize::from(chat.continues)];
     let mut messages: Vec<_> = closed.iter().map(|one| writer.message(one)).collect();
     let mut tools: Vec<_> = chat.tools.iter().map(|tool| writer.guard(&tool.definition)).collect();
     if !template.has_tools {
         messages =
             plain_tools::spell_out(messages, &std::mem::take(&mut tools), template.has_system_role);
+    } else if model.harmony.is_some() {
+        messages = harmony::reshape(messages, &mut tools);
+    } else if !template.replays_calls {
+        messages
+            .iter_mut()
+            .for_each(|message| plain_tools::inline_calls(message, template.tool_syntax));
     }
     let mut variables = Map::new();
     variables.insert("messages".into(), messages.into());
@@ -27,7 +34,10 @@ pub fn variables(chat: &Chat, template: &Template, tokenizer: &Tokenizer) -> Map
     variables.insert("documents".into(), Value::Null);
     if let Some(switch) = &chat.think_switch {
         variables.insert("enable_thinking".into(), switch.on.into());
-        variables.extend(switch.effort.map(|effort| ("reasoning_effort".into(), effort.into())));
+        variables.extend(template.spells_thinking.then(|| ("thinking".into(), switch.on.into())));
+        let effort =
+            switch.effort.map(|it| if model.harmony.is_some() { harmony::effort(it) } else { it });
+        variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
     }
     variables
 }

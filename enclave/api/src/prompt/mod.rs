@@ -1,12 +1,13 @@
 //! From a request to the token ids that the engine reads.
 
 mod conversation;
+mod harmony;
+mod opening;
 mod plain_tools;
 
 use crate::{
     ApiError, Model,
-    model::{THINK_CLOSE, THINK_OPEN},
-    reply::Thinking,
+    reply::{Framing, Thinking},
     request::{Chat, RawPrompt},
     tokenizer::Tokenizer,
 };
@@ -14,6 +15,7 @@ use crate::{
 pub struct Prompt {
     pub tokens: Vec<u32>,
     pub thinking: Thinking,
+    pub framing: Framing,
 }
 
 impl Prompt {
@@ -31,37 +33,18 @@ impl Prompt {
         opens_reply: bool,
     ) -> Result<Self, ApiError> {
         let template = model.template(field)?;
-        let mut variables = conversation::variables(chat, template, &model.tokenizer);
+        let mut variables = conversation::variables(chat, template, model);
         variables.insert("add_generation_prompt".into(), opens_reply.into());
         let mut text = template.render(variables, now, field)?;
-        let mut thinking = match model.think_tokens {
-            Some(tokens) if text.trim_end().ends_with(THINK_OPEN) => Thinking::Now(tokens),
-            Some(tokens) if !text.trim_end().ends_with(THINK_CLOSE) => Thinking::May(tokens),
-            _ => Thinking::No,
+        let (thinking, framing) = match opens_reply {
+            true => opening::open(&mut text, chat, template, model)?,
+            false => (Thinking::No, Framing::Plain),
         };
-        if let Some(switch) = &chat.think_switch
-            && let Some(asker) = &switch.field
-            && !template.switches_thinking
-            && !(template.takes_effort && switch.effort.is_some())
-            && switch.on != matches!(thinking, Thinking::Now(_))
-        {
-            let complaint = match switch.on {
-                true => {
-                    "asks for thinking, which cannot be switched on in this model; leave it out"
-                }
-                false => "asks for no thinking, but this model always thinks; leave it out",
-            };
-            return Err(ApiError::unsupported(asker, complaint));
-        }
         if let Some(begun) = chat.messages.last().filter(|_| chat.continues) {
-            if matches!(thinking, Thinking::Now(_)) {
-                text.push_str(THINK_CLOSE);
-            }
             text += &model.tokenizer.guard(&begun.content);
-            thinking = Thinking::No;
         }
         // The template writes beginning-of-sequence itself.
-        Ok(Self { tokens: encode(&text, false, model, field)?, thinking })
+        Ok(Self { tokens: encode(&text, false, model, field)?, thinking, framing })
     }
 
     pub fn of_raw(prompt: &RawPrompt, model: &Model, field: &str) -> Result<Self, ApiError> {
@@ -79,7 +62,11 @@ impl Prompt {
                 tokens
             }
         };
-        Ok(Self { tokens: fit(tokens, model, field)?, thinking: Thinking::No })
+        Ok(Self {
+            tokens: fit(tokens, model, field)?,
+            thinking: Thinking::No,
+            framing: Framing::Plain,
+        })
     }
 }
 

@@ -4,7 +4,10 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
-use crate::template::python::dumps;
+use crate::{
+    template::python::dumps,
+    tool_syntax::{TAGGED, ToolSyntax},
+};
 
 const INSTRUCTIONS: &str = r#"You can call functions. For example, if there were a function "translate" and the user wrote "Say good morning in Italian", you would reply:
 <tool_call>
@@ -28,11 +31,7 @@ pub fn spell_out(messages: Vec<Value>, tools: &[Value], has_system_role: bool) -
                 _ => spelled.push(json!({"role": "user", "content": text})),
             }
         } else {
-            let calls = message.as_object_mut().and_then(|keys| keys.shift_remove("tool_calls"));
-            for call in calls.iter().filter_map(Value::as_array).flatten() {
-                let text = format!("<tool_call>\n{}\n</tool_call>", dumps(&call["function"]));
-                append(&mut message, "\n", &text);
-            }
+            inline_calls(&mut message, &TAGGED);
             spelled.push(message);
         }
         after_result = is_result;
@@ -51,6 +50,15 @@ pub fn spell_out(messages: Vec<Value>, tools: &[Value], has_system_role: bool) -
         }
     }
     spelled
+}
+
+/// Moves a message's calls into its text.
+pub fn inline_calls(message: &mut Value, syntax: &ToolSyntax) {
+    if let Some(Value::Array(calls)) =
+        message.as_object_mut().and_then(|keys| keys.shift_remove("tool_calls"))
+    {
+        append(message, "\n", &syntax.write(&calls));
+    }
 }
 
 fn append(message: &mut Value, separator: &str, text: &str) {

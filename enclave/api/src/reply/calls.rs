@@ -1,14 +1,19 @@
 //! Separates tool calls from text as an answer arrives. The grammar has already fixed their
 //! syntax, so this only finds where each part starts.
 
-use super::CallDelta;
-use super::text::Search;
-use crate::json::Nesting;
-use crate::tool_syntax::ToolSyntax;
+use std::sync::Arc;
+
+use super::{
+    CallDelta, TextParameters,
+    arguments::{Arguments, Source},
+    text::Search,
+};
+use crate::tool_syntax::{Notation, ToolSyntax};
 
 pub struct CallReader {
     openers: Vec<&'static str>,
-    between: &'static str,
+    syntax: &'static ToolSyntax,
+    texts: Arc<TextParameters>,
     /// Whether an opener counts after other text.
     after_text: bool,
     state: State,
@@ -25,14 +30,15 @@ enum State {
     OnlyText,
     /// All since the opener or the previous arguments.
     Name(String),
-    Arguments(Nesting),
+    Arguments(Arguments),
 }
 
 impl CallReader {
-    pub fn new(syntax: &ToolSyntax, beside_json: bool) -> Self {
+    pub fn new(syntax: &'static ToolSyntax, texts: Arc<TextParameters>, beside_json: bool) -> Self {
         Self {
             openers: syntax.openers(beside_json).into_iter().map(|(opener, _)| opener).collect(),
-            between: syntax.between,
+            syntax,
+            texts,
             after_text: syntax.after_text && !beside_json,
             state: State::Text { search: Search::default(), blank: String::new() },
             count: 0,
@@ -66,28 +72,49 @@ impl CallReader {
         content
     }
 
+    /// What follows is this tool's arguments.
+    pub fn begin(&mut self, name: String, calls: &mut Vec<CallDelta>) {
+        self.state = State::Arguments(Arguments::new(match self.syntax.notation {
+            Notation::Json => Source::Json,
+            Notation::Gemma => Source::Gemma,
+            Notation::Parameters => Source::Parameters {
+                tool: name.clone(),
+                texts: self.texts.clone(),
+                parameter: None,
+                is_open: false,
+            },
+        }));
+        calls.push(CallDelta { index: self.count, name: Some(name), arguments: String::new() });
+        self.count += 1;
+    }
+
     fn push_call(&mut self, c: char, calls: &mut Vec<CallDelta>) {
         match &mut self.state {
             State::Name(head) => {
                 head.push(c);
-                if let Some(name) = head.strip_suffix(self.between) {
-                    let name = name.rsplit('"').next().map(str::to_owned);
-                    calls.push(CallDelta { index: self.count, name, arguments: String::new() });
-                    self.count += 1;
-                    self.state = State::Arguments(Nesting::default());
-                }
-            }
-            State::Arguments(nesting) => {
-                match calls.last_mut() {
-                    Some(call) => call.arguments.push(c),
-                    None => {
-                        let index = self.count - 1;
-                        calls.push(CallDelta { index, name: None, arguments: c.into() });
+                // With nothing between them, the arguments' own brace ends the name.
+                let is_bare = self.syntax.between.is_empty();
+                let named = head.strip_suffix(if is_bare { "{" } else { self.syntax.between });
+                if let Some((_, name)) = named.and_then(|it| it.split_once(self.syntax.before_name))
+                {
+                    let name = name.to_owned();
+                    self.begin(name, calls);
+                    if is_bare {
+                        self.push_call(c, calls);
                     }
                 }
-                nesting.push(u8::try_from(c).unwrap_or(u8::MAX));
-                if nesting.depth == 0 {
+            }
+            State::Arguments(arguments) => {
+                let mut json = String::new();
+                if arguments.push(c, &mut json) {
                     self.state = State::Name(String::new());
+                }
+                match calls.last_mut() {
+                    Some(call) => call.arguments.push_str(&json),
+                    None if json.is_empty() => {}
+                    None => {
+                        calls.push(CallDelta { index: self.count - 1, name: None, arguments: json })
+                    }
                 }
             }
             State::Text { .. } | State::OnlyText => {}

@@ -3,34 +3,15 @@
 use anchorite_wire::engine::Scored;
 
 use super::{
-    CallReader, Delta, FinishReason, Score,
+    CallReader, Delta, FinishReason, Framing, Score, Thinking,
+    harmony::Piece,
     text::{Search, Utf8},
 };
-use crate::{Model, model::ThinkTokens};
-
-#[derive(Clone, Copy)]
-pub enum Thinking {
-    /// The first token may open it.
-    May(ThinkTokens),
-    Now(ThinkTokens),
-    No,
-}
-
-impl Thinking {
-    /// Moves on by one token, and returns whether that token is part of the answer.
-    pub fn step(&mut self, token: u32) -> bool {
-        let was = *self;
-        *self = match was {
-            Self::May(tokens) if token == tokens.open => Self::Now(tokens),
-            Self::Now(tokens) if token != tokens.close => was,
-            _ => Self::No,
-        };
-        !matches!((was, *self), (Self::Now(_), _) | (_, Self::Now(_)))
-    }
-}
+use crate::Model;
 
 pub struct Choice {
     pub delta: Delta,
+    framing: Framing,
     calls: Option<CallReader>,
     utf8: Utf8,
     stops: Search,
@@ -42,6 +23,9 @@ pub struct Choice {
     /// Line breaks that are dropped if the thinking ends with them.
     held_breaks: usize,
     has_thought: bool,
+    /// What is still to come of the label that follows the opening token.
+    label: &'static str,
+    has_spoken: bool,
 }
 
 /// What to drop from the start of the text.
@@ -54,9 +38,15 @@ enum Lead {
 
 impl Choice {
     /// `is_json` and `pads_first_word` each give a reason to drop leading space.
-    pub fn new(calls: Option<CallReader>, is_json: bool, pads_first_word: bool) -> Self {
+    pub fn new(
+        framing: Framing,
+        calls: Option<CallReader>,
+        is_json: bool,
+        pads_first_word: bool,
+    ) -> Self {
         Self {
             delta: Delta::default(),
+            framing,
             calls,
             utf8: Utf8::default(),
             stops: Search::default(),
@@ -69,6 +59,8 @@ impl Choice {
             },
             held_breaks: 0,
             has_thought: false,
+            label: "",
+            has_spoken: false,
         }
     }
 
@@ -91,11 +83,55 @@ impl Choice {
     }
 
     pub fn think(&mut self, token: u32, model: &Model) {
-        self.lead = Lead::Blanks;
         let text = match model.think_tokens {
             Some(tokens) if token == tokens.open || token == tokens.close => self.utf8.flush(),
             _ => self.utf8.push(&model.visible_bytes(token)),
         };
+        match self.label.strip_prefix(&text) {
+            Some(rest) => self.label = rest,
+            None => {
+                let label = std::mem::take(&mut self.label);
+                self.write_thought(text.strip_prefix(label).unwrap_or(&text));
+            }
+        }
+        if let Some(tokens) = model.think_tokens.filter(|it| it.open == token && !self.has_thought)
+        {
+            self.label = tokens.label;
+        }
+        self.lead = Lead::Blanks;
+    }
+
+    /// Whether the framing took the last token for thinking.
+    pub fn is_thinking(&self) -> bool {
+        self.framing.is_thinking()
+    }
+
+    /// Deals with a token that Harmony makes no part of the answer, or returns false.
+    fn take_aside(&mut self, token: u32, bytes: &[u8], model: &Model) -> bool {
+        let Framing::Harmony(harmony) = &mut self.framing else { return false };
+        match harmony.step(token, bytes) {
+            Piece::Answer => return false,
+            Piece::Thought => self.think(token, model),
+            // A message that ends within a character must not spoil the next.
+            Piece::Header => drop(self.utf8.flush()),
+            Piece::Opening { is_thought: true } => self.held_breaks = self.held_breaks.max(2),
+            Piece::Opening { is_thought: false } => {
+                if std::mem::replace(&mut self.has_spoken, true) {
+                    self.calls.as_mut().map(CallReader::flush);
+                    self.write("\n\n", &[]);
+                }
+            }
+            Piece::Call(name) => {
+                self.delta.content.push_str(&self.stops.flush());
+                self.calls
+                    .iter_mut()
+                    .for_each(|calls| calls.begin(name.clone(), &mut self.delta.calls));
+            }
+        }
+        true
+    }
+
+    fn write_thought(&mut self, text: &str) {
         let words = text.trim_end_matches('\n');
         if !words.is_empty() {
             if self.has_thought {
@@ -111,11 +147,23 @@ impl Choice {
     /// Takes a token of the answer, and returns whether it completed a stop string.
     pub fn answer(&mut self, scored: Scored, stops: &[String], model: &Model) -> bool {
         let bytes = model.visible_bytes(scored.token);
+        if self.take_aside(scored.token, &bytes, model) {
+            return false;
+        }
+        let mut text = self.utf8.push(&bytes);
+        if let Framing::Spelled(spelled) = &mut self.framing {
+            let (was_thinking, thought) = (spelled.is_thinking(), spelled.push(&text));
+            text = thought.1;
+            self.write_thought(&thought.0);
+            if was_thinking && text.is_empty() {
+                self.lead = Lead::Blanks;
+                return false;
+            }
+        }
         if scored.logprob.is_some() {
             let score = self.score(scored, &bytes);
             self.held_scores.push((score, bytes.len()));
         }
-        let text = self.utf8.push(&bytes);
         let mut text = self.drop_lead(&text).to_owned();
         let mut holding = !self.utf8.is_empty();
         if let Some(calls) = &mut self.calls {
@@ -170,8 +218,14 @@ impl Choice {
     pub fn finish(&mut self, reason: FinishReason, thinking: Thinking, stops: &[String]) {
         let cut_character = self.utf8.flush();
         let mut rest = self.calls.as_mut().map(CallReader::flush).unwrap_or_default();
+        if let Framing::Spelled(spelled) = &mut self.framing {
+            let (thought, answer) = spelled.flush();
+            self.write_thought(&thought);
+            rest += &answer;
+        }
         match thinking {
             Thinking::Now(_) => self.delta.reasoning.push_str(&cut_character),
+            _ if self.is_thinking() => self.delta.reasoning.push_str(&cut_character),
             _ if self.calls.as_ref().is_some_and(CallReader::in_calls) => {}
             _ => rest.push_str(&cut_character),
         }

@@ -1,11 +1,20 @@
 //! A reply in no dialect's words, and how the engine's tokens become one.
 
+mod arguments;
 mod calls;
 mod choice;
+mod harmony;
+pub mod spelled;
 mod text;
+mod thinking;
 
-pub use self::calls::CallReader;
-pub use self::choice::{Choice, Thinking};
+pub use self::{
+    arguments::{GEMMA_QUOTE, PARAMETER_END, TextParameters},
+    calls::CallReader,
+    choice::Choice,
+    harmony::{Harmony, HarmonyTokens},
+    thinking::{Framing, ThinkTokens, Thinking},
+};
 
 use anchorite_wire::engine::Scored;
 

@@ -143,7 +143,7 @@ fn depth(value: &Value) -> usize {
 }
 
 /// Follows a reference as llguidance does, which reads no escapes in it.
-fn target<'a>(root: &'a Value, reference: &str) -> Option<&'a Value> {
+pub fn target<'a>(root: &'a Value, reference: &str) -> Option<&'a Value> {
     if matches!(reference, "#" | "#/") {
         return Some(root);
     }

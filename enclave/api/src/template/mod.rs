@@ -6,7 +6,10 @@ mod strftime;
 
 use std::io::{self, Write};
 
-use anchorite_wire::model::ModelMetadata;
+use anchorite_wire::{
+    chat::{CallFormat, ThinkFormat},
+    model::ModelMetadata,
+};
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value, json};
 
@@ -27,10 +30,13 @@ pub struct Template {
     pub has_developer_role: bool,
     pub has_system_role: bool,
     pub switches_thinking: bool,
+    /// It has Granite's switch, `thinking`.
+    pub spells_thinking: bool,
     pub takes_effort: bool,
     pub cuts_thinking: bool,
-    /// Whether the template itself presents tools, calls and results.
+    /// Whether the template itself presents tools and results.
     pub has_tools: bool,
+    pub replays_calls: bool,
     pub tool_syntax: &'static ToolSyntax,
 }
 
@@ -69,19 +75,23 @@ impl Template {
             takes_effort: source.contains("reasoning_effort"),
             switches_thinking: source.contains("enable_thinking"),
             cuts_thinking: source.contains("split('</think>')"),
+            spells_thinking: model.conventions.thinking == ThinkFormat::Granite
+                && source.contains("<response>"),
             has_tools: false,
+            replays_calls: false,
             tool_syntax: &TAGGED,
         };
         template.has_system_role = template.prints_system_messages();
-        if let Some(syntax) = template.own_tool_syntax() {
+        if let Some(found) = template.own_tool_syntax(&model.conventions.calls) {
             template.has_tools = true;
-            template.tool_syntax = syntax;
+            (template.tool_syntax, template.replays_calls) = found;
         }
         Ok(Some(template))
     }
 
-    /// Renders a sample conversation, to see whether the template presents tools, and in which syntax.
-    fn own_tool_syntax(&self) -> Option<&'static ToolSyntax> {
+    /// Renders a sample conversation, to see whether the template presents tools, in which of
+    /// the family's formats, and whether it replays calls.
+    fn own_tool_syntax(&self, formats: &[CallFormat]) -> Option<(&'static ToolSyntax, bool)> {
         let (name, argument, id) = ("sample_tool", "sample_argument", "c00000000");
         let properties = json!({"a": {"type": "string", "description": "A"}});
         let parameters = json!({"type": "object", "properties": properties, "required": ["a"]});
@@ -103,12 +113,13 @@ impl Template {
         };
         let prompt = render(json!([{"type": "function", "function": tool}]))?;
         if render(Value::Null).as_ref() == Some(&prompt) {
-            None
-        } else if prompt.contains(argument) {
-            ToolSyntax::of_call(&prompt, name)
-        } else {
-            ToolSyntax::of_instructions(&prompt)
+            return None;
         }
+        let replays = prompt.contains(argument);
+        let fits = |it: &&ToolSyntax| {
+            if replays { it.is_called_in(&prompt, name) } else { it.is_taught_in(&prompt) }
+        };
+        Some((formats.iter().copied().map(ToolSyntax::of).find(fits)?, replays))
     }
 
     /// Some templates refuse a system message, and some drop it.

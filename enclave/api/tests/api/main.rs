@@ -2,6 +2,7 @@
 //! with `case_` stands for a kind of fault that users of other servers have reported.
 
 mod completions;
+mod families;
 mod hostile;
 mod keywords;
 mod limits;

@@ -16,10 +16,15 @@ fn compare_with_transformers(folder: &Path) {
     for (file, name, expected) in rows {
         let source = std::fs::read_to_string(folder.join(&file)).unwrap();
         let [bytes, pieces] = ["bytes", "pieces"]
-            .map(|kind| Server::new(&model_metadata(kind, Some(source.clone())), Route::Chat));
+            .map(|kind| Server::new(&family_metadata(kind, &file, source.clone()), Route::Chat));
         let request = &conversations[&name];
         if name == "thinking_off" && bytes.prompt(&conversations["hello"]).ends_with("<think>\n") {
             bytes.refuses(request, "chat_template_kwargs.enable_thinking");
+        } else if name == "thinking_on" && bytes.begin(request).is_err() {
+            assert!(
+                !source.contains("enable_thinking") && !source.contains("elif thinking"),
+                "{file}"
+            );
         } else if let Some((text, bytes_sum, pieces_sum)) = expected {
             assert_eq!(bytes.prompt(request), text, "{file}: {name}");
             let add = |sum: u32, token: &u32| sum.wrapping_mul(1_000_003).wrapping_add(token + 1);

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anchorite_api::{Action, Context, Exchange, Model, Route};
+use anchorite_wire::chat::{CallFormat, ThinkFormat};
 use anchorite_wire::engine::{Event, Finish, JobSpec, Pooling, Scored};
 use anchorite_wire::model::{Embedding, ModelMetadata, Task};
 use serde_json::{Value, json};
@@ -39,6 +40,23 @@ pub fn template(name: &str) -> String {
     std::fs::read_to_string(data(&format!("templates/{name}.jinja"))).unwrap()
 }
 
+/// A model with this template, and with the conventions of the family that its name begins with.
+pub fn family_metadata(tokenizer: &str, name: &str, template: String) -> ModelMetadata {
+    use CallFormat::*;
+    let mut metadata = model_metadata(tokenizer, Some(template));
+    for (family, calls, thinking) in [
+        ("gemma4", &[Gemma][..], ThinkFormat::Gemma),
+        ("gpt", &[Harmony], ThinkFormat::Harmony),
+        ("granite", &[Granite, Tagged], ThinkFormat::Granite),
+        ("qwen3_coder", &[Tagged, Parameters], ThinkFormat::Tags),
+    ] {
+        if name.starts_with(family) {
+            (metadata.conventions.calls, metadata.conventions.thinking) = (calls.into(), thinking);
+        }
+    }
+    metadata
+}
+
 pub struct Server {
     pub model: Arc<Model>,
     pub route: Route,
@@ -47,7 +65,7 @@ pub struct Server {
 
 impl Server {
     pub fn chat(template_name: &str) -> Self {
-        Self::new(&model_metadata("bytes", Some(template(template_name))), Route::Chat)
+        Self::at(Route::Chat, template_name)
     }
 
     pub fn completions() -> Self {
@@ -56,7 +74,7 @@ impl Server {
 
     /// A chat model, at another route.
     pub fn at(route: Route, template_name: &str) -> Self {
-        Self::new(&model_metadata("bytes", Some(template(template_name))), route)
+        Self::new(&family_metadata("bytes", template_name, template(template_name)), route)
     }
 
     /// A model with a context of 16 tokens, for the route of embeddings or of reranking. It has
@@ -230,7 +248,9 @@ impl Server {
         let answer = self.say(fields, text).answer(0);
         let streamed = with(fields, json!({"stream": true}));
         assert_eq!(self.say(&streamed, text).answer(0), answer);
-        if fields["max_tokens"].is_null() && !text.contains("think>") && !text.contains("<|") {
+        if fields["max_tokens"].is_null()
+            && !["think>", "<|", "|>"].iter().any(|it| text.contains(it))
+        {
             let letters: Vec<_> = text.chars().flat_map(|c| self.encode(&c.to_string())).collect();
             assert_eq!(self.script(&streamed, &letters).answer(0), answer);
         }

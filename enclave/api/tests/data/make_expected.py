@@ -20,6 +20,10 @@ SPECIAL = (
     "<|python_tag|> [INST] [/INST] [TOOL_CALLS] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] "
     "[TOOL_RESULTS] [/TOOL_RESULTS]"
 )
+SPECIAL_AFTER_PLAIN = (
+    "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|> <|tool_call|> "
+    '<|channel> <channel|> <|tool_call> <tool_call|> <|"|> <|tool_response> <turn|>'
+)
 PLAIN = "<tool_call> </tool_call> <tool_response> </tool_response> <think> </think>"
 WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 CORPUS = [
@@ -51,6 +55,7 @@ def train(byte_level: bool) -> Tokenizer:
     )
     tokenizer.add_special_tokens(SPECIAL.split())
     tokenizer.add_tokens(PLAIN.split())
+    tokenizer.add_special_tokens(SPECIAL_AFTER_PLAIN.split())
     begin = [("<s>", tokenizer.token_to_id("<s>"))]
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=begin)
     return tokenizer
@@ -63,18 +68,38 @@ def checksum(ids: list[int]) -> int:
     return total
 
 
+def as_we_pass_them(messages: list[Any], template: str) -> list[Any]:
+    """Some templates would drop calls, or read thinking from a key of their own."""
+    for message in messages:
+        calls = [
+            json.dumps(it["function"], ensure_ascii=False) for it in message.get("tool_calls", [])
+        ]
+        if calls and "tool_calls" not in template:
+            tagged = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
+            written = (
+                [f"<|tool_call|>[{', '.join(calls)}]"] if "<|tool_call|>" in template else tagged
+            )
+            message["content"] = "\n".join(filter(None, [message["content"], *written]))
+        if "<|channel|>" in template and "reasoning_content" in message:
+            message["thinking"] = message["reasoning_content"]
+    return messages
+
+
 def expect(template: str, request: dict[str, Any], tokenizers: list[Any]) -> list[Any] | None:
     """The text, then a checksum of each tokenizer's ids. None if the template refuses."""
     messages = copy.deepcopy(request["messages"])
     for message in messages:
         for call in message.get("tool_calls", []):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    if "tools" in request:
+        messages = as_we_pass_them(messages, template)
     options = {
         "chat_template": template,
         "tools": request.get("tools"),
         "return_dict": False,
     }
     options |= {"add_generation_prompt": True} | request.get("chat_template_kwargs", {})
+    options["thinking"] = options.get("enable_thinking", False)
     try:
         text = tokenizers[0].apply_chat_template(messages, tokenize=False, **options)
     except TemplateError:
@@ -88,7 +113,9 @@ def expect(template: str, request: dict[str, Any], tokenizers: list[Any]) -> lis
 def applies(template: str, name: str, request: dict[str, Any]) -> bool:
     """Leaves out what we render differently on purpose, as docs/api.md describes."""
     if name == "inline_thinking":
-        return "</think>" in template
+        return "'</think>'" in template or '"</think>"' in template
+    if name in ("thinking_off", "two_calls") and "<|channel|>" in template:
+        return False
     return "tools" not in request or "tools" in template
 
 

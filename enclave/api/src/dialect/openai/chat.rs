@@ -130,11 +130,15 @@ fn format(field: &Field) -> Result<Option<Value>, ApiError> {
 
 fn think_switch(body: &Field) -> Result<Option<ThinkSwitch>, ApiError> {
     let arguments = body.get("chat_template_kwargs");
-    if arguments.object()?.is_some_and(|map| map.keys().any(|key| key != "enable_thinking")) {
-        return Err(arguments.unsupported("may hold only `enable_thinking`"));
+    let is_known =
+        |key: &String| ["enable_thinking", "thinking", "reasoning_effort"].contains(&&**key);
+    if arguments.object()?.is_some_and(|map| !map.keys().all(is_known)) {
+        return Err(arguments
+            .unsupported("may hold only `enable_thinking`, `thinking` and `reasoning_effort`"));
     }
-    let switch = arguments.get("enable_thinking");
+    let switch = arguments.get("enable_thinking").or(arguments.get("thinking"));
     let by_switch =
         switch.boolean()?.map(|on| ThinkSwitch { on, effort: None, field: Some(switch.path) });
-    Ok(fields::effort(&body.get("reasoning_effort"))?.or(by_switch))
+    let effort = body.get("reasoning_effort").or(arguments.get("reasoning_effort"));
+    Ok(fields::effort(&effort)?.or(by_switch))
 }

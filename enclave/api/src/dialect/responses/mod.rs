@@ -63,7 +63,10 @@ impl Dialect for Responses {
         };
 
         let sent = |field: Field, default: Value| field.value.cloned().unwrap_or(default);
-        let number = |name, default: f64| sent(body.get(name), default.into());
+        // By way of its text, or 0.6 would be 0.6000000238.
+        let number = |name, default: f32| {
+            sent(body.get(name), default.to_string().parse::<f64>().ok().into())
+        };
         let settings = json!({
             "id": reply_id, "object": "response", "created_at": context.created, "model": model.name,
             "instructions": body.get("instructions").string()?, "previous_response_id": null,
@@ -71,7 +74,7 @@ impl Dialect for Responses {
             "parallel_tool_calls": parallel, "max_tool_calls": max_calls, "max_output_tokens": max_tokens,
             "text": {"format": sent(text.get("format"), json!({"type": "text"}))},
             "reasoning": {"effort": reasoning.get("effort").string()?, "summary": null},
-            "temperature": number("temperature", 1.0), "top_p": number("top_p", 1.0), "top_logprobs": 0,
+            "temperature": number("temperature", model.sampling.temperature), "top_p": number("top_p", model.sampling.top_p), "top_logprobs": 0,
             "presence_penalty": number("presence_penalty", 0.0), "frequency_penalty": number("frequency_penalty", 0.0),
             "truncation": "disabled", "store": false, "background": false, "service_tier": "default",
             "metadata": body.get("metadata").object()?.cloned().unwrap_or_default(),

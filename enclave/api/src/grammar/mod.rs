@@ -1,21 +1,25 @@
 //! Holds a reply to a JSON Schema or to the syntax of tool calls, token by token.
 
+mod lark;
+mod notation;
+
 use std::sync::Arc;
 
 use llguidance::{
     Matcher, ParserFactory,
-    api::{GrammarWithLexer, ParserLimits, TopLevelGrammar},
+    api::{ParserLimits, TopLevelGrammar},
     earley::SlicedBiasComputer,
     toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
 };
 use serde_json::{Value, json};
 
+use self::{lark::Lark, notation::Writer};
 use crate::{
     ApiError, Model,
-    reply::Thinking,
+    reply::{Framing, TextParameters, Thinking},
     request::{Chat, FieldNames, Tool, ToolChoice},
     schema::{self, SchemaBudget, Strictness},
-    tool_syntax::ToolSyntax,
+    tool_syntax::{Notation, ToolSyntax},
 };
 
 /// All that may stand between two JSON tokens, so that a model cannot loop on whitespace.
@@ -61,6 +65,7 @@ pub struct Constraint {
     matcher: Matcher,
     /// The field to blame if the grammar proves too costly.
     field: &'static str,
+    pub texts: Arc<TextParameters>,
 }
 
 impl Constraint {
@@ -68,6 +73,7 @@ impl Constraint {
     pub fn new(
         chat: &Chat,
         syntax: &ToolSyntax,
+        framing: &Framing,
         model: &Model,
         fields: FieldNames,
     ) -> Result<Option<Self>, ApiError> {
@@ -94,13 +100,21 @@ impl Constraint {
             }
         }
         let field = if callable.is_empty() { fields.format } else { fields.tools };
-        let mut matcher = compile(grammar(chat, syntax, &callable, format.as_ref()));
+        let build = |notation, callable: &[_]| {
+            let (top, texts) =
+                grammar(chat, (syntax, notation), framing, callable, format.as_ref());
+            (compile(top), texts)
+        };
+        let (mut matcher, mut texts) = build(syntax.notation, &callable);
+        if matcher.is_error() && syntax.notation != Notation::Json {
+            (matcher, texts) = build(Notation::Json, &callable);
+        }
         if matcher.is_error() && callable.iter().any(|(tool, _)| !tool.strict) {
             // Each tool fits, but not all of them together.
             for (_, schema) in callable.iter_mut().filter(|(tool, _)| !tool.strict) {
                 *schema = any_arguments();
             }
-            matcher = compile(grammar(chat, syntax, &callable, format.as_ref()));
+            (matcher, texts) = build(syntax.notation, &callable);
         }
         if matcher.is_error() {
             let format_fails = callable.is_empty() || format.is_some_and(|one| !compiles(&one));
@@ -109,7 +123,7 @@ impl Constraint {
                 false => unenforceable(fields.tools),
             });
         }
-        Ok(Some(Self { matcher, field }))
+        Ok(Some(Self { matcher, field, texts: texts.into() }))
     }
 
     /// The tokens that may come next. Thinking is free, but cannot end the reply.
@@ -211,54 +225,24 @@ fn with_options(mut schema: Value, options: Value) -> Value {
     schema
 }
 
+/// Also returns which parameters it lets the model write as bare text.
 fn grammar(
     chat: &Chat,
-    syntax: &ToolSyntax,
+    (syntax, notation): (&ToolSyntax, Notation),
+    framing: &Framing,
     callable: &[(&Tool, Value)],
     format: Option<&Value>,
-) -> TopLevelGrammar {
-    let mut top = TopLevelGrammar::from_lark(lark(chat, syntax, callable));
-    let tools = callable.iter().enumerate().map(|(i, (_, schema))| (format!("tool{i}"), schema));
-    let schemas = tools.chain(format.map(|schema| ("format".into(), schema)));
-    top.grammars.extend(schemas.map(|(name, schema)| GrammarWithLexer {
-        name: Some(name),
-        json_schema: Some(schema.clone()),
-        lark_grammar: None,
-    }));
-    top
-}
-
-fn lark(chat: &Chat, syntax: &ToolSyntax, callable: &[(&Tool, Value)]) -> String {
-    // Answers start with a blank line after thinking, and with a space in SentencePiece.
-    let mut rules = vec![r"GAP: /[ \n]{1,2}/".to_owned(), r"TEXT: /(?s:.)+/".to_owned()];
-    if callable.is_empty() {
-        return format!("start: GAP? @format\n{}", rules[0]);
+) -> (TopLevelGrammar, TextParameters) {
+    let (mut lark, mut texts, mut calls) = (Lark::default(), TextParameters::new(), Vec::new());
+    for (tool, schema) in callable {
+        let writer = Writer::new(&mut lark, schema, tool.strict);
+        let own = match notation {
+            Notation::Json => None,
+            Notation::Gemma => writer.gemma(),
+            Notation::Parameters => writer.parameters(tool.name, &mut texts),
+        };
+        let end = if syntax.notation == Notation::Parameters { r#" "\n""# } else { "" };
+        calls.push((tool.name, own.unwrap_or_else(|| lark.json(schema.clone()) + end)));
     }
-    let quote = |text: &str| Value::from(text).to_string();
-    let one_of = |options: Vec<String>| format!("({})", options.join(" | "));
-    let calls = callable.iter().enumerate().map(|(index, (tool, _))| {
-        format!("{} @tool{index}", quote(&format!("{}{}", tool.name, syntax.between)))
-    });
-    rules.push(format!("call: {}", one_of(calls.collect())));
-    let several = chat.parallel_calls && !matches!(chat.tool_choice, ToolChoice::Named(_));
-    let more = syntax.next.filter(|_| several).map(|next| format!("({} call)*", quote(next)));
-    rules.push(format!("calls: call {} CLOSE", more.unwrap_or_default()));
-    // Otherwise a model that only wants a new line would be forced into another call.
-    rules.push(format!(r"CLOSE: {} /\n{{0,2}}/", quote(syntax.close)));
-
-    let auto = chat.tool_choice == ToolChoice::Auto;
-    let free_text = auto && chat.format.is_none();
-    let mut answers = Vec::new();
-    for (index, (opener, lead)) in syntax.openers(auto && !free_text).into_iter().enumerate() {
-        let before = if free_text && syntax.after_text { "TEXT?" } else { "GAP?" };
-        rules.push(format!("OPEN{index}: {before} {}", quote(opener)));
-        rules.push(format!("open{index}[lazy]: OPEN{index}"));
-        let lead = if lead.is_empty() { String::new() } else { format!("\" \"? {}", quote(lead)) };
-        answers.push(format!("open{index} {lead} calls"));
-    }
-    if auto {
-        // A lazy opener wins over free text as soon as it is complete.
-        answers.push(if free_text { "TEXT?" } else { "GAP? @format" }.into());
-    }
-    format!("start: {}\n{}", one_of(answers), rules.join("\n"))
+    (lark.finish(chat, syntax, framing, &calls, format), texts)
 }
