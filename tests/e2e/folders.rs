@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use anchorite_loader::testing::{random_model, tiny_config, write_folder};
+use anchorite_loader::testing::{random_model, tiny_config, tiny_experts_config, write_folder};
 use serde_json::json;
 
 use crate::support::*;
@@ -48,4 +48,36 @@ async fn a_file_enters_the_digest_only_if_it_changes_an_answer() {
         ask(&rig.client(0), &with(prompt("hi", 1), with(tools, json!({"ignore_eos": false}))))
             .await;
     assert_eq!(reply["usage"]["prompt_tokens"], "1 in <tool_call> blocks: hi".len());
+}
+
+#[tokio::test]
+async fn sampling_defaults_apply_only_if_switched_on_and_then_change_the_digest() {
+    let (mut rig, mut files) =
+        (Rig::prepare(Plan::default()), random_model(&tiny_experts_config(), 1, "BF16", 1));
+    files.push(("generation_config.json".into(), br#"{"temperature": 0.7, "top_k": 1}"#.into()));
+    rig.add_model("usual", &files);
+    rig.add_model("own", &files);
+    rig.plan.settings += "sampling_defaults = true\n";
+    rig.start();
+    let client = rig.client(0);
+    let answer = async |model, temperature: Option<u8>| {
+        let request =
+            with(prompt("hi", 12), json!({"model": model, "temperature": temperature, "seed": 1}));
+        ask(&client, &request).await["choices"].take()
+    };
+    let greedy = answer("usual", Some(0)).await;
+    assert_eq!(answer("own", None).await, greedy);
+    assert_ne!(answer("usual", None).await, greedy);
+
+    let digest = |arguments| anchorite(rig.folder.path(), &format!("digest {arguments}"));
+    let [off, on] = ["own", "own --sampling-defaults"].map(|it| text(&digest(it).stdout));
+    let policy = fs::read_to_string(rig.path("policy.toml")).unwrap();
+    assert!(
+        off != on && on.len() > 64 && policy.contains(off.trim()) && policy.contains(on.trim())
+    );
+    assert!(text(&digest("tiny --sampling-defaults").stderr).contains("no sampling defaults"));
+    fs::write(rig.path("own/generation_config.json"), r#"{"temperature": 9}"#).unwrap();
+    assert!(
+        text(&digest("own --sampling-defaults").stderr).contains("temperature is outside 0 to 2")
+    );
 }

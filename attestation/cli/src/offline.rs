@@ -114,12 +114,19 @@ pub struct Digest {
     /// How the appliance stores the weights
     #[arg(long, default_value = "bf16")]
     precision: Precision,
+    /// As the appliance's `sampling_defaults`, which the digest covers
+    #[arg(long)]
+    sampling_defaults: bool,
 }
 
 impl Digest {
     /// `check` can refuse the model before its weights are fetched.
     pub fn run(self, check: Check) -> Result<()> {
-        say!("{}", ModelFiles::find(&self.model, Path::new(""), check)?.digest(self.precision)?);
+        say!(
+            "{}",
+            ModelFiles::find(&self.model, Path::new(""), self.sampling_defaults, check)?
+                .digest(self.precision)?
+        );
         Ok(())
     }
 }

@@ -13,7 +13,7 @@ use std::{
 
 use anchorite_protocol::{
     Hex, Precision,
-    model::{DESCRIPTION_FILES, Entry, ModelHasher},
+    model::{DESCRIPTION_FILES, Entry, ModelHasher, SAMPLING_DEFAULTS_FILE},
 };
 use anyhow::{Context, Result, ensure};
 
@@ -39,14 +39,14 @@ pub struct ModelFiles {
 impl ModelFiles {
     /// `model` is a folder, relative to `base`, or else a Hugging Face id. This may download, but
     /// no weights unless `check` passes.
-    pub fn find(model: &str, base: &Path, check: Check) -> Result<Self> {
+    pub fn find(model: &str, base: &Path, sampling_defaults: bool, check: Check) -> Result<Self> {
         let path = base.join(model);
         if path.is_dir() {
             let whole =
                 if path.file_name().is_some() { path.clone() } else { path.canonicalize()? };
             let name =
                 whole.file_name().map_or("model".into(), |name| name.to_string_lossy().into());
-            return Self::described(name, path, check)?.with_weights();
+            return Self::described(name, path, sampling_defaults, check)?.with_weights();
         }
         ensure!(
             !path.exists(),
@@ -63,12 +63,18 @@ impl ModelFiles {
         let failed = || format!("`{model}` is not a folder, and cannot be downloaded");
         let repository = Repository::open(&id).with_context(failed)?;
         repository.fetch_description().with_context(failed)?;
-        let files = Self::described(id.repository.into(), repository.snapshot(), check)?;
+        let files =
+            Self::described(id.repository.into(), repository.snapshot(), sampling_defaults, check)?;
         repository.fetch_weights().with_context(failed)?;
         files.with_weights()
     }
 
-    fn described(name: String, folder: PathBuf, check: Check) -> Result<Self> {
+    fn described(
+        name: String,
+        folder: PathBuf,
+        sampling_defaults: bool,
+        check: Check,
+    ) -> Result<Self> {
         let mut files = Self { name, folder, entries: Vec::new() };
         let extras = extra_files(&files.folder)?;
         for name in DESCRIPTION_FILES.into_iter().chain(extras) {
@@ -76,6 +82,12 @@ impl ModelFiles {
             if name == "config.json" || files.folder.join(name).symlink_metadata().is_ok() {
                 files.entries.push(files.entry(name.into())?);
             }
+        }
+        if sampling_defaults {
+            files
+                .entry("generation_config.json".into())
+                .context("the model has no sampling defaults")?;
+            files.entries.push(Entry { name: SAMPLING_DEFAULTS_FILE.into(), bytes: 0 });
         }
         let bytes: u64 = files.entries.iter().map(|entry| entry.bytes).sum();
         ensure!(
@@ -116,10 +128,13 @@ impl ModelFiles {
         let total = self.entries.iter().map(|entry| entry.bytes).sum();
         let bar = progress::bytes(format!("{doing} {}", self.name), total);
         for entry in &self.entries {
+            entry.write(archive)?;
+            if entry.name == SAMPLING_DEFAULTS_FILE {
+                continue;
+            }
             let path = self.folder.join(&entry.name);
             let file =
                 File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
-            entry.write(archive)?;
             let mut file = BufReader::with_capacity(1 << 20, bar.wrap_read(file.take(entry.bytes)));
             let copied = io::copy(&mut file, archive)
                 .with_context(|| format!("cannot load {}", path.display()))?;

@@ -28,8 +28,9 @@ pub fn run(control: Control) -> io::Result<()> {
 
 fn load(
     archive: File,
-    Load(precision, device): Load,
+    Load(precision, device, threads): Load,
 ) -> Result<(Summary, [OwnedFd; 2]), Box<dyn Error>> {
+    anchorite_loader::start_threads(threads.into())?;
     let allocate = |bytes| WritableMap::new("weights", bytes);
     let archive = &mut BufReader::new(archive);
     let (weights, metadata) = anchorite_loader::load(archive, precision, device, allocate)?;

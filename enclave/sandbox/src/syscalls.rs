@@ -126,7 +126,7 @@ pub enum Stage {
 fn allowed(role: Role, stage: Stage) -> Vec<Allow> {
     let of_role: &[&[Allow]] = match role {
         Role::Vault => &[EVERY_ROLE, EVENT_LOOP],
-        Role::Loader => &[EVERY_ROLE, SEALED_MEMORY, LOADER],
+        Role::Loader => &[EVERY_ROLE, THREADS, SEALED_MEMORY, LOADER],
         Role::Router => &[EVERY_ROLE, EVENT_LOOP, ROUTER],
         Role::Cell => &[EVERY_ROLE, EVENT_LOOP, THREADS, SEALED_MEMORY, CELL],
         Role::Engine | Role::Probe | Role::Holder => &[EVERY_ROLE, THREADS, SEALED_MEMORY, ENGINE],

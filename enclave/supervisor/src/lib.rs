@@ -181,7 +181,7 @@ async fn boot(
     let card = (setup.compute != Compute::Cpu)
         .then(|| gpu::find(&driver, setup.compute, attester.gpu_uuid()))
         .transpose()?;
-    let models = model::load_all(&spawner, model_archive, offers, setup.compute.device()).await?;
+    let models = model::load_all(&spawner, model_archive, offers, &setup).await?;
     if offered.is_some() {
         let digests = models.iter().map(|model| model.listing.digest).collect();
         vault.send(VaultOrder::Report(Report::Models(digests))).await?;

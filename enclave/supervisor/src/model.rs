@@ -12,7 +12,7 @@ use anchorite_protocol::{
 };
 use anchorite_wire::{
     control::{Load, Loaded, Summary},
-    host::{ModelOffer, Tenant},
+    host::{ModelOffer, Setup, Tenant},
     model::Listing,
     role::Role,
     socket::{self, Packet},
@@ -42,16 +42,16 @@ impl SealedModel {
     }
 }
 
-/// `device` is for the models that write text. The others run on the CPU.
+/// The setup's device is for the models that write text. The others run on the CPU.
 pub async fn load_all(
     spawner: &Spawner,
     archives: OwnedFd,
     offers: &[ModelOffer],
-    device: Device,
+    setup: &Setup,
 ) -> Result<Vec<SealedModel>> {
     let mut models = Vec::new();
     for (index, offer) in offers.iter().enumerate() {
-        let model = load(spawner, archives.try_clone()?, index, offer, device).await;
+        let model = load(spawner, archives.try_clone()?, index, offer, setup).await;
         models.push(if offers.len() > 1 { model.context(offer.name.clone())? } else { model? });
     }
     Ok(models)
@@ -62,12 +62,13 @@ async fn load(
     archives: OwnedFd,
     index: usize,
     offer: &ModelOffer,
-    device: Device,
+    setup: &Setup,
 ) -> Result<SealedModel> {
+    let device = setup.compute.device();
     let ModelOffer { name, aliases, precision, archive_bytes } = offer.clone();
     let (mut loader, link) = spawner.start(Role::Loader.into()).await?;
     let (near, far) = socket::wide_pair()?;
-    link.send(Packet::with_descriptors(Load(precision, device), [far])).await?;
+    link.send(Packet::with_descriptors(Load(precision, device, setup.threads), [far])).await?;
     let archive = File::from(archives).take(archive_bytes);
     let pump = tokio::task::spawn_blocking(move || pump(archive, near.into(), precision));
 

@@ -57,9 +57,9 @@ pub struct Confine {
 #[derive(Serialize, Deserialize)]
 pub struct Confined(pub Result<Vec<SandboxLayer>, String>);
 
-/// To the loader, with the archive.
+/// To the loader, with the archive. The last is how many threads it may use.
 #[derive(Serialize, Deserialize)]
-pub struct Load(pub Precision, pub Device);
+pub struct Load(pub Precision, pub Device, pub u16);
 
 /// From the loader, with the weights and the model's metadata, or why there are none.
 #[derive(Serialize, Deserialize)]

@@ -42,7 +42,8 @@ impl Models {
                 (model.precision.unwrap_or(config.precision()), Cell::new(ModelKind::Chat));
             let check =
                 |files: &[u8]| check_model(files, precision, device).map(|found| kind.set(found));
-            let files = ModelFiles::find(&model.source, &config.folder, &check);
+            let files =
+                ModelFiles::find(&model.source, &config.folder, model.sampling_defaults, &check);
             let files = if all.len() > 1 { files.context(model.source.clone())? } else { files? };
             models.offers.push(ModelOffer {
                 name: model.name.as_ref().unwrap_or(&files.name).trim().into(),

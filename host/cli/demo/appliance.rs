@@ -111,11 +111,6 @@ impl DemoPlan {
 
     fn config(&self, folder: &Path) -> Result<Config> {
         let Hardware { device, shared_weights } = self.hardware;
-        ensure!(
-            device == Device::Cpu || self.precision == Precision::Bf16,
-            "CUDA computes in bf16, and not in {}",
-            self.precision
-        );
         ensure!(device == Device::Cuda || !shared_weights, "--shared-weights needs --device cuda");
         let mut text = String::from("platform = 'simulated'\nmodel = 'set below'\n");
         for number in 1..=self.tenants {

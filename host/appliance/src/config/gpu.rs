@@ -7,7 +7,7 @@ use std::{
 };
 
 use anchorite_attester::Card;
-use anchorite_protocol::{Device, Precision};
+use anchorite_protocol::Device;
 use anchorite_text::Span;
 use anchorite_wire::gpu::{Compute, Driver};
 use anyhow::{Context, Result, ensure};
@@ -87,12 +87,6 @@ impl Config {
             ensure!(self.gpu == GpuConfig::default(), "`[gpu]` needs `device = \"cuda\"`");
             return Ok(());
         }
-        let precision = self.precision();
-        // What the tables name may turn out to run on the CPU.
-        ensure!(
-            precision == Precision::Bf16 || self.model.is_none(),
-            "CUDA computes in bf16, and not in {precision}"
-        );
         if in_vm {
             ensure!(
                 uuid.is_none() && libraries.is_none() && root.is_none(),
@@ -132,7 +126,6 @@ mod tests {
     fn settings_that_would_be_ignored_or_unsafe_are_refused() {
         for (lines, in_vm, cause) in [
             ("gpu.weights = 'shared'", false, "needs `device"),
-            ("device = 'cuda'\nprecision = 'q8'", true, "not in q8"),
             ("device = 'cuda'\ngpu.libraries = ['/tmp']", true, "the image brings the driver"),
             ("device = 'cuda'\ngpu.root = '/tmp'", true, "the image brings the driver"),
             ("device = 'cuda'\ngpu.root = '/tmp'", false, "simulated platform alone"),

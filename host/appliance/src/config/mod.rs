@@ -51,6 +51,8 @@ pub struct Config {
     pub simulator: Option<PathBuf>,
     pub model_name: Option<String>,
     pub precision: Option<Precision>,
+    #[serde(default)]
+    pub sampling_defaults: bool,
     pub domain: Option<String>,
     pub threads: Option<NonZeroU16>,
     pub max_engines: Option<NonZeroU16>,

@@ -16,14 +16,20 @@ pub struct ModelConfig {
     pub precision: Option<Precision>,
     #[serde(default)]
     pub aliases: Vec<String>,
+    #[serde(default)]
+    pub sampling_defaults: bool,
 }
 
 impl Config {
     /// The one of the `model` key, and then those of the `[[models]]` tables.
     pub fn all_models(&self) -> Vec<ModelConfig> {
-        let name = self.model_name.clone();
-        let first =
-            self.model.clone().map(|source| ModelConfig { source, name, ..ModelConfig::default() });
+        let (name, sampling_defaults) = (self.model_name.clone(), self.sampling_defaults);
+        let first = self.model.clone().map(|source| ModelConfig {
+            source,
+            name,
+            sampling_defaults,
+            ..ModelConfig::default()
+        });
         first.into_iter().chain(self.models.iter().cloned()).collect()
     }
 
@@ -34,6 +40,9 @@ impl Config {
             count if count > MAX_MODELS => Err(format!("there are more than {MAX_MODELS} models")),
             _ if self.model.is_none() && self.model_name.is_some() => {
                 Err("`model_name` goes with `model`; in a `[[models]]` table, set `name`".into())
+            }
+            _ if self.model.is_none() && self.sampling_defaults => {
+                Err("`sampling_defaults` goes with `model`, or in a `[[models]]` table".into())
             }
             _ => limited.map_or(Ok(()), |tenant| {
                 Err(format!(
