@@ -3,24 +3,14 @@
 import base64
 import json
 import math
-import signal
 import struct
-import subprocess
 import sys
-import urllib.request
 from pathlib import Path
-from typing import Any
+
+from serving import Post, serve
 
 EXPECTED = json.loads(Path(__file__).with_name("vectors.json").read_text())
 TEXTS: list[str] = EXPECTED["texts"]
-
-
-def post(tenant: dict[str, str], route: str, **fields: Any) -> Any:
-    body = json.dumps(fields | {"truncate": True}).encode()
-    headers = {"authorization": f"Bearer {tenant['api_key']}"}
-    request = urllib.request.Request(tenant["base_url"] + route, body, headers)
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
-        return json.load(reply)
 
 
 def cosine(ours: list[float], packed: str) -> float:
@@ -31,10 +21,11 @@ def cosine(ours: list[float], packed: str) -> float:
     return product / math.hypot(*ours) / math.hypot(*theirs)
 
 
-def check(tenant: dict[str, str]) -> None:
+def check(post: Post) -> None:
     def embed(model: str, texts: list[str]) -> list[list[float]]:
         return [
-            it["embedding"] for it in post(tenant, "/embeddings", model=model, input=texts)["data"]
+            it["embedding"]
+            for it in post("/v1/embeddings", truncate=True, model=model, input=texts)["data"]
         ]
 
     for model, expected in EXPECTED["embedders"].items():
@@ -44,18 +35,14 @@ def check(tenant: dict[str, str]) -> None:
         assert vectors == [embed(model, [text])[0] for text in TEXTS]
         print(f"test {model}: least cosine {min(cosines):.6f}, the same in any batch ... ok")
     for model, logits in EXPECTED["rerankers"].items():
-        ranked = post(tenant, "/rerank", model=model, query=EXPECTED["query"], documents=TEXTS)
+        ranked = post(
+            "/v1/rerank", truncate=True, model=model, query=EXPECTED["query"], documents=TEXTS
+        )
         scores = {it["index"]: it["relevance_score"] for it in ranked["results"]}
         errors = [abs(math.log(scores[at] / (1 - scores[at])) - it) for at, it in enumerate(logits)]
         assert max(errors) <= 0.1, (model, errors)
         print(f"test {model}: largest error in a logit {max(errors):.4f} ... ok")
 
 
-models = [f"--model={name}" for name in EXPECTED["embedders"] | EXPECTED["rerankers"]]
-command = [sys.argv[1], "demo", "--json", "--precision=bf16", *models]
-with subprocess.Popen(command, stdout=subprocess.PIPE) as demo:
-    assert demo.stdout
-    try:
-        check(json.loads(demo.stdout.readline())["tenants"][0])
-    finally:
-        demo.send_signal(signal.SIGINT)
+with serve(sys.argv[1], EXPECTED["embedders"] | EXPECTED["rerankers"]) as served:
+    check(served)
