@@ -24,7 +24,8 @@ check() { "$checker/bin/cargo-semver-checks" semver-checks --release-type minor 
 # The checker takes an item that another crate defines for a missing one. So it gets a copy of this
 # tree in which anchorite-evidence is a private module of the verifier.
 merged=$TOOLS/merged-source
-rm -rf "$merged/attestation" && mkdir -p "$merged"
+mkdir -p "$merged"
+find "$merged" -mindepth 1 -maxdepth 1 ! -name target -exec rm -rf {} +
 git ls-files -z --cached --others --exclude-standard | xargs -0 cp --parents --target-directory "$merged"
 (
     cd "$merged/attestation" || exit
