@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 use crate::support::{
     Rig, anchorite, ask, cached,
     direct::Direct,
-    eventually, prompt,
+    endless, eventually, processes, prompt,
     store::{list, rig_and_store},
-    text, token, until, with,
+    stream, text, token, until, with,
 };
 
 /// The tiny model has a token for each byte.
@@ -221,4 +221,25 @@ async fn a_broken_or_silent_store_only_loses_caching() {
         engine_ends(&rig).await;
         assert!(mostly_cached(&ask(&rig.client(0), &long(300)).await), "guest memory still serves");
     }
+}
+
+#[tokio::test]
+async fn a_request_takes_the_spare_engine_and_no_engine_serves_twice() {
+    let rig = Rig::new("");
+    let mut earlier = Vec::new();
+    for tenant in [0, 1, 0] {
+        let spare = eventually("a spare starts", async || rig.process("engine spare", None)).await;
+        assert!(!earlier.contains(&spare));
+        let events = stream(&rig.client(tenant), &endless()).await;
+        assert_eq!(rig.process("engine", Some(tenant)), Some(spare));
+        drop(events);
+        until("it ends", || !processes::is_alive(spare)).await;
+        earlier.push(spare);
+    }
+    // One that has died costs only its start.
+    let spare = eventually("a spare starts", async || rig.process("engine spare", None)).await;
+    processes::send(spare, Signal::KILL);
+    until("it is reaped", || !std::path::Path::new(&format!("/proc/{spare}")).exists()).await;
+    ask(&rig.client(0), &prompt("hi", 1)).await;
+    assert!(!rig.log().contains("engine of tenant"));
 }

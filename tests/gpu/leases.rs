@@ -7,7 +7,7 @@ use tokio::task::JoinHandle;
 
 use crate::{
     machine::{GIB, GPU, Machine, status},
-    support::{Rig, ask, endless, prompt, stream, until},
+    support::{Rig, ask, endless, eventually, processes, prompt, stream, until},
 };
 
 /// Returns once the tenant has been seen in the queue, without an engine.
@@ -72,4 +72,23 @@ fn contexts_stay_within_the_cap_and_a_tenant_that_can_never_fit_is_refused() {
     assert_eq!(size("max_engines = 40\ngpu.weights = 'shared'"), 17);
     Machine { tenants: &["quota.kv_memory = '80GiB'"], ..Machine::default() }
         .assert_no_boot("tenant `t0` is refused: its engine would not fit");
+}
+
+#[tokio::test]
+#[ignore = "needs the emulator"]
+async fn a_spare_is_taken_by_a_tenant_of_its_size_and_gives_way_to_one_of_another() {
+    // Room for one engine.
+    let emulator = &format!("device {GPU} {}\ncontexts 2", 2 * GIB);
+    let rig =
+        Machine { tenants: &["", "quota.kv_memory = '256MiB'"], emulator, ..Machine::default() }
+            .start();
+    let spare = eventually("a spare starts", async || rig.process("engine spare", None)).await;
+    let first = stream(&rig.client(0), &endless()).await;
+    assert_eq!(rig.process("engine", Some(0)), Some(spare));
+    drop(first);
+    let spare = eventually("the next starts", async || rig.process("engine spare", None)).await;
+    let _second = stream(&rig.client(1), &endless()).await;
+    assert!(
+        rig.process("engine", Some(1)).is_some_and(|it| it != spare) && !processes::is_alive(spare)
+    );
 }

@@ -44,7 +44,8 @@ async fn two_tenants_chat_on_the_attested_gpu_each_in_its_own_context() {
 
     let has_cuda =
         |pid| fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains("libcuda");
-    for process in processes::family(rig.pid()) {
+    // A spare may be in the middle of its start.
+    for process in processes::family(rig.pid()).iter().filter(|it| !it.command.ends_with("spare")) {
         let on_gpu = ["engine", "probe"].contains(&process.command.split(' ').nth(1).unwrap());
         // Only root can look into the supervisor, which is in no namespace of its own.
         if on_gpu || rustix::process::geteuid().is_root() {
@@ -66,8 +67,9 @@ async fn two_chat_models_run_on_the_gpu_and_encoders_on_the_cpu_beside_it() {
     let other = ask(&client, &with(prompt("hi", 2), json!({"model": "other"}))).await;
     assert_ne!(other["choices"], ask(&client, &prompt("hi", 2)).await["choices"]);
     use_other_routes(&client, "high water").await;
-    let engines =
-        processes::family(rig.pid()).into_iter().filter(|it| it.command.contains(" engine "));
+    let engines = processes::family(rig.pid())
+        .into_iter()
+        .filter(|it| it.command.contains(" engine ") && !it.command.ends_with("spare"));
     let mut nodes: Vec<_> = engines.map(|engine| open_nodes(engine.pid).len()).collect();
     nodes.sort();
     assert_eq!(nodes, [0, 0, 3, 3]);

@@ -1,6 +1,6 @@
 //! What a cell knows of its model. It is shared between requests, and so holds no tenant text.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use anchorite_wire::{
     chat::{SamplingDefaults, ThinkFormat},
@@ -13,7 +13,7 @@ use crate::{
     ApiError, ModelError,
     reply::{HarmonyTokens, ThinkTokens},
     template::Template,
-    tokenizer::{Tokenizer, named_tokens},
+    tokenizer::{SharedBytes, Tokenizer, named_tokens},
     tool_syntax::TAGGED,
 };
 
@@ -40,11 +40,31 @@ pub(crate) const THINK_OPEN: &str = "<think>";
 pub(crate) const THINK_CLOSE: &str = "</think>";
 
 impl Model {
+    /// [`Self::pack`] and then [`Self::open`], for one process that does both.
     pub fn load(name: &str, metadata: &ModelMetadata) -> Result<Self, ModelError> {
-        let config = match metadata.tokenizer_config_json.as_slice() {
-            [] => Value::Null,
-            json => serde_json::from_slice(json).map_err(ModelError::TokenizerConfig)?,
-        };
+        let mut metadata = metadata.clone();
+        let tables = Self::pack(&mut metadata)?;
+        Self::open(name, &metadata, Arc::new(tables))
+    }
+
+    /// Takes the vocabulary out of the metadata, and returns it as tables that cells can share.
+    pub fn pack(metadata: &mut ModelMetadata) -> Result<Vec<u8>, ModelError> {
+        let mut config = tokenizer_config(metadata)?;
+        let (json, tables) =
+            Tokenizer::pack(&metadata.tokenizer_json, &config, metadata.vocab_size)?;
+        metadata.tokenizer_json = json;
+        // It can be long, and is now among the tokenizer's own.
+        config.as_object_mut().map(|keys| keys.shift_remove("added_tokens_decoder"));
+        metadata.tokenizer_config_json = config.to_string().into();
+        Ok(tables)
+    }
+
+    pub fn open(
+        name: &str,
+        metadata: &ModelMetadata,
+        tables: SharedBytes,
+    ) -> Result<Self, ModelError> {
+        let config = tokenizer_config(metadata)?;
         let (generates, lowercase) = match &metadata.task {
             Task::Generate => (true, false),
             Task::Embed(Embedding { lowercase, .. }) | Task::Score { lowercase } => {
@@ -52,7 +72,7 @@ impl Model {
             }
         };
         let tokenizer =
-            Tokenizer::load(&metadata.tokenizer_json, &config, metadata.vocab_size, lowercase)?;
+            Tokenizer::open(&metadata.tokenizer_json, tables, metadata.vocab_size, lowercase)?;
         let template = generates.then(|| Template::load(metadata, &config)).transpose()?.flatten();
 
         // Some models name the token that ends a turn only in the tokenizer's config.
@@ -112,5 +132,12 @@ impl Model {
             return Vec::new();
         }
         self.tokenizer.bytes(token)
+    }
+}
+
+fn tokenizer_config(metadata: &ModelMetadata) -> Result<Value, ModelError> {
+    match metadata.tokenizer_config_json.as_slice() {
+        [] => Ok(Value::Null),
+        json => serde_json::from_slice(json).map_err(ModelError::TokenizerConfig),
     }
 }

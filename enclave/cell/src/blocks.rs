@@ -136,6 +136,7 @@ pub async fn restore(
         blocks.counts.borrow_mut().missed += wanted.len() as u64;
         return drop(engine.send(ToEngine::RestoreEnded(job)).await);
     };
+    let began = time::Instant::now();
     let names =
         with_sealer(&cell, model, |sealer| wanted.iter().map(|block| sealer.name(block)).collect());
     blocks.ask(|request| ToVault::Get { request, names, reach: cell.lease.reach() }).await;
@@ -156,6 +157,7 @@ pub async fn restore(
         restored += 1;
         reply = blocks.reply(&mut inbox, READ_WAIT).await;
     }
+    cell.models.served[model].restore_cost.record(restored, began.elapsed());
     blocks.counts.borrow_mut().restored += restored as u64;
     blocks.counts.borrow_mut().missed += (wanted.len() - restored) as u64;
     let _ = engine.send(ToEngine::RestoreEnded(job)).await;

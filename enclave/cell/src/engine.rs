@@ -217,7 +217,12 @@ impl<'a> Session<'a> {
         let Packet { message, payload, .. } = packet?;
         match message {
             FromEngine::Progress { job, event } => self.deliver(job, event),
-            FromEngine::Want { job, blocks } => {
+            FromEngine::Want { job, computing, .. }
+                if !self.cell.models.served[self.model].restore_cost.beats(computing) =>
+            {
+                self.engine.try_send(ToEngine::RestoreEnded(job))?;
+            }
+            FromEngine::Want { job, blocks, .. } => {
                 let restore = blocks::restore(
                     self.cell.clone(),
                     self.model,

@@ -21,6 +21,7 @@ mod prepare;
 mod queue;
 mod quota;
 mod receipt;
+mod restore_cost;
 mod routes;
 pub mod seal;
 mod serve;

@@ -9,6 +9,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::{
     jobs::{Command, EngineHandle},
+    restore_cost::RestoreCost,
     tokenizer::LazyTokenizer,
 };
 
@@ -16,6 +17,7 @@ pub struct ServedModel {
     pub digest: Hex<32>,
     pub tokenizer: LazyTokenizer,
     pub engine: EngineHandle,
+    pub restore_cost: RestoreCost,
     /// What the supervisor has not yet been told.
     pub unreported: RefCell<Totals>,
 }
@@ -43,6 +45,7 @@ impl Models {
                 digest: listing.digest,
                 tokenizer,
                 engine,
+                restore_cost: RestoreCost::default(),
                 unreported: RefCell::default(),
             });
             receivers.push(commands);

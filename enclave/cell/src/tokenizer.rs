@@ -19,8 +19,20 @@ struct Loaded {
 
 struct Source {
     listing: Listing,
-    file: SealedMap,
+    file: Arc<SealedMap>,
     loaded: OnceCell<Loaded>,
+}
+
+/// The end of the file, which every cell maps.
+struct Tables {
+    file: Arc<SealedMap>,
+    start: usize,
+}
+
+impl AsRef<[u8]> for Tables {
+    fn as_ref(&self) -> &[u8] {
+        &self.file[self.start..]
+    }
 }
 
 #[derive(Clone)]
@@ -30,7 +42,7 @@ impl LazyTokenizer {
     pub fn new(memfd: OwnedFd, listing: &Listing) -> io::Result<Self> {
         Ok(Self(Rc::new(Source {
             listing: listing.clone(),
-            file: SealedMap::new(memfd)?,
+            file: SealedMap::new(memfd)?.into(),
             loaded: OnceCell::new(),
         })))
     }
@@ -51,11 +63,17 @@ impl LazyTokenizer {
             )
         };
         let load = || async {
-            let (metadata, _) = frame::read::<ModelMetadata>(&mut &self.0.file[..])
-                .map_err(|cause| broken(&cause))?;
+            let mut rest = &self.0.file[..];
+            let (metadata, _) =
+                frame::read_head::<ModelMetadata>(&mut rest).map_err(|cause| broken(&cause))?;
+            let tables = Arc::new(Tables {
+                file: self.0.file.clone(),
+                start: self.0.file.len() - rest.len(),
+            });
             let Listing { name, aliases, .. } = self.0.listing.clone();
             let kv_layout = metadata.kv_layout.clone();
-            let model = run_blocking_and_scrub(move || Model::load(&name, &metadata)).await?;
+            let model =
+                run_blocking_and_scrub(move || Model::open(&name, &metadata, tables)).await?;
             let model = model.map_err(|cause| broken(&cause))?.with_aliases(aliases);
             Ok::<_, Failure>(Loaded { model: Arc::new(model), kv_layout })
         };

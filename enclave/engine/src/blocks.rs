@@ -9,9 +9,19 @@ struct Block {
     holders: u32,
     /// Set once the block is full. It is read-only from then on.
     key: Option<BlockKey>,
+    /// The tokens of a block that a sequence ended in.
+    tail: Vec<u32>,
     /// Its entries in `idle` and `unexported`, where it has them.
     released: u64,
     published: u64,
+}
+
+/// A block for the cell to seal.
+pub struct Export {
+    pub id: u32,
+    pub key: BlockKey,
+    /// Empty for a full block.
+    pub tail: Vec<u32>,
 }
 
 /// What a block holds when it is allocated.
@@ -20,7 +30,7 @@ pub enum Contents {
     /// Another sequence's KV, to be erased.
     Stale,
     /// Another sequence's KV, to be exported and then erased.
-    Unexported(BlockKey),
+    Unexported(Export),
 }
 
 #[derive(Default)]
@@ -76,11 +86,11 @@ impl Blocks {
         Some((id, contents))
     }
 
-    /// Forgets what an idle block holds. Returns its key if it was still to be exported.
-    fn unpublish(&mut self, id: u32) -> Option<BlockKey> {
+    /// Forgets what an idle block holds. Returns it if it was still to be exported.
+    fn unpublish(&mut self, id: u32) -> Option<Export> {
         let old = std::mem::take(&mut self.blocks[(id - self.first) as usize]);
         self.by_digest.remove(&old.key?.digest);
-        self.unexported.remove(&old.published).map(|(_, key)| key)
+        self.unexported.remove(&old.published).map(|(_, key)| Export { id, key, tail: old.tail })
     }
 
     /// Takes hold of the full block with this key.
@@ -107,6 +117,14 @@ impl Blocks {
             self.unexported.insert(self.clock, (id, key));
         }
         id
+    }
+
+    /// Keeps a partial block for export. No sequence looks for a tail in the pool.
+    pub fn publish_tail(&mut self, id: u32, key: BlockKey, tokens: &[u32]) {
+        // An earlier tail of this name is no twin: its later tokens may differ.
+        self.by_digest.remove(&key.digest);
+        self.publish(id, key, true);
+        self.blocks[(id - self.first) as usize].tail = tokens.into();
     }
 
     pub fn release(&mut self, id: u32) {
@@ -151,9 +169,10 @@ impl Blocks {
 
     /// Only idle blocks: the host can time those that it stores, and so would time the tokens
     /// of a running job.
-    pub fn take_unexported(&mut self) -> impl Iterator<Item = (u32, BlockKey)> {
-        let Self { blocks, first, unexported, .. } = self;
-        let idle = |_: &u64, (id, _): &mut (u32, _)| blocks[(*id - *first) as usize].holders == 0;
-        unexported.extract_if(.., idle).map(|(_, block)| block)
+    pub fn take_unexported(&mut self) -> impl Iterator<Item = Export> {
+        let (blocks, first, unexported) = (&self.blocks, self.first, &mut self.unexported);
+        let block = move |id: u32| &blocks[(id - first) as usize];
+        let idle = unexported.extract_if(.., move |_, (id, _)| block(*id).holders == 0);
+        idle.map(move |(_, (id, key))| Export { id, key, tail: block(id).tail.clone() })
     }
 }

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anchorite_model::{Backend, Batch, MAX_OUTPUTS};
+use anchorite_model::{Backend, Batch, lane_jobs};
 
 use crate::{
     Member, Pace,
@@ -121,7 +121,8 @@ impl Lanes<'_> {
             let (each, block_bytes) =
                 (self.backend.blocks() / self.parts, self.backend.description().block_bytes());
             let (first, count) = (part * each, each.min(kv_bytes as usize / block_bytes));
-            let saved_logits = (part * MAX_OUTPUTS) as u32..((part + 1) * MAX_OUTPUTS) as u32;
+            let jobs = lane_jobs(self.backend.limits().outputs, self.parts);
+            let saved_logits = (part * jobs) as u32..((part + 1) * jobs) as u32;
             let blocks = first as u32..(first + count) as u32;
             let scheduler = Scheduler::new(blocks, saved_logits, export_blocks, retention);
             self.links_opened += 1;
@@ -163,8 +164,16 @@ impl Lanes<'_> {
         }
         // What is already owed goes out first: the cell can then work while we do.
         self.lanes.iter_mut().for_each(|lane| lane.link.send(lane.scheduler.take_frames()));
-        if !self.batch.rows().is_empty() {
-            return self.step(pace).map(|()| Wake::Now);
+        let has_step = !self.batch.rows().is_empty();
+        if has_step {
+            self.step(pace)?;
+        }
+        for Lane { scheduler, link, .. } in &mut self.lanes {
+            scheduler.end_export(self.backend)?;
+            link.send(scheduler.take_frames());
+        }
+        if has_step {
+            return Ok(Wake::Now);
         } else if exported {
             pace.rest();
             return Ok(Wake::Now);
@@ -174,7 +183,8 @@ impl Lanes<'_> {
     }
 
     fn export(&mut self, busy: bool) -> io::Result<bool> {
-        let (mut exported, copy) = (false, self.backend.limits().blocks_in_a_copy);
+        let (mut exported, limits) = (false, self.backend.limits());
+        let copy = limits.blocks_in_a_copy;
         let alone = self.lanes.len() == 1;
         for Lane { link, scheduler, .. } in &mut self.lanes {
             let most = match (busy, alone) {
@@ -182,7 +192,13 @@ impl Lanes<'_> {
                 (true, false) => link.spare_blocks().min(EXPORTS_BESIDE_A_STEP),
                 (true, true) => link.spare_blocks(),
             };
-            exported |= scheduler.export(self.backend, most)?;
+            if busy && limits.reads_beside_a_step {
+                // One copy runs at a time. The lanes take turns at being first.
+                exported = exported || scheduler.begin_export(self.backend, most.min(copy))?;
+                scheduler.export(self.backend, 0)?;
+            } else {
+                exported |= scheduler.export(self.backend, most)?;
+            }
         }
         Ok(exported)
     }
@@ -217,7 +233,9 @@ impl Lanes<'_> {
         let (mut decoding, mut chosen) = (0, 0);
         for index in 0..self.lanes.len() {
             let Lane { link, scheduler, .. } = &self.lanes[index];
-            if !link.is_congested() && decoding + scheduler.decoding() <= MAX_OUTPUTS {
+            if !link.is_congested()
+                && decoding + scheduler.decoding() <= self.backend.limits().outputs
+            {
                 decoding += scheduler.decoding();
                 self.lanes.swap(chosen, index);
                 chosen += 1;

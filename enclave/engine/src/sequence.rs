@@ -13,6 +13,8 @@ pub enum Phase {
     New,
     /// The cell's next block is the one at this position.
     Restoring(usize),
+    /// The cell is asked for the block at this position, of which the job can use only a part.
+    RestoringTail(usize),
     /// `Started` is sent. A preempted job stays here, and recomputes what it lost.
     Started,
     Finished(Finish),
@@ -32,6 +34,8 @@ pub struct Sequence {
     /// Whether it has made room for a waiting job before.
     pub displaced: bool,
     pub phase: Phase,
+    /// Whether any of its blocks came from the cell.
+    pub was_restored: bool,
     /// The prompt, and then the reply.
     pub tokens: Vec<u32>,
     /// How many of the tokens have their KV in `blocks`.
@@ -79,6 +83,7 @@ impl Sequence {
             chunk: None,
             displaced: false,
             phase,
+            was_restored: false,
             computed: 0,
             blocks: Vec::new(),
             keys: Vec::new(),
@@ -129,6 +134,42 @@ impl Sequence {
     pub fn reusable(&self) -> &[BlockKey] {
         let blocks = self.computed / BLOCK_TOKENS..self.first_output() / BLOCK_TOKENS;
         self.keys.get(blocks).unwrap_or_default()
+    }
+
+    /// What may have been sealed of the block that the next token falls in. A prompt's last token is
+    /// always computed, so even a full block serves only as a tail there.
+    pub fn next_tail(&self) -> Option<BlockKey> {
+        let position = self.computed / BLOCK_TOKENS;
+        let full = self.keys.get(position).filter(|_| self.reusable().is_empty());
+        (self.computed < self.first_output())
+            .then(|| full.copied().unwrap_or_else(|| self.tail_key(position)))
+    }
+
+    /// Takes that block, as far as its tokens are the job's. `sealed` is empty for a full one.
+    pub fn append_tail(&mut self, block: u32, sealed: &[u8]) {
+        let own = &self.tokens[self.computed..self.first_output()];
+        let sealed = sealed.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes));
+        let same = if sealed.len() == 0 {
+            own.len()
+        } else {
+            sealed.zip(own).take_while(|(a, b)| a == *b).count()
+        };
+        self.blocks.push(block);
+        self.computed += same.min(BLOCK_TOKENS - 1);
+    }
+
+    /// Offers the partial block that the job ends in, if a full one comes before it.
+    pub fn publish_tail(&self, pool: &mut Blocks) {
+        let position = self.computed / BLOCK_TOKENS;
+        let tokens = &self.tokens[position * BLOCK_TOKENS..self.computed];
+        if position > 0 && !tokens.is_empty() {
+            pool.publish_tail(self.blocks[position], self.tail_key(position), tokens);
+        }
+    }
+
+    /// A later prompt cannot know how long the tail is, so only its first token names it.
+    fn tail_key(&self, position: usize) -> BlockKey {
+        self.key(position, &self.tokens[position * BLOCK_TOKENS..][..1])
     }
 
     /// Skips ahead over blocks that the pool has.
@@ -214,18 +255,17 @@ impl Sequence {
 
     fn name_blocks(&mut self) {
         for tokens in self.tokens.chunks_exact(BLOCK_TOKENS).skip(self.keys.len()) {
-            let parent = self.keys.last().map_or(self.scope, |key| key.digest);
-            let mut hash = Context::new(&SHA256);
-            hash.update(&parent);
-            tokens.iter().for_each(|token| hash.update(&token.to_le_bytes()));
-            let mut digest = [0; 32];
-            digest.copy_from_slice(hash.finish().as_ref());
-            self.keys.push(BlockKey {
-                scope: self.scope,
-                position: self.keys.len() as u32,
-                parent,
-                digest,
-            });
+            self.keys.push(self.key(self.keys.len(), tokens));
         }
+    }
+
+    fn key(&self, position: usize, tokens: &[u32]) -> BlockKey {
+        let parent = self.keys[..position].last().map_or(self.scope, |key| key.digest);
+        let mut hash = Context::new(&SHA256);
+        hash.update(&parent);
+        tokens.iter().for_each(|token| hash.update(&token.to_le_bytes()));
+        let mut digest = [0; 32];
+        digest.copy_from_slice(hash.finish().as_ref());
+        BlockKey { scope: self.scope, position: position as u32, parent, digest }
     }
 }

@@ -4,7 +4,6 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use anchorite_model::MAX_OUTPUTS;
 use anchorite_wire::engine::{BLOCK_TOKENS, Owner};
 
 use crate::sequence::Sequence;
@@ -24,19 +23,20 @@ impl Held {
 pub struct Shares<'a> {
     running: &'a [Sequence],
     pool_blocks: usize,
+    most_jobs: usize,
     users: BTreeMap<u64, Held>,
     requests: BTreeMap<Owner, Held>,
 }
 
 impl<'a> Shares<'a> {
-    pub fn of(running: &'a [Sequence], pool_blocks: usize) -> Self {
+    pub fn of(running: &'a [Sequence], pool_blocks: usize, most_jobs: usize) -> Self {
         let (mut users, mut requests) = (BTreeMap::new(), BTreeMap::new());
         for job in running {
             let add = |held: &mut Held| *held = held.with(job);
             add(users.entry(job.owner.user).or_default());
             add(requests.entry(job.owner).or_default());
         }
-        Self { running, pool_blocks, users, requests }
+        Self { running, pool_blocks, most_jobs, users, requests }
     }
 
     /// What the job's user holds, and what its request does.
@@ -46,7 +46,7 @@ impl<'a> Shares<'a> {
     }
 
     fn share(&self, held: Held) -> usize {
-        (held.jobs * self.pool_blocks).max(held.blocks * MAX_OUTPUTS)
+        (held.jobs * self.pool_blocks).max(held.blocks * self.most_jobs)
     }
 
     fn rank(&self, job: &Sequence) -> ([usize; 2], u64) {

@@ -101,7 +101,10 @@ pub fn format_for(precision: Precision, device: Device) -> Format {
 /// a block's layout.
 fn kv_layout(model: &Description, precision: Precision, device: Device) -> String {
     let kernels = match device {
-        Device::Cpu => format!("cpu-1/{}/{precision}", Isa::detect().name()),
+        Device::Cpu => format!(
+            "cpu-1/{}/{precision}",
+            Isa::detect().for_model(precision == Precision::Bf16).name()
+        ),
         Device::Cuda => format!("cuda-1/sm_90/{precision}rows"),
     };
     let heads = model.layers[0].attention.heads;

@@ -2,7 +2,7 @@
 
 use anchorite_cpu::{Cpu, Isa, MAX_ROWS};
 use anchorite_loader::testing;
-use anchorite_model::{Backend, Batch, MAX_OUTPUTS};
+use anchorite_model::{Backend, Batch, LEAST_OUTPUTS};
 use anchorite_protocol::{Device, Precision};
 
 fn tiny() -> Vec<u8> {
@@ -29,13 +29,13 @@ fn a_batch_that_would_stray_or_race_is_refused() {
     };
     let all = [0, 1, 2, 3, 4, 5, 6, 7];
     assert!(runs(&[(&[258], &[0], 1), (&[1], &[7], 0)]));
-    assert!(runs(&[(&[1; MAX_ROWS], &all, MAX_OUTPUTS)]));
+    assert!(runs(&[(&[1; MAX_ROWS], &all, LEAST_OUTPUTS)]));
     assert!(!runs(&[(&[1], &[0], 1), (&[1], &[0], 1)]), "one slot for two rows");
     assert!(!runs(&[(&[259], &[0], 1)]), "no such token");
     assert!(!runs(&[(&[1], &[8], 1)]), "no such block");
     assert!(!runs(&[(&[1; 17], &[0], 1)]), "too few blocks");
     assert!(!runs(&[(&[1; MAX_ROWS + 1], &all, 1)]));
-    assert!(!runs(&[(&[1; MAX_ROWS], &all, MAX_OUTPUTS + 1)]));
+    assert!(!runs(&[(&[1; MAX_ROWS], &all, LEAST_OUTPUTS + 1)]));
     assert!(cpu.write_block(8, &[0; 4096]).is_err() && cpu.write_block(0, &[0; 4095]).is_err());
 }
 

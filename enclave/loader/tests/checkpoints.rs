@@ -81,6 +81,38 @@ fn chunking_changes_no_bit() {
     }
 }
 
+/// So replicas on either share one cache, and blocks that AVX2 sealed restore.
+#[test]
+fn avx512_gives_the_bits_of_avx2() {
+    let precisions = [Precision::Q4, Precision::Bf16, Precision::Q8].into_iter().cycle();
+    for (model, precision) in Checkpoint::all().iter().zip(precisions) {
+        let bits = |isa, chunk| {
+            Vec::from_iter(run(model, precision, isa, chunk).into_iter().map(f32::to_bits))
+        };
+        let avx2 = bits(Isa::without_avx512(), MAX_ROWS);
+        for isa in Isa::each_avx512(precision != Precision::Bf16) {
+            assert!(bits(isa, 23) == avx2, "{} on {isa:?}", model.name);
+            assert_eq!(isa.for_model(precision == Precision::Bf16).name(), "avx2");
+        }
+    }
+}
+
+#[test]
+fn bf16_products_are_close_and_repeatable_and_have_a_name_of_their_own() {
+    for isa in Isa::each_avx512(true) {
+        for model in ["llama-yarn", "granite", "gemma3"].map(Checkpoint::named) {
+            // Each input is rounded to 8 bits.
+            assert!(error(&model, Precision::Bf16, isa) < 10.0 * TOLERANCE, "{}", model.name);
+            let logits = |isa, chunk| run(&model, Precision::Bf16, isa, chunk);
+            assert!(
+                logits(isa, 1) == logits(isa, MAX_ROWS)
+                    && logits(isa, 1) != logits(Isa::without_avx512(), 1)
+            );
+        }
+        assert_eq!(isa.for_model(true).name(), "avx512bf16");
+    }
+}
+
 #[test]
 fn quantised_matrices_keep_their_width_and_their_bytes_at_any_precision() {
     let all = Checkpoint::all().into_iter();

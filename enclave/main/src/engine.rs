@@ -16,22 +16,34 @@ use anchorite_wire::{
 };
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
+const MAPPED_AHEAD: usize = 4 << 30;
+/// The kernel maps at least this much at each fault.
+const FAULT_BYTES: usize = 64 << 10;
 
 pub fn run(control: Control) -> io::Result<()> {
     let Packet { message, mut descriptors, .. } = socket::receive(&control)?;
-    let EngineStart { kind, device, threads, lanes, lane_bytes } = message;
+    let EngineStart { kind, device, threads, lanes, lane_bytes, is_spare } = message;
     let weights = descriptors.split_off(descriptors.len().min(1));
     let [join_socket] = socket::exactly(descriptors)?;
     let mut members = std::iter::from_fn(move || {
         let Packet {
-            message: Join { kv_bytes, export_blocks, retention }, mut descriptors, ..
+            message: Join { kv_bytes, export_blocks, retention, label },
+            mut descriptors,
+            ..
         } = socket::receive(&join_socket).ok()?;
+        if is_spare {
+            anchorite_sys::replace_last_argument(&label);
+        }
         Some(Member { stream: descriptors.pop()?.into(), kv_bytes, export_blocks, retention })
     });
     match device {
         Device::Cpu => {
             let [weights] = socket::exactly(weights)?;
             let weights = SealedMap::new(weights)?;
+            if is_spare {
+                // The first step would otherwise stop to map them.
+                std::hint::black_box(weights.iter().take(MAPPED_AHEAD).step_by(FAULT_BYTES).max());
+            }
             let pace = Supervised::new(control, CoreGrant::default());
             if kind != ModelKind::Chat {
                 let serve =

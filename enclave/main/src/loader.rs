@@ -5,8 +5,10 @@ use std::{
     fs::File,
     io::{self, BufReader},
     os::fd::OwnedFd,
+    sync::Arc,
 };
 
+use anchorite_api::Model;
 use anchorite_sandbox::Control;
 use anchorite_sys::WritableMap;
 use anchorite_wire::{
@@ -33,11 +35,12 @@ fn load(
     anchorite_loader::start_threads(threads.into())?;
     let allocate = |bytes| WritableMap::new("weights", bytes);
     let archive = &mut BufReader::new(archive);
-    let (weights, metadata) = anchorite_loader::load(archive, precision, device, allocate)?;
+    let (weights, mut metadata) = anchorite_loader::load(archive, precision, device, allocate)?;
+    let tables = Arc::new(Model::pack(&mut metadata)?);
     // A broken tokenizer or template should stop the boot, and not each cell.
-    anchorite_api::Model::load("model", &metadata)?;
+    Model::open("model", &metadata, tables.clone())?;
     let mut metadata_file = File::from(anchorite_sys::create_memfd("model metadata")?);
-    frame::write(&mut metadata_file, &metadata, &[])?;
+    frame::write(&mut metadata_file, &metadata, &tables)?;
     let summary = Summary { kind: metadata.task.kind(), context_tokens: metadata.context_tokens };
     Ok((summary, [weights.finish(metadata.weight_bytes as usize)?, metadata_file.into()]))
 }

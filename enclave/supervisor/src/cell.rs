@@ -130,7 +130,7 @@ async fn start(
     let models: Vec<_> = record.model_indices().map(|index| &appliance.models[index]).collect();
     let spec = ChildSpec {
         role: Role::Cell,
-        tenant: Some(id),
+        label: Some(id.to_string()),
         memory_bytes: Some(CELL_MEMORY + TOKENIZER_MEMORY * (models.len() as u64 - 1)),
         resident_bytes: None,
         weight: tenant.quota.weight,

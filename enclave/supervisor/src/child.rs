@@ -107,7 +107,7 @@ impl Spawner {
         let process = Command::new("/proc/self/exe")
             .arg0("anchorite")
             .arg(spec.role.name())
-            .args(spec.tenant.map(|tenant| tenant.to_string()))
+            .args(&spec.label)
             .env_clear()
             .envs(spec.gpu.as_ref().map(GpuSpec::environment).transpose()?.unwrap_or_default())
             .stdin(far)

@@ -70,6 +70,10 @@ impl Cores {
         CoreShare { cores: self, pid }
     }
 
+    pub fn are_idle(&self) -> bool {
+        self.state.borrow().shares.engines.values().all(|it| it.activity == EngineActivity::Idle)
+    }
+
     /// Shares the cores out again after each time slice, while there are two engines or more.
     pub async fn keep_time(&self) {
         loop {

@@ -4,7 +4,7 @@ use std::{os::fd::OwnedFd, rc::Rc, time::Duration};
 
 use anchorite_protocol::TenantId;
 use anchorite_wire::{
-    control::{EngineActivity, EngineStart, Join},
+    control::{EngineActivity, EngineStart, Join, SPARE_LABEL},
     host::{Fault, Report, StartFailure, Tenant},
     link::{Inbox, Link},
     rate::Bucket,
@@ -35,7 +35,44 @@ const EXIT_WAIT: Duration = Duration::from_millis(100);
 /// On a GPU the wipe waits behind other contexts' steps.
 const GPU_EXIT_WAIT: Duration = Duration::from_secs(5);
 
+/// All that is fixed when an engine starts.
+#[derive(Clone, Copy, PartialEq)]
+pub struct EngineSize {
+    lanes: u16,
+    lane_bytes: u64,
+    resident_bytes: Option<u64>,
+    pub gpu_bytes: Option<u64>,
+}
+
+impl EngineSize {
+    pub fn of(appliance: &Appliance, tenant: &Tenant, model: &SealedModel) -> Self {
+        let (setup, quota) = (&appliance.setup, tenant.quota);
+        let (lanes, lane_bytes, resident_bytes) = match model.is_pooled_for(tenant) {
+            true => (setup.pooled_lanes, setup.pooled_lane_bytes, None),
+            false => (1, quota.kv_bytes, quota.engine_bytes),
+        };
+        let gpu_bytes = appliance.gpu.as_ref().and_then(|gpu| gpu.bytes_for(tenant, model));
+        Self { lanes, lane_bytes, resident_bytes, gpu_bytes }
+    }
+}
+
+/// The one tenant that an engine serves, or `None` for the pooled engine.
+#[derive(Clone, Copy)]
+pub struct Owner(Option<TenantId>);
+
+impl Owner {
+    pub fn of(tenant: &Tenant, model: &SealedModel) -> Self {
+        Self((!model.is_pooled_for(tenant)).then(|| tenant.public_key.tenant_id()))
+    }
+
+    fn label(self) -> Option<String> {
+        self.0.map(|tenant| tenant.to_string())
+    }
+}
+
 enum Order {
+    /// The first says whose engine it is.
+    Serve(Owner),
     /// Changes the engine's share of the cores.
     AddWeight(i32),
     EndIfSilentFor(Duration),
@@ -66,26 +103,23 @@ impl Drop for WeightGuard<'_> {
 }
 
 impl EngineProcess {
-    /// Without an owner, it is the pooled engine. With a reservation it is on the GPU, and this returns
-    /// only once CUDA has started and the sandbox has closed behind it.
+    /// With a reservation it is on the GPU, and this returns only once CUDA has started and the sandbox
+    /// has closed behind it. Without an owner it is a spare, and gets no cores until its first `join`.
     pub async fn start(
         appliance: &Rc<Appliance>,
         model: &SealedModel,
-        owner: Option<&Tenant>,
+        EngineSize { lanes, lane_bytes, resident_bytes, .. }: EngineSize,
         reservation: Option<GpuReservation>,
-        lanes: u16,
-        lane_bytes: u64,
+        owner: Option<Owner>,
     ) -> Result<Rc<Self>> {
         let threads = appliance.setup.threads;
         let working =
             model.weight_bytes + WORKING_MEMORY + THREAD_MEMORY * u64::from(threads + 2 * lanes);
         let mut spec = ChildSpec {
-            role: Role::Engine,
-            tenant: owner.map(|tenant| tenant.public_key.tenant_id()),
+            label: owner.map_or(Some(SPARE_LABEL.into()), Owner::label),
             memory_bytes: Some(lane_bytes.saturating_mul(lanes.into()).saturating_add(working)),
-            resident_bytes: owner.and_then(|tenant| tenant.quota.engine_bytes),
-            weight: owner.map_or(lanes.min(100) as u8, |tenant| tenant.quota.weight),
-            gpu: None,
+            resident_bytes,
+            ..Role::Engine.into()
         };
         let (join_socket, far_join_socket) = socket::pair()?;
         let mut descriptors = vec![far_join_socket, model.weights.try_clone()?];
@@ -93,7 +127,7 @@ impl EngineProcess {
             spec = gpu.on_device(spec, reservation, model);
             descriptors.extend(gpu.shared_copy(model).map(OwnedFd::try_clone).transpose()?);
         }
-        let (index, tenant) = (model.index, spec.tenant);
+        let index = model.index;
         let (process, link) = appliance.spawner.start(spec).await?;
         let start = EngineStart {
             kind: model.listing.kind,
@@ -101,6 +135,7 @@ impl EngineProcess {
             threads,
             lanes,
             lane_bytes,
+            is_spare: owner.is_none(),
         };
         link.send(Packet::with_descriptors(start, descriptors)).await?;
 
@@ -109,21 +144,27 @@ impl EngineProcess {
         let (appliance, join_socket) = (appliance.clone(), Link::new(join_socket)?);
         let (ready, started) = oneshot::channel();
         task::spawn_local(async move {
-            let engine =
-                Started { process, link, reservation, model: &appliance.models[index], tenant };
+            let engine = Started { process, link, reservation, model: &appliance.models[index] };
             finished.send(Some(monitor(&appliance, engine, ready, received).await))
         });
         started.await.context("the GPU did not start")?;
         Ok(Rc::new(Self { join_socket, orders, outcome }))
     }
 
-    pub async fn join(&self, tenant: &Tenant, cell: &OwnedFd) -> Result<WeightGuard<'_>> {
+    pub async fn join(
+        &self,
+        tenant: &Tenant,
+        owner: Owner,
+        cell: &OwnedFd,
+    ) -> Result<WeightGuard<'_>> {
         let Tenant { quota, terms, .. } = tenant;
         let join = Join {
             kv_bytes: quota.kv_bytes,
             export_blocks: quota.sealed_bytes > 0,
             retention: terms.retention(),
+            label: owner.label().unwrap_or_default(),
         };
+        let _ = self.orders.send(Order::Serve(owner));
         let mut weight_guard = WeightGuard(self, 0);
         weight_guard.set_weight(quota.weight);
         self.join_socket.send(Packet::with_descriptors(join, [cell.try_clone()?])).await?;
@@ -162,17 +203,15 @@ struct Started<'a> {
     link: Link,
     reservation: Option<GpuReservation>,
     model: &'a SealedModel,
-    /// `None` for a pooled engine.
-    tenant: Option<TenantId>,
 }
 
 /// Watches the process until it ends. The reservation is kept that long, since only then is the
 /// GPU's memory free.
 async fn monitor(
     appliance: &Appliance,
-    Started { mut process, link, reservation, model, tenant }: Started<'_>,
+    Started { mut process, link, reservation, model }: Started<'_>,
     mut ready: oneshot::Sender<()>,
-    orders: mpsc::UnboundedReceiver<Order>,
+    mut orders: mpsc::UnboundedReceiver<Order>,
 ) -> Result<(), Fault> {
     let life = async {
         if let Some((gpu, reservation)) = appliance.gpu.as_ref().zip(reservation.as_ref()) {
@@ -186,7 +225,16 @@ async fn monitor(
             };
         }
         let _ = ready.send(());
-        let (activities, grants) = link.split(16);
+        let (mut activities, grants) = link.split(16);
+        let tenant = tokio::select! {
+            biased;
+            order = orders.recv() => match order {
+                Some(Order::Serve(Owner(tenant))) => tenant,
+                _ => return Ok(()),
+            },
+            // An engine without work has nothing to say.
+            packet = activities.receive() => return Err(packet.err().as_ref().map_or(Fault::Strayed, fault_of)),
+        };
         // An engine on the GPU is neither granted cores nor stopped: the driver shares out its time.
         let core_share =
             reservation.is_none().then(|| appliance.cores.add_engine(process.pid, tenant, grants));
@@ -220,7 +268,7 @@ async fn listen(
                     process.set_weight(weight);
                 }
                 Some(Order::EndIfSilentFor(time)) if heard.elapsed() >= time => return Err(Fault::Hung),
-                Some(Order::EndIfSilentFor(_)) => {}
+                Some(Order::EndIfSilentFor(_) | Order::Serve(_)) => {}
                 None => return Ok(()),
             },
             packet = activities.receive() => {

@@ -1,5 +1,5 @@
 //! Assigns engines to cells: a bounded number, in order of asking, and for a limited time while
-//! others wait. Each lease is a new process, or a lane of the pooled engine.
+//! others wait. Each lease is a process that has served nobody, or a lane of the pooled engine.
 
 use std::{os::fd::OwnedFd, rc::Rc};
 
@@ -22,7 +22,7 @@ use tokio::{
 use crate::{
     Appliance,
     backoff::Backoff,
-    engine::{EngineProcess, WeightGuard},
+    engine::{EngineProcess, EngineSize, Owner, WeightGuard},
     gpu::GpuReservation,
     model::SealedModel,
     roster::Record,
@@ -183,7 +183,10 @@ impl EngineLease<'_> {
         let failed = |cause| self.appliance.start_failed(Role::Engine, cause);
         let link_guard = engine_end.map_err(|cause| failed(cause.into()))?;
         let engine = engine.map_err(failed)?;
-        let mut weight_guard = engine.join(&self.tenant, &link_guard.0).await.map_err(failed)?;
+        let mut weight_guard = engine
+            .join(&self.tenant, Owner::of(&self.tenant, self.model), &link_guard.0)
+            .await
+            .map_err(failed)?;
         let outcome = self.watch(&engine, &mut weight_guard).await;
         drop((weight_guard, link_guard));
         // The cell and this task each learn of an engine's end by themselves, in either order.
@@ -191,18 +194,8 @@ impl EngineLease<'_> {
     }
 
     async fn engine(&self) -> Result<Rc<EngineProcess>> {
-        let setup = &self.appliance.setup;
         if !self.model.is_pooled_for(&self.tenant) {
-            let (reservation, kv_bytes) = (self.reservation().await, self.tenant.quota.kv_bytes);
-            return EngineProcess::start(
-                self.appliance,
-                self.model,
-                Some(&self.tenant),
-                reservation,
-                1,
-                kv_bytes,
-            )
-            .await;
+            return self.unused_engine().await;
         }
         let mut current = self.appliance.pooled_engines[self.model.index].lock().await;
         if let Some(gpu) = &self.appliance.gpu {
@@ -212,17 +205,23 @@ impl EngineLease<'_> {
         if let Some(engine) = current.upgrade().filter(|engine| engine.is_running()) {
             return Ok(engine);
         }
-        let (lanes, lane_bytes) = (setup.pooled_lanes, setup.pooled_lane_bytes);
-        let engine = EngineProcess::start(
-            self.appliance,
-            self.model,
-            None,
-            self.reservation().await,
-            lanes,
-            lane_bytes,
-        )
-        .await?;
+        let engine = self.unused_engine().await?;
         *current = Rc::downgrade(&engine);
+        Ok(engine)
+    }
+
+    async fn unused_engine(&self) -> Result<Rc<EngineProcess>> {
+        let Self { appliance, model, tenant, .. } = self;
+        let size = EngineSize::of(appliance, tenant, model);
+        let (spare, owner) = (&appliance.spares[model.index], Some(Owner::of(tenant, model)));
+        let engine = match spare.take(size).await {
+            Some(engine) => engine,
+            None => {
+                EngineProcess::start(appliance, model, size, self.reservation().await, owner)
+                    .await?
+            }
+        };
+        spare.replace(size);
         Ok(engine)
     }
 

@@ -18,6 +18,7 @@ mod roster;
 mod router;
 mod setup;
 mod shares;
+mod spare;
 mod spec;
 mod tenants;
 
@@ -52,7 +53,7 @@ use tokio::{
 use crate::{
     attest::AttestationService, boot_ca::BootCa, child::Spawner, cores::Cores,
     engine::EngineProcess, gpu::Gpu, lease::EngineLeases, model::SealedModel, roster::Roster,
-    tenants::Tenants,
+    spare::Spare, tenants::Tenants,
 };
 
 /// How long the vault has to hand its last blocks to the host.
@@ -84,6 +85,7 @@ struct Appliance {
     /// The lanes of the pooled engines, and each model's while any is leased.
     pooled_leases: EngineLeases,
     pooled_engines: Vec<Mutex<Weak<EngineProcess>>>,
+    spares: Vec<Spare>,
     cores: Cores,
     vault: Outbox<VaultOrder>,
 }
@@ -195,6 +197,7 @@ async fn boot(
     Ok(Appliance {
         ca: BootCa::generate(setup.domain.clone()).context("cannot make the boot CA")?,
         pooled_engines: models.iter().map(|_| Mutex::default()).collect(),
+        spares: models.iter().map(|_| Spare::default()).collect(),
         models,
         gpu,
         attestations: AttestationService::new(attester),
@@ -225,6 +228,10 @@ async fn serve(
     appliance.report(Report::Ready { model_digest, sandbox, engines });
     let ticking = appliance.clone();
     task::spawn_local(async move { ticking.cores.keep_time().await });
+    let mut spares = task::JoinSet::new();
+    for model in 0..appliance.models.len() {
+        spares.spawn_local(spare::keep(appliance.clone(), model));
+    }
     let reporting = task::spawn_local(meter::keep_reporting(appliance.clone()));
     let mut guard = std::pin::pin!(appliance.guard());
     let mut outcome = loop {
@@ -249,6 +256,7 @@ async fn serve(
         }
     };
     router.abort();
+    drop(spares);
     if outcome.is_ok() {
         tokio::select! {
             () = tenants.drain() => {}

@@ -2,13 +2,13 @@
 
 use std::{env, ffi::OsString};
 
-use anchorite_protocol::TenantId;
 use anchorite_wire::{gpu::GpuAccess, role::Role};
 use anyhow::Result;
 
 pub struct ChildSpec {
     pub role: Role,
-    pub tenant: Option<TenantId>,
+    /// Follows the role on its command line, for whoever lists the processes.
+    pub label: Option<String>,
     pub memory_bytes: Option<u64>,
     /// A lower limit on resident memory, which only a cgroup can keep.
     pub resident_bytes: Option<u64>,
@@ -36,6 +36,6 @@ impl GpuSpec {
 
 impl From<Role> for ChildSpec {
     fn from(role: Role) -> Self {
-        Self { role, tenant: None, memory_bytes: None, resident_bytes: None, weight: 1, gpu: None }
+        Self { role, label: None, memory_bytes: None, resident_bytes: None, weight: 1, gpu: None }
     }
 }

@@ -11,7 +11,7 @@ use anchorite_wire::{
 };
 use tokio::{sync::mpsc, task::JoinSet};
 
-use crate::{Appliance, cell};
+use crate::{Appliance, cell, engine::EngineSize};
 
 /// Connections that may wait for one tenant's cell.
 const BACKLOG: usize = 128;
@@ -44,6 +44,13 @@ impl Tenants {
             ) {
                 Err(refusal) => refused.push((id, refusal)),
                 Ok(record) => {
+                    for model in &models {
+                        self.appliance.spares[model.index].suggest(EngineSize::of(
+                            &self.appliance,
+                            tenant,
+                            model,
+                        ));
+                    }
                     if record
                         .entry
                         .send_if_modified(|entry| mem::replace(entry, *tenant) != *tenant)

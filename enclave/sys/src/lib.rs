@@ -11,5 +11,6 @@ pub use locked::LockedKey;
 pub use memfd::{SealedMap, WritableMap, create_memfd, seal};
 pub use network::{add_default_route, configure_interface};
 pub use process::{
-    close_inherited_descriptors, cpu_time, end_with_parent, limit_heap_arenas, unshare_namespaces,
+    close_inherited_descriptors, cpu_time, end_with_parent, limit_heap_arenas,
+    replace_last_argument, unshare_namespaces,
 };

@@ -58,6 +58,11 @@ impl Drop for Region {
 /// The contents of a sealed memfd.
 pub struct SealedMap(Region);
 
+// SAFETY: nothing can change its bytes, and any thread may unmap them.
+unsafe impl Send for SealedMap {}
+// SAFETY: the same.
+unsafe impl Sync for SealedMap {}
+
 impl SealedMap {
     /// Refuses a file that anyone could still change.
     pub fn new(memfd: impl AsFd) -> io::Result<Self> {

@@ -57,3 +57,20 @@ pub fn limit_heap_arenas() {
         libc::mallopt(libc::M_ARENA_MAX, 2)
     };
 }
+
+/// Changes what `ps` shows. The text is cut to the length of the argument that it replaces.
+pub fn replace_last_argument(text: &str) {
+    unsafe extern "C" {
+        /// libc's pointer to the first argument.
+        static program_invocation_name: *mut u8;
+    }
+    let mut lengths: Vec<_> = std::env::args_os().map(|argument| argument.len() + 1).collect();
+    let Some(last) = lengths.pop() else { return };
+    // SAFETY: the kernel lays the arguments end to end in writable memory, each with its zero, and
+    // nothing else reads them once a role has started.
+    let place = unsafe {
+        std::slice::from_raw_parts_mut(program_invocation_name.add(lengths.iter().sum()), last - 1)
+    };
+    place.fill(0);
+    place.iter_mut().zip(text.bytes()).for_each(|(to, from)| *to = from);
+}

@@ -38,7 +38,7 @@ bounds! {
     ToCell: 128, 8 << 20, 1;
     FromCell: 256, PADDED_LIST_BYTES, 0;
     EngineStart: 64, 0, 3;
-    Join: 32, 0, 1;
+    Join: 96, 0, 1;
     CoreGrant: 16, 0, 0;
     EngineActivity: 8, 0, 0;
 }
@@ -209,7 +209,12 @@ pub struct EngineStart {
     /// How many cells it serves at once: one, unless it is the pooled engine.
     pub lanes: u16,
     pub lane_bytes: u64,
+    /// No cell waits for it yet.
+    pub is_spare: bool,
 }
+
+/// On a spare engine's command line. It is as long as the tenant's id that takes its place.
+pub const SPARE_LABEL: &str = "spare                           ";
 
 /// To an engine, with the link to a cell.
 #[derive(Serialize, Deserialize)]
@@ -219,6 +224,8 @@ pub struct Join {
     pub export_blocks: bool,
     /// How long the engine may keep anything of a job that has ended.
     pub retention: Duration,
+    /// In place of [`SPARE_LABEL`].
+    pub label: String,
 }
 
 /// What an engine may do from now on.

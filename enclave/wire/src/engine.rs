@@ -2,6 +2,8 @@
 //!
 //! Messages that hold tenant data have no `Debug`, so that none can reach a log.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::frame::Message;
@@ -10,6 +12,9 @@ use crate::frame::Message;
 pub const BLOCK_TOKENS: usize = 16;
 /// The largest KV block of any model that loads.
 pub const MAX_BLOCK_BYTES: usize = 16 << 20;
+
+/// A block, and if it is a tail its tokens.
+pub const MAX_PAYLOAD_BYTES: usize = MAX_BLOCK_BYTES + 4 * BLOCK_TOKENS;
 
 /// Names one sequence. The cell counts them up, so a lower one is older.
 pub type JobId = u64;
@@ -33,17 +38,19 @@ pub enum ToEngine {
 #[derive(Serialize, Deserialize)]
 pub enum FromEngine {
     /// The prompt's blocks that the engine lacks, in order. The job waits for `RestoreEnded`,
-    /// which always follows; other jobs go on.
+    /// which always follows; other jobs go on. If some came, it asks once more, for a tail.
     Want {
         job: JobId,
         blocks: Vec<BlockKey>,
+        /// What one would take to compute instead, if that may be faster.
+        computing: Option<Duration>,
     },
     Progress {
         job: JobId,
         event: Event,
     },
-    /// A full block for the cell to seal, as the payload. Sent at most once for each computed
-    /// block, when no job holds it any more.
+    /// A block for the cell to seal, as the payload. Sent at most once for each computed
+    /// block, when no job holds it any more. A tail, which is not full, is followed by its tokens.
     Export(BlockKey),
     /// No job is left, and every block has been exported. Counts the jobs received so far, so
     /// that the cell can tell whether one crossed this message.
@@ -54,12 +61,12 @@ pub enum FromEngine {
 
 impl Message for ToEngine {
     const MAX_HEAD: usize = 8 << 20;
-    const MAX_PAYLOAD: usize = MAX_BLOCK_BYTES;
+    const MAX_PAYLOAD: usize = MAX_PAYLOAD_BYTES;
 }
 
 impl Message for FromEngine {
     const MAX_HEAD: usize = 8 << 20;
-    const MAX_PAYLOAD: usize = MAX_BLOCK_BYTES;
+    const MAX_PAYLOAD: usize = MAX_PAYLOAD_BYTES;
 }
 
 /// One sequence to generate.
@@ -192,6 +199,6 @@ pub struct BlockKey {
     pub position: u32,
     /// The digest of the block before, or the scope.
     pub parent: [u8; 32],
-    /// SHA-256 over the parent and this block's tokens.
+    /// SHA-256 over the parent and this block's tokens, or for a tail only its first token.
     pub digest: [u8; 32],
 }

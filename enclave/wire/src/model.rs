@@ -89,6 +89,8 @@ pub struct Embedding {
 
 impl Message for ModelMetadata {
     const MAX_HEAD: usize = 96 << 20;
+    /// The tokenizer's tables.
+    const MAX_PAYLOAD: usize = 1 << 30;
 }
 
 /// The most models in one appliance.

@@ -9,76 +9,17 @@ use anchorite_model::{
     NumberFormat,
     format::{PANEL, RUN},
 };
-use bytemuck::Pod;
 
 use crate::{
-    operands::{Input, Strided, Strip, TILE, takes_levels},
+    operands::{Form, Input, Strided, Strip},
     panel::{E2M1_DOUBLED, E4M3_PER_HALF, ZERO_BITS},
+    tiling::{Ahead, INT4, MXFP4, Q4, Q8, level_format, passes, prefetch, read, with_height},
 };
-
-/// The formats that `level_tile` is compiled for. An `Int4`'s group is known only at run time.
-const Q8: u8 = 0;
-const Q4: u8 = 1;
-const INT4: u8 = 2;
-const MXFP4: u8 = 3;
-
-/// How far a single pass reads ahead of itself, in bytes, over all its panels together.
-const LEAD: usize = 2048;
-
-/// Calls a kernel that is compiled once for each height of tile.
-macro_rules! with_height {
-    ($rows:expr, $kernel:ident $(::<$more:tt>)? ($($arg:expr),*)) => {
-        match $rows {
-            1 => $kernel::<1 $(, $more)?>($($arg),*),
-            2 => $kernel::<2 $(, $more)?>($($arg),*),
-            3 => $kernel::<3 $(, $more)?>($($arg),*),
-            4 => $kernel::<4 $(, $more)?>($($arg),*),
-            5 => $kernel::<5 $(, $more)?>($($arg),*),
-            6 => $kernel::<6 $(, $more)?>($($arg),*),
-            _ => unreachable!("a tile has 1 to 6 rows"),
-        }
-    };
-}
-
-/// Prefetches at an even rate. The address may be anywhere: a prefetch never faults.
-#[derive(Clone, Copy)]
-struct Ahead {
-    /// From the start of a panel.
-    offset: usize,
-    stride: usize,
-}
-
-impl Ahead {
-    /// Called once for every 64 bytes read from each panel.
-    #[inline]
-    #[target_feature(enable = "avx2")]
-    fn advance<const PANELS: usize>(&mut self, panels: [&[u8]; PANELS]) {
-        for panel in panels {
-            _mm_prefetch::<_MM_HINT_T0>(panel.as_ptr().wrapping_add(self.offset).cast());
-        }
-        self.offset += self.stride;
-    }
-
-    /// For a group's scales, if this run is the one that has `bytes` of them before it.
-    #[inline]
-    #[target_feature(enable = "avx2")]
-    fn advance_over<const PANELS: usize>(
-        &mut self,
-        panels: [&[u8]; PANELS],
-        has_scales: bool,
-        bytes: usize,
-    ) {
-        if has_scales {
-            self.advance(panels);
-            self.offset -= self.stride * (64 - bytes) / 64;
-        }
-    }
-}
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn multiply(format: NumberFormat, panels: &[&[u8]], input: Input, out: &mut [[f32; PANEL]]) {
     let rows = out.len() / panels.len();
-    let ahead = Ahead { offset: LEAD / panels.len(), stride: 64 };
+    let ahead = Ahead::of_streams(panels.len());
     match (panels, rows) {
         (&[a, b, c, d], 1) => return tile::<1, 4>(format, [a, b, c, d], input, 0, out, ahead),
         (&[a, b, c], 1) => return tile::<1, 3>(format, [a, b, c], input, 0, out, ahead),
@@ -87,15 +28,9 @@ pub fn multiply(format: NumberFormat, panels: &[&[u8]], input: Input, out: &mut 
         _ => {}
     }
     for (&panel, out) in panels.iter().zip(out.chunks_exact_mut(rows)) {
-        let (passes, mut first) = (rows.div_ceil(TILE), 0);
-        for pass in 0..passes {
-            let height = (rows - first).div_ceil(passes - pass);
-            // Several passes each fetch a part of the next panel, so that memory is never idle.
-            let offset = if passes == 1 { LEAD } else { panel.len() * (passes + pass) / passes };
-            let ahead = Ahead { offset, stride: 64usize.div_ceil(passes) };
-            let out = &mut out[first..][..height];
-            with_height!(height, tile::<1>(format, [panel], input, first, out, ahead));
-            first += height;
+        for (rows, ahead) in passes(rows, panel.len()) {
+            let (first, out) = (rows.start, &mut out[rows]);
+            with_height!(out.len(), ROWS => tile::<ROWS, 1>(format, [panel], input, first, out, ahead));
         }
     }
 }
@@ -105,7 +40,7 @@ pub fn multiply(format: NumberFormat, panels: &[&[u8]], input: Input, out: &mut 
 fn tile<const ROWS: usize, const PANELS: usize>(
     format: NumberFormat,
     panels: [&[u8]; PANELS],
-    Input { columns, floats, levels, steps }: Input,
+    Input { form, columns, floats, levels, steps }: Input,
     first: usize,
     out: &mut [[f32; PANEL]],
     ahead: Ahead,
@@ -131,7 +66,7 @@ fn tile<const ROWS: usize, const PANELS: usize>(
     };
     for (index, &[low, high]) in sums.as_flattened().iter().enumerate() {
         let step =
-            _mm256_set1_ps(if takes_levels(format) { steps[first + index % ROWS] } else { 1.0 });
+            _mm256_set1_ps(if form == Form::Levels { steps[first + index % ROWS] } else { 1.0 });
         out[index] = bytemuck::cast([_mm256_mul_ps(low, step), _mm256_mul_ps(high, step)]);
     }
 }
@@ -232,12 +167,7 @@ unsafe fn level_tile<const ROWS: usize, const PANELS: usize, const FORMAT: u8>(
     input: &[i16],
     mut ahead: Ahead,
 ) -> Sums<ROWS, PANELS> {
-    let format = match FORMAT {
-        Q8 => NumberFormat::Q8,
-        Q4 => NumberFormat::Q4,
-        INT4 => NumberFormat::Int4 { group },
-        _ => NumberFormat::Mxfp4,
-    };
+    let format = level_format::<FORMAT>(group);
     let (bits, scale_bytes) = (format.bits(), PANEL * format.scale_bytes());
     let mut sums = [[[_mm256_setzero_ps(); 2]; ROWS]; PANELS];
     for (run, (scales, codes)) in format.runs(input.len() / ROWS).enumerate() {
@@ -350,14 +280,6 @@ fn widen<const FORMAT: u8>(piece: __m256i, pair: usize, zeros: [__m256i; 2]) -> 
     [of_top_nibble(low, zeros[0]), of_top_nibble(high, zeros[1])]
 }
 
-/// # Safety
-/// A whole `T` lies within `values`, from index `at` on.
-#[inline(always)]
-unsafe fn read<T: Pod, V: Pod>(values: &[V], at: usize) -> T {
-    // SAFETY: in bounds by the caller's promise, and any bytes are a `T`.
-    unsafe { values.as_ptr().add(at).cast::<T>().read_unaligned() }
-}
-
 /// Stops the compiler from regrouping sums or loading early, which makes it run out of registers.
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -369,7 +291,7 @@ fn pin(mut sum: __m256i) -> __m256i {
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn accumulate(strips: &[Strip], rows: usize, input: Strided<&[f32]>, out: Strided<&mut [f32]>) {
-    with_height!(rows, half_tile(strips, input, out));
+    with_height!(rows, ROWS => half_tile::<ROWS>(strips, input, out));
 }
 
 #[inline(never)]
@@ -389,7 +311,7 @@ fn half_tile<const ROWS: usize>(
     for strip in strips {
         let values = &input.values[first..][..(ROWS - 1) * input.stride + strip.columns.len()];
         for (index, &column) in strip.columns.iter().enumerate() {
-            _mm_prefetch::<_MM_HINT_T0>(strip.upcoming.as_ptr().wrapping_add(index).cast());
+            prefetch(strip.upcoming.as_ptr().wrapping_add(index).cast());
             let [low, high] = bytemuck::cast::<_, [__m128i; 2]>(column);
             let (low, high) = (_mm256_cvtph_ps(low), _mm256_cvtph_ps(high));
             for (row, sums) in sums.iter_mut().enumerate() {

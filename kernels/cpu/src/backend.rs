@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, io, ops::Range};
 
 use anchorite_model::{
-    Backend, Batch, Checkpoint, Description, Limits, Packing,
+    Backend, Batch, Checkpoint, Description, LEAST_OUTPUTS, Limits, NumberFormat, Packing,
     layout::Layout,
     sampling::{Action, Logits, LogitsRequest, Scored},
 };
@@ -37,6 +37,7 @@ impl<'w> Cpu<'w> {
         if layout.formats.packing != Packing::Interleaved {
             return Err(invalid("these weights are packed for a GPU"));
         }
+        let isa = isa.for_model(layout.formats.output == NumberFormat::Bf16);
         let blocks = kv_bytes.min(MAX_KV_BYTES) as usize / layout.description.block_bytes();
         Ok(Self {
             weights,
@@ -69,7 +70,7 @@ impl<'w> Cpu<'w> {
     }
 
     fn run(&mut self, batch: &Batch, goal: Goal, checkpoint: Checkpoint) -> io::Result<()> {
-        if !batch.fits(self.layout.description.vocab, self.blocks, MAX_ROWS) {
+        if !batch.fits(self.layout.description.vocab, self.blocks, MAX_ROWS, LEAST_OUTPUTS) {
             return Err(invalid("malformed batch"));
         }
         let Self { weights, layout, pool, buffers, .. } = self;
@@ -87,7 +88,14 @@ impl Backend for Cpu<'_> {
     }
 
     fn limits(&self) -> Limits {
-        Limits { rows: MAX_ROWS, prefill_beside_decode: 32, blocks_in_a_copy: 1 }
+        Limits {
+            rows: self.isa.step_rows(),
+            prefill_beside_decode: 32,
+            outputs: LEAST_OUTPUTS,
+            blocks_in_a_copy: 1,
+            reads_beside_a_step: false,
+            block_time: None,
+        }
     }
 
     fn blocks(&self) -> usize {

@@ -6,6 +6,8 @@
 mod attention;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(all(target_arch = "x86_64", any(feature = "avx512", feature = "testing")))]
+mod avx512;
 mod backend;
 mod buffer;
 mod cache;
@@ -22,6 +24,8 @@ pub mod panel;
 mod pool;
 mod portable;
 pub mod sampling;
+#[cfg(target_arch = "x86_64")]
+mod tiling;
 pub mod vector;
 
 pub use backend::Cpu;
@@ -29,4 +33,4 @@ pub use encoder::Encoder;
 pub use isa::Isa;
 
 /// The most tokens in one step.
-pub const MAX_ROWS: usize = 96;
+pub const MAX_ROWS: usize = if cfg!(feature = "avx512") { 192 } else { 96 };

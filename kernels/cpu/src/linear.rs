@@ -12,7 +12,7 @@ use crate::{
     MAX_ROWS,
     buffer::Buffer,
     isa::Isa,
-    operands::{Input, takes_levels},
+    operands::{Form, Input},
     paced::{BYTE_COST, PacedPool},
     vector,
 };
@@ -54,7 +54,7 @@ impl<'w> Linear<'w> {
         fill: impl Fn(usize, &mut [f32]) + Sync,
     ) {
         self.rows = rows;
-        let columns = matrix.columns;
+        let (columns, form) = (matrix.columns, self.isa.form(matrix.format.number));
         let (floats, levels, steps) =
             (self.floats.split(), self.levels.split(), self.steps.split());
         threads.rows(rows, |row| {
@@ -64,8 +64,10 @@ impl<'w> Linear<'w> {
                 (floats.part(start, columns), levels.part(start, columns), steps.part(row, 1))
             };
             fill(row, floats);
-            if takes_levels(matrix.format.number) {
-                step[0] = vector::quantise(floats, levels);
+            match form {
+                Form::Floats => {}
+                Form::Levels => step[0] = vector::quantise(floats, levels),
+                Form::Bf16 => vector::round_to_bf16(floats, levels),
             }
         });
     }
@@ -80,9 +82,17 @@ impl<'w> Linear<'w> {
     ) {
         let Self { isa, weights, rows, .. } = *self;
         let (floats, levels, steps) = (&*self.floats, &*self.levels, &*self.steps);
-        let input = Input { columns: matrix.columns, floats, levels, steps };
+        let input = Input {
+            form: isa.form(matrix.format.number),
+            columns: matrix.columns,
+            floats,
+            levels,
+            steps,
+        };
         let parts = if matches!(output, Output::Gated(..)) { 2 } else { 1 };
-        let streams = streams(matrix.panels(), rows, parts);
+        let paired =
+            Some(isa.tile_panels()).filter(|&it| matrix.panels().is_multiple_of(it) && rows > 1);
+        let streams = streams(matrix.panels(), rows, parts.max(paired.unwrap_or(1)));
         let items = matrix.panels() / streams;
         let cost = (matrix.panel_bytes() * BYTE_COST).max(rows * PANEL * matrix.columns);
         let width = matrix.rows / parts;

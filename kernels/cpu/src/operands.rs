@@ -1,19 +1,25 @@
 //! What every instruction set's products are given.
 
-use anchorite_model::{NumberFormat, format::PANEL};
+use anchorite_model::format::PANEL;
 use half::f16;
 
 /// The most rows of input that one pass over a panel serves.
 pub const TILE: usize = 6;
 
-/// Whether the weights are small integers, apart from their scales.
-pub fn takes_levels(format: NumberFormat) -> bool {
-    !matches!(format, NumberFormat::Bf16 | NumberFormat::Fp8 { .. })
+/// The numbers in which a product takes its input.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Floats,
+    /// Of 16 bits, for weights that are small integers apart from their scales.
+    Levels,
+    /// Kept in place of the levels.
+    Bf16,
 }
 
-/// Rows to multiply by a panel: 16-bit levels if it takes those, and otherwise floats.
+/// Rows to multiply by a panel.
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
+    pub form: Form,
     pub columns: usize,
     pub floats: &'a [f32],
     pub levels: &'a [i16],

@@ -3,7 +3,7 @@
 use std::io;
 
 use anchorite_model::{
-    Batch, Head, MAX_OUTPUTS, Operations,
+    Batch, Head, LEAST_OUTPUTS, Operations,
     format::PANEL,
     layout::{AttentionWeights, DenseMlp, ExpertMlp, Join, Layout, Matrix, Norm},
 };
@@ -38,7 +38,7 @@ impl<'w> Buffers<'w> {
             model.most(|it| it.mlp.intermediate().max(it.attention.qkv_width())).max(model.hidden);
         Ok(Self {
             attention: Attention::new(isa, layout, blocks)?,
-            logits: Buffer::new(MAX_OUTPUTS * model.vocab.max(model.hidden))?,
+            logits: Buffer::new(LEAST_OUTPUTS * model.vocab.max(model.hidden))?,
             linear: Linear::new(isa, weights, widest)?,
             residual: Buffer::new(MAX_ROWS * model.hidden)?,
             results: Buffer::new(MAX_ROWS * model.hidden)?,

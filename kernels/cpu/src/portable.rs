@@ -6,7 +6,7 @@ use anchorite_model::{
 };
 
 use crate::{
-    operands::{Input, Strided, Strip, takes_levels},
+    operands::{Form, Input, Strided, Strip},
     panel,
 };
 
@@ -16,7 +16,7 @@ pub fn multiply(format: NumberFormat, panel: &[u8], input: Input, out: &mut [[f3
     for lane in 0..PANEL {
         panel::unpack_row(Format::interleaved(format), panel, lane, &mut weights);
         for (row, out) in out.iter_mut().enumerate() {
-            let value = |at: usize| match takes_levels(format) {
+            let value = |at: usize| match input.form == Form::Levels {
                 true => f32::from(input.levels[at]) * input.steps[row],
                 false => input.floats[at],
             };

@@ -8,11 +8,18 @@ const LANES: usize = 16;
 /// Adding this to a small float leaves the nearest integer in the low bits.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
-/// Compiles a function a second time for AVX2, and chooses between the two at run time.
+/// Compiles a function again for wider vectors, and chooses among them at run time.
 macro_rules! vectorised {
     ($(#[$doc:meta])* $vis:vis fn $name:ident($($arg:ident: $type:ty),*) $(-> $out:ty)? $body:block) => {
         $(#[$doc])*
         $vis fn $name($($arg: $type),*) $(-> $out)? {
+            #[cfg(all(target_arch = "x86_64", feature = "avx512"))]
+            if is_x86_feature_detected!("avx512bw") {
+                #[target_feature(enable = "avx512bw")]
+                fn widest($($arg: $type),*) $(-> $out)? $body
+                // SAFETY: the processor has AVX-512.
+                return unsafe { widest($($arg),*) };
+            }
             #[cfg(target_arch = "x86_64")]
             if is_x86_feature_detected!("avx2") {
                 #[target_feature(enable = "avx2")]
@@ -138,6 +145,15 @@ vectorised! {
             *steps = (value * inverse + ROUNDER).to_bits() as i16;
         }
         step
+    }
+}
+
+vectorised! {
+    /// To the nearest, or else the even one.
+    pub(crate) fn round_to_bf16(values: &[f32], rounded: &mut [i16]) {
+        for (rounded, value) in rounded.iter_mut().zip(values) {
+            *rounded = half::bf16::from_f32(*value).to_bits() as i16;
+        }
     }
 }
 

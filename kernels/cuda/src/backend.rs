@@ -1,9 +1,15 @@
 //! An engine's use of the device.
 
-use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    io,
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anchorite_model::{
-    Backend, Batch, Checkpoint, Description, Limits, MAX_OUTPUTS,
+    BLOCK_TOKENS, Backend, Batch, Checkpoint, Description, LEAST_OUTPUTS, Limits,
     sampling::{Action, Logits, LogitsRequest, Scored},
 };
 
@@ -11,14 +17,20 @@ use crate::{
     Weights,
     model::DeviceModel,
     operations::launch_step,
-    plan::{MAX_ROWS, PREFILL_ROWS, Packed, Shape},
+    plan::{MAX_OUTPUTS, MAX_ROWS, PREFILL_ROWS, Packed, Shape},
     reader::Reader,
     stream::{Graph, Span, Stream},
 };
 
+/// A step of fewer tokens spends its time reading the weights, and so says little of a prompt's cost.
+const TIMED_ROWS: usize = 256;
+
 pub struct Cuda {
     graphs: BTreeMap<Shape, Graph>,
     reader: Reader,
+    /// With a stream of its own, so that its copies run beside a step.
+    side: (Reader, Arc<Stream>),
+    block_time: Option<Duration>,
     pub(crate) model: DeviceModel,
     pub(crate) stream: Arc<Stream>,
     packed: Packed,
@@ -33,8 +45,11 @@ impl Cuda {
         let stream = Arc::new(Stream::new(&weights.gpu)?);
         let model = DeviceModel::new(&stream, weights, lanes, lane_bytes)?;
         let reader = Reader::spawn(&stream)?;
-        let (graphs, packed, arriving) = Default::default();
-        let mut cuda = Self { graphs, reader, model, stream, packed, arriving };
+        let side = Arc::new(Stream::new(&stream.gpu)?);
+        let (side, (graphs, packed, arriving)) =
+            ((Reader::spawn(&side)?, side), Default::default());
+        let mut cuda =
+            Self { graphs, reader, side, block_time: None, model, stream, packed, arriving };
         // Zeros are also an empty plan.
         cuda.wipe(0..0, 0..1)?;
         // Outside a capture first, since the driver loads each kernel on its first use.
@@ -61,13 +76,18 @@ impl Cuda {
             return Ok(());
         }
         let (mut batch, mut block) = (Batch::default(), Vec::new());
-        batch.push(&[0], 0, &[0], 1);
+        // As long as is timed, so that the first request can already choose whether to restore.
+        let rows = TIMED_ROWS.min(self.blocks() * BLOCK_TOKENS).min(self.description().context);
+        let blocks = 0..rows.div_ceil(BLOCK_TOKENS) as u32;
+        batch.push(&vec![0; rows], 0, &Vec::from_iter(blocks.clone()), 1);
         let action = Action::Score { token: 0, alternatives: 1 };
         self.step(&batch, &[LogitsRequest { logits: Logits::Output(0), action }], &mut || 1)?;
         self.read_blocks(&[0], &mut |_, bytes| block = bytes.into())?;
+        self.begin_reading(&[0])?;
+        self.end_reading(&mut |_, _| {})?;
         self.write_block(0, &block)?;
         self.deliver_blocks()?;
-        self.wipe(0..1, 0..1)
+        self.wipe(blocks, 0..1)
     }
 
     /// A step's faults show here, and none is recoverable.
@@ -75,14 +95,14 @@ impl Cuda {
         self.reader.read(span, checkpoint).inspect_err(|_| self.stream.gpu.abandon())
     }
 
-    /// Each run of consecutive blocks: where it lies in the cache, and where in transit.
-    fn runs(&self, blocks: &[u32]) -> io::Result<Vec<(Span, Span)>> {
+    /// Each run of consecutive blocks: where it lies in the cache, and where in `transit`.
+    fn runs(&self, blocks: &[u32], transit: Span) -> io::Result<Vec<(Span, Span)>> {
         let (buffers, each, mut at) = (&self.model.buffers, self.description().block_bytes(), 0);
         let places = |run: &[u32]| {
             let bytes = run.len() * each;
             at += bytes;
             let cached = buffers.cache.part(run[0] as usize * each, bytes)?;
-            Ok((cached, buffers.transit.part(at - bytes, bytes)?))
+            Ok((cached, transit.part(at - bytes, bytes)?))
         };
         blocks.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(places).collect()
     }
@@ -94,7 +114,7 @@ impl Cuda {
         }
         let transit = self.model.buffers.transit.part(0, bytes.len())?;
         self.stream.upload(transit, &bytes)?;
-        for (cached, moving) in self.runs(&blocks)? {
+        for (cached, moving) in self.runs(&blocks, transit)? {
             self.stream.copy(cached, moving)?;
         }
         self.stream.zero(transit)
@@ -109,7 +129,10 @@ impl Backend for Cuda {
     fn limits(&self) -> Limits {
         Limits {
             rows: MAX_ROWS,
-            prefill_beside_decode: MAX_ROWS / 2 - MAX_OUTPUTS,
+            outputs: MAX_OUTPUTS,
+            reads_beside_a_step: true,
+            block_time: self.block_time,
+            prefill_beside_decode: MAX_ROWS / 2 - LEAST_OUTPUTS,
             blocks_in_a_copy: self.model.buffers.transit.bytes / self.description().block_bytes(),
         }
     }
@@ -126,7 +149,7 @@ impl Backend for Cuda {
     ) -> io::Result<Vec<Option<Scored>>> {
         let vocab = self.description().vocab;
         let saved_logits = self.model.buffers.saved_logits.bytes / (4 * vocab);
-        if !(batch.fits(vocab, self.blocks(), MAX_ROWS)
+        if !(batch.fits(vocab, self.blocks(), MAX_ROWS, MAX_OUTPUTS)
             && requests.len() <= MAX_OUTPUTS
             && requests
                 .iter()
@@ -138,6 +161,7 @@ impl Backend for Cuda {
         self.stream.gpu.bind()?;
         checkpoint();
         self.deliver_blocks()?;
+        let began = Instant::now();
         let DeviceModel { weights, kernels, buffers, .. } = &self.model;
         let shape = self.packed.pack(&weights.layout, kernels.decode_warps(), batch, requests);
         let answers = buffers.answers.part(0, 4 * self.packed.answer_words)?;
@@ -145,6 +169,10 @@ impl Backend for Cuda {
         unsafe { self.stream.start_upload(buffers.input, self.packed.bytes()) }?;
         let launched = self.stream.launch(&self.graphs[&shape]);
         let words = launched.and(self.read(answers, checkpoint))?;
+        if batch.rows().len() >= TIMED_ROWS {
+            self.block_time =
+                Some(began.elapsed() * BLOCK_TOKENS as u32 / batch.rows().len() as u32);
+        }
         let answers = self.packed.unpack(&words);
         // A token goes on to index the embedding, on the host's word that it is in range.
         if answers.iter().flatten().any(|scored| scored.token as usize >= vocab) {
@@ -161,7 +189,7 @@ impl Backend for Cuda {
         let (each, together) = (self.description().block_bytes(), self.limits().blocks_in_a_copy);
         for (copy, blocks) in blocks.chunks(together).enumerate() {
             self.deliver_blocks()?;
-            for (cached, moving) in self.runs(blocks)? {
+            for (cached, moving) in self.runs(blocks, self.model.buffers.transit)? {
                 self.stream.copy(moving, cached)?;
             }
             let transit = self.model.buffers.transit.part(0, blocks.len() * each)?;
@@ -171,6 +199,27 @@ impl Backend for Cuda {
                 take(copy * together + index, bytes);
             }
         }
+        Ok(())
+    }
+
+    fn begin_reading(&mut self, blocks: &[u32]) -> io::Result<()> {
+        self.deliver_blocks()?;
+        let leaving =
+            self.model.buffers.leaving.part(0, blocks.len() * self.description().block_bytes())?;
+        for (cached, moving) in self.runs(blocks, leaving)? {
+            self.stream.copy(moving, cached)?;
+        }
+        // Those copies stay on the device, and so are quick. The other stream must see them done.
+        self.read(leaving.part(0, 0)?, &mut || 1)?;
+        self.side.0.begin(leaving);
+        Ok(())
+    }
+
+    fn end_reading(&mut self, take: &mut dyn FnMut(usize, &[u8])) -> io::Result<()> {
+        let words = self.side.0.end(&mut || 1).inspect_err(|_| self.stream.gpu.abandon())?;
+        self.stream.zero(self.model.buffers.leaving.part(0, 4 * words.len())?)?;
+        let blocks = bytemuck::cast_slice(&words).chunks(self.description().block_bytes());
+        blocks.enumerate().for_each(|(index, bytes)| take(index, bytes));
         Ok(())
     }
 

@@ -2,13 +2,13 @@
 
 use std::io;
 
-use anchorite_model::{Description, MAX_EXPERTS, MAX_OUTPUTS, Mlp, format::PANEL, layout::Layout};
+use anchorite_model::{Description, MAX_EXPERTS, Mlp, format::PANEL, lane_jobs, layout::Layout};
 
 use crate::{
     abi::{TRAILER, WARP_QUERIES},
     blas::WORKSPACE_BYTES,
     params::max_bundles,
-    plan::{self, MAX_ANSWER_WORDS, MAX_DECODE_WARPS, MAX_ROWS},
+    plan::{self, MAX_ANSWER_WORDS, MAX_DECODE_WARPS, MAX_OUTPUTS, MAX_ROWS},
     stream::Span,
     weights::read_layout,
 };
@@ -67,7 +67,9 @@ pub struct Buffers {
     pub workspace: Span,
     /// KV blocks, side by side for one copy.
     pub transit: Span,
-    /// Every buffer but the cache and the saved logits: nothing in these outlasts a step.
+    /// The same, for blocks that leave beside a step. A wipe may come meanwhile, and must spare it.
+    pub leaving: Span,
+    /// Every other buffer but the cache and the saved logits: nothing in these outlasts a step.
     pub working: Vec<Span>,
 }
 
@@ -93,12 +95,14 @@ impl Buffers {
         let (lanes, block_bytes) = (lanes.max(1), description.block_bytes());
         let lane_blocks = lane_bytes.min(MAX_KV_BYTES / lanes as u64) as usize / block_bytes;
         let cache = allocate("the KV pool", lanes * lane_blocks * block_bytes)?;
-        let saved_logits = allocate("logits", lanes * MAX_OUTPUTS * vocab * 4)?;
+        let saved_logits = allocate("logits", lanes * lane_jobs(MAX_OUTPUTS, lanes) * vocab * 4)?;
         let partials = description.most(|layer| {
             let heads = layer.attention.heads;
             let tiles = plan::max_decode_tiles(heads, MAX_OUTPUTS, MAX_DECODE_WARPS);
             tiles * heads.kv * WARP_QUERIES * (heads.dim + TRAILER)
         });
+        let copy_bytes = (COPY_BYTES / block_bytes).clamp(1, MAX_BLOCKS_IN_A_COPY) * block_bytes;
+        let leaving = allocate("working memory", copy_bytes)?;
         let mut working = Vec::new();
         let mut take =
             |bytes| allocate("working memory", bytes).inspect(|&span| working.push(span));
@@ -121,7 +125,8 @@ impl Buffers {
             shortlists: take(MAX_OUTPUTS * vocab * 4)?,
             answers: take(MAX_ANSWER_WORDS * 4)?,
             workspace: take(WORKSPACE_BYTES)?,
-            transit: take((COPY_BYTES / block_bytes).clamp(1, MAX_BLOCKS_IN_A_COPY) * block_bytes)?,
+            transit: take(copy_bytes)?,
+            leaving,
             working,
         })
     }

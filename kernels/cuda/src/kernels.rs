@@ -2,14 +2,14 @@
 
 use std::{io, sync::Arc};
 
-use anchorite_model::{Heads, MAX_EXPERTS, MAX_HEAD_DIM, MAX_OUTPUTS};
+use anchorite_model::{Heads, MAX_EXPERTS, MAX_HEAD_DIM};
 
 use crate::{
     abi::{
         self, ATTENTION_THREADS, BUNDLE, EngineParams, OpParams, PRODUCT_WARPS, ProductOp, WARP,
     },
     module::Module,
-    plan::{self, MAX_DECODE_WARPS, Shape},
+    plan::{self, MAX_DECODE_WARPS, MAX_OUTPUTS, Shape},
     stream::Stream,
 };
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use anchorite_model::{
-    BLOCK_TOKENS, Batch, Heads, MAX_OUTPUTS,
+    BLOCK_TOKENS, Batch, Heads, lane_jobs,
     layout::{Layout, Reach},
     sampling::{Action, Choice, Logits, LogitsRequest, MAX_BIASES, Scored},
 };
@@ -11,8 +11,11 @@ use bytemuck::Pod;
 
 use crate::abi::{self, BLOCK_QUERIES, List, NONE, Plan, Row, Split, Tile, Tiling, WARP_QUERIES};
 
-/// The rows of the graphs for steps that hold a prompt. A step is padded to the next.
-pub const PREFILL_ROWS: [usize; 12] = [16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024];
+/// The rows of the graphs for steps that only decode, and for those that hold a prompt. A step is
+/// padded to the next. Every graph adds to an engine's start.
+const DECODE_ROWS: [usize; 12] = [0, 1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256];
+pub const PREFILL_ROWS: [usize; 9] = [16, 64, 128, 192, 256, 384, 512, 768, 1024];
+pub const MAX_OUTPUTS: usize = DECODE_ROWS[DECODE_ROWS.len() - 1];
 pub const MAX_ROWS: usize = PREFILL_ROWS[PREFILL_ROWS.len() - 1];
 /// Decoding is split among about 8 warps for each SM, and no Hopper die has over 144 of those.
 pub const MAX_DECODE_WARPS: usize = 8 * 144;
@@ -30,7 +33,7 @@ pub struct Shape {
 
 impl Shape {
     pub fn all() -> impl Iterator<Item = Self> {
-        let decode = (0..=MAX_OUTPUTS).map(|rows| Self { prefill: false, rows });
+        let decode = DECODE_ROWS.into_iter().map(|rows| Self { prefill: false, rows });
         decode.chain(PREFILL_ROWS.map(|rows| Self { prefill: true, rows }))
     }
 
@@ -61,7 +64,7 @@ pub fn max_input_bytes(layout: &Layout, lanes: usize, lane_blocks: usize) -> usi
     let request = size_of::<abi::Request>() + 8 * pairs + 4 * description.vocab.div_ceil(32);
     size_of::<Plan>()
         + MAX_ROWS * size_of::<Row>()
-        + MAX_ROWS.min(lanes * MAX_OUTPUTS) * 4 * table
+        + MAX_ROWS.min(lanes * lane_jobs(MAX_OUTPUTS, lanes)) * 4 * table
         + layout.reaches.iter().map(tiling).sum::<usize>()
         + MAX_OUTPUTS * (4 + request)
 }
@@ -130,9 +133,12 @@ impl Packed {
             .copy_from_slice(bytemuck::cast_slice(&[plan]));
 
         let needed = if rows.is_empty() { 0 } else { rows.len().max(requests.len()) };
-        let padded = PREFILL_ROWS.into_iter().find(|&rows| rows >= needed).unwrap_or(MAX_ROWS);
         let prefill = !prompts.is_empty();
-        Shape { prefill, rows: if prefill { padded } else { needed } }
+        let sizes = if prefill { &PREFILL_ROWS[..] } else { &DECODE_ROWS };
+        Shape {
+            prefill,
+            rows: sizes.iter().copied().find(|&rows| rows >= needed).unwrap_or(MAX_ROWS),
+        }
     }
 
     pub fn unpack(&self, words: &[u32]) -> Vec<Option<Scored>> {
@@ -273,7 +279,7 @@ mod tests {
             description.layers[1] = other.describe().layers[0];
             let layout = Layout::uniform(description.clone(), other.format).unwrap();
             let (mut batch, longest) = (Batch::default(), 1 << rng.u32(..8));
-            for _ in 0..rng.usize(1..=128) {
+            for _ in 0..rng.usize(1..=300) {
                 let rows = rng.usize(1..=longest).min(MAX_ROWS - batch.rows().len());
                 let start = rng.usize(..description.context - rows);
                 let table = &blocks[..(start + rows).div_ceil(BLOCK_TOKENS)];
@@ -294,7 +300,7 @@ mod tests {
                 );
                 assert!(tiling.prefill.count as usize <= max_prefill_tiles(heads, shape.rows));
             }
-            assert!(packed.bytes().len() <= max_input_bytes(&layout, 2, blocks.len()));
+            assert!(packed.bytes().len() <= max_input_bytes(&layout, 5, blocks.len()));
         }
     }
 }

@@ -44,9 +44,17 @@ impl Reader {
 
     /// The span's words, once all earlier work on the stream is done.
     pub fn read(&self, span: Span, checkpoint: Checkpoint) -> io::Result<Vec<u32>> {
-        let deadline = Instant::now() + PATIENCE;
-        // If the thread has gone, receiving says so.
+        self.begin(span);
+        self.end(checkpoint)
+    }
+
+    /// If the thread has gone, [`Self::end`] says so.
+    pub fn begin(&self, span: Span) {
         let _ = self.requests.send(span);
+    }
+
+    pub fn end(&self, checkpoint: Checkpoint) -> io::Result<Vec<u32>> {
+        let deadline = Instant::now() + PATIENCE;
         loop {
             match self.results.recv_timeout(HEARTBEAT) {
                 Ok(result) => return result,

@@ -85,7 +85,7 @@ fn take_calls() -> Vec<String> {
 fn a_step_is_one_copy_in_one_graph_and_one_copy_out() {
     if staged(&BOTH, "") {
         let mut cuda = start(1 << 20).unwrap();
-        assert!(take_calls().contains(&"cuGraphInstantiateWithFlags 77".into()));
+        assert!(take_calls().contains(&"cuGraphInstantiateWithFlags 21".into()));
         for tokens in [&[5][..], &[5; 40]] {
             step(&mut cuda, tokens).unwrap();
             assert_eq!(

@@ -1,12 +1,17 @@
 //! What an engine asks of a device.
 
-use std::{io, ops::Range};
+use std::{io, ops::Range, time::Duration};
 
 use crate::sampling::{LogitsRequest, Scored};
 use crate::{BLOCK_TOKENS, Description};
 
-/// The most tokens of one step that get logits.
-pub const MAX_OUTPUTS: usize = 64;
+/// Every backend gives logits to at least this many tokens of one step.
+pub const LEAST_OUTPUTS: usize = 64;
+
+/// How many jobs each of `lanes` lanes may run at once. Each job has a slot for saved logits.
+pub fn lane_jobs(outputs: usize, lanes: usize) -> usize {
+    (outputs / lanes).max(LEAST_OUTPUTS)
+}
 
 /// A backend calls this every few milliseconds of a step. It blocks while the engine has no cores,
 /// and returns how many threads to use until the next call.
@@ -17,10 +22,16 @@ pub type Checkpoint<'a> = &'a mut dyn FnMut() -> usize;
 pub struct Limits {
     /// The most tokens in one step.
     pub rows: usize,
+    /// The most of those that get logits.
+    pub outputs: usize,
     /// Prompt tokens in a step that also decodes, which bounds the pause in those streams.
     pub prefill_beside_decode: usize,
     /// KV blocks that are worth reading out together.
     pub blocks_in_a_copy: usize,
+    /// Whether [`Backend::begin_reading`] works.
+    pub reads_beside_a_step: bool,
+    /// What a block's tokens have lately taken to compute, on a device that may beat a restore.
+    pub block_time: Option<Duration>,
 }
 
 /// A model on a device, with a fixed number of KV blocks. Logits never leave the device.
@@ -50,6 +61,16 @@ pub trait Backend {
     /// Gives the bytes of each block in turn to `take`, with its index in `blocks`.
     fn read_blocks(&mut self, blocks: &[u32], take: &mut dyn FnMut(usize, &[u8]))
     -> io::Result<()>;
+
+    /// Starts to read out one copy's blocks, which may be changed or erased at once.
+    fn begin_reading(&mut self, _blocks: &[u32]) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Gives those blocks to `take`, as `read_blocks` would have.
+    fn end_reading(&mut self, _take: &mut dyn FnMut(usize, &[u8])) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Takes bytes that `read_blocks` gave.
     fn write_block(&mut self, block: u32, bytes: &[u8]) -> io::Result<()>;
@@ -111,7 +132,7 @@ impl Batch {
     }
 
     /// Whether the batch is within these bounds, and each row has a KV slot to itself.
-    pub fn fits(&self, vocab: usize, blocks: usize, rows: usize) -> bool {
+    pub fn fits(&self, vocab: usize, blocks: usize, rows: usize, outputs: usize) -> bool {
         let slot = |row: &Row| {
             let position = row.position as usize;
             let block = self.tables.get(row.table as usize + position / BLOCK_TOKENS)?;
@@ -122,7 +143,7 @@ impl Batch {
         slots.dedup();
         slots.len() == self.rows.len()
             && self.rows.len() <= rows
-            && self.outputs.len() <= MAX_OUTPUTS
+            && self.outputs.len() <= outputs
             && self.tables.iter().all(|&block| (block as usize) < blocks)
     }
 }

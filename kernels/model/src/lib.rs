@@ -13,7 +13,7 @@ mod rope;
 pub mod sampling;
 mod tensor;
 
-pub use backend::{Backend, Batch, Checkpoint, Limits, MAX_OUTPUTS, Row};
+pub use backend::{Backend, Batch, Checkpoint, LEAST_OUTPUTS, Limits, Row, lane_jobs};
 pub use description::{
     Attention, AttentionKind, BLOCK_TOKENS, Description, Experts, Gate, Head, Heads, Layer,
     MAX_ACTIVE_EXPERTS, MAX_EXPERTS, MAX_HEAD_DIM, Mlp, RmsNorm, WIDE_HEAD_DIM, check_layer_count,

@@ -20,7 +20,7 @@ pub enum Logits {
     /// Of this step, counted as in [`crate::Batch::outputs`].
     Output(u32),
     /// Of an earlier step, by the slot that they were saved in. Each cell of an engine has
-    /// [`crate::MAX_OUTPUTS`] slots.
+    /// [`crate::lane_jobs`] slots.
     Saved(u32),
 }
 

@@ -63,7 +63,7 @@ struct Sizes {
 }
 
 const ON_A_GPU: Sizes = Sizes {
-    batches: &[1, 8, 32, 64],
+    batches: &[1, 8, 64, 256],
     contexts: &[128, 2048, 8192],
     prompts: &[1024, 8192, 32_768],
     each: Duration::from_millis(500),

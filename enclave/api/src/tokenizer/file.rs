@@ -1,32 +1,34 @@
-//! Reads `tokenizer.json`. The library's own reader copies the vocabulary into a JSON tree, and turns
-//! on caches that would keep tenants' words.
+//! Reads `tokenizer.json`. The library's own reader copies the vocabulary into a JSON tree.
 
 use serde::{
-    Deserialize, Deserializer,
+    Deserialize, Deserializer, Serialize,
     de::{
         Error, MapAccess, SeqAccess, Visitor,
         value::{MapAccessDeserializer, SeqAccessDeserializer},
     },
 };
 use tokenizers::{
-    AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorWrapper,
-    PreTokenizerWrapper,
-    models::{
-        bpe::{BPE, Vocab},
-        unigram::Unigram,
-        wordpiece::WordPiece,
-    },
+    AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper,
+    models::bpe::Vocab,
 };
 
-#[derive(Deserialize)]
-pub struct File {
+use super::{
+    tables::{self, Piece},
+    words::{Algorithm, Rules},
+};
+
+/// SentencePiece's, below the lowest score.
+const UNKNOWN_PENALTY: f64 = 10.0;
+
+#[derive(Serialize, Deserialize)]
+pub struct File<M = ModelFile> {
     #[serde(default)]
     pub added_tokens: Vec<AddedToken>,
     pub normalizer: Option<NormalizerWrapper>,
     pub pre_tokenizer: Option<PreTokenizerWrapper>,
     pub post_processor: Option<PostProcessorWrapper>,
     pub decoder: Option<DecoderWrapper>,
-    pub model: ModelFile,
+    pub model: M,
 }
 
 #[derive(Deserialize)]
@@ -73,48 +75,61 @@ impl ModelFile {
         }
     }
 
-    pub fn build(self) -> tokenizers::Result<ModelWrapper> {
-        let byte_fallback = self.byte_fallback == Some(true);
-        match (self.kind, self.vocab, self.merges) {
-            (None | Some(Kind::Unigram), Vocabulary::Scored(pieces), _) => {
-                let mut model = Unigram::from(pieces, self.unk_id, byte_fallback)?;
-                model.resize_cache(0);
-                Ok(model.into())
+    /// Also returns the tables.
+    pub fn pack(self) -> Result<(Rules, Vec<u8>), &'static str> {
+        let (pieces, unknown): (Vec<_>, _) = match &self.vocab {
+            Vocabulary::Numbered(vocab) => {
+                let usual = self.merges.is_none().then_some("[UNK]");
+                let unknown = self.unk_token.as_deref().or(usual).and_then(|it| vocab.get(it));
+                (
+                    vocab
+                        .iter()
+                        .map(|(text, &id)| Piece { text: text.clone(), id, score: 0.0 })
+                        .collect(),
+                    unknown.copied(),
+                )
             }
-            (None | Some(Kind::WordPiece), Vocabulary::Numbered(vocab), None) => {
-                let builder = WordPiece::builder()
-                    .vocab(vocab)
-                    .unk_token(self.unk_token.unwrap_or("[UNK]".into()))
-                    .continuing_subword_prefix(
-                        self.continuing_subword_prefix.unwrap_or("##".into()),
-                    )
-                    .max_input_chars_per_word(self.max_input_chars_per_word.unwrap_or(100));
-                Ok(builder.build()?.into())
+            Vocabulary::Scored(pieces) => {
+                let unknown = self.unk_id.filter(|&id| id < pieces.len()).map(|id| id as u32);
+                (
+                    pieces
+                        .iter()
+                        .cloned()
+                        .zip(0..)
+                        .map(|((text, score), id)| Piece { text, id, score })
+                        .collect(),
+                    unknown,
+                )
             }
-            (None | Some(Kind::Bpe), Vocabulary::Numbered(vocab), Some(merges)) => {
+        };
+        let algorithm = match (self.kind, self.vocab, &self.merges) {
+            (None | Some(Kind::Unigram), Vocabulary::Scored(_), _) => {
+                let lowest = pieces.iter().map(|it| it.score).reduce(f64::min).unwrap_or(0.0);
+                Algorithm::Unigram { unknown_score: lowest - UNKNOWN_PENALTY }
+            }
+            (None | Some(Kind::WordPiece), Vocabulary::Numbered(_), None) => Algorithm::WordPiece {
+                prefix: self.continuing_subword_prefix.unwrap_or("##".into()),
+                max_chars: self.max_input_chars_per_word.unwrap_or(100),
+            },
+            (None | Some(Kind::Bpe), Vocabulary::Numbered(_), Some(_)) => {
                 let affixes = [self.continuing_subword_prefix, self.end_of_word_suffix];
                 if affixes.iter().flatten().any(|affix| !affix.is_empty()) {
-                    return Err("subword prefixes and suffixes are not supported".into());
+                    return Err("subword prefixes and suffixes are not supported");
                 }
-                // The library panics on such a merge.
-                let longest = vocab.keys().map(String::len).max().unwrap_or(0);
-                if merges.iter().any(|Merge(left, right)| left.len() + right.len() > longest) {
-                    return Err("a merge is not in the vocabulary".into());
+                Algorithm::Bpe {
+                    fuse_unknown: self.fuse_unk == Some(true),
+                    ignore_merges: self.ignore_merges == Some(true),
                 }
-                let merges = merges.into_iter().map(|Merge(left, right)| (left, right)).collect();
-                let mut builder = BPE::builder()
-                    .cache_capacity(0)
-                    .vocab_and_merges(vocab, merges)
-                    .fuse_unk(self.fuse_unk == Some(true))
-                    .byte_fallback(byte_fallback)
-                    .ignore_merges(self.ignore_merges == Some(true));
-                if let Some(token) = self.unk_token {
-                    builder = builder.unk_token(token);
-                }
-                Ok(builder.build()?.into())
             }
-            _ => Err("its vocabulary and merges do not fit its type".into()),
-        }
+            _ => return Err("its vocabulary and merges do not fit its type"),
+        };
+        let merges: Vec<_> =
+            self.merges.into_iter().flatten().map(|Merge(left, right)| (left, right)).collect();
+        let (sizes, tables) = tables::write(pieces, &merges)?;
+        Ok((
+            Rules { algorithm, unknown, byte_fallback: self.byte_fallback == Some(true), sizes },
+            tables,
+        ))
     }
 }
 

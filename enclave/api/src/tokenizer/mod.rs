@@ -6,29 +6,28 @@
 
 mod config;
 mod file;
+mod tables;
+mod words;
 
 use std::cell::Cell;
 
 use serde_json::Value;
 use tokenizers::{
-    AddedToken, DecoderWrapper, Encoding, Model, ModelWrapper, NormalizedString, Normalizer,
-    NormalizerWrapper, PostProcessor, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+    AddedToken, DecoderWrapper, Encoding, Model, NormalizedString, Normalizer, NormalizerWrapper,
+    PostProcessor, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
 };
 
-pub use self::config::named_tokens;
-use self::file::File;
+pub use self::{config::named_tokens, tables::SharedBytes};
+use self::{
+    file::File,
+    words::{Rules, Words},
+};
 use crate::ModelError;
 
 pub const GUARD: char = '\u{fdd0}';
 
 pub struct Tokenizer {
-    inner: TokenizerImpl<
-        ModelWrapper,
-        Unguard,
-        PreTokenizerWrapper,
-        PostProcessorWrapper,
-        DecoderWrapper,
-    >,
+    inner: TokenizerImpl<Words, Unguard, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>,
     /// The characters with which control tokens begin.
     control_starts: Vec<char>,
     /// Tokens spell bytes as GPT-2 does, rather than as SentencePiece does.
@@ -36,23 +35,33 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// `config` is `tokenizer_config.json`.
-    pub fn load(
+    /// Does the work that cells need not repeat. `config` is `tokenizer_config.json`. Returns a
+    /// small JSON file and the tables, for [`Self::open`].
+    pub fn pack(
         json: &[u8],
         config: &Value,
         vocab_size: u32,
-        lowercase: bool,
-    ) -> Result<Self, ModelError> {
-        fn unusable(error: impl ToString) -> ModelError {
-            ModelError::Tokenizer(error.to_string())
-        }
+    ) -> Result<(Vec<u8>, Vec<u8>), ModelError> {
         let mut file: File = serde_json::from_slice(json).map_err(unusable)?;
         config::apply(config, &mut file);
         let highest = file.model.drop_beyond(vocab_size, &file.added_tokens);
         if let Some(token) = highest.filter(|&token| token >= vocab_size) {
             return Err(ModelError::Vocabulary { token, vocab_size });
         }
-        let model = file.model.build().map_err(unusable)?;
+        let File { added_tokens, normalizer, pre_tokenizer, post_processor, decoder, model } = file;
+        let (model, tables) = model.pack().map_err(unusable)?;
+        let file = File { added_tokens, normalizer, pre_tokenizer, post_processor, decoder, model };
+        Ok((serde_json::to_vec(&file).map_err(unusable)?, tables))
+    }
+
+    pub fn open(
+        json: &[u8],
+        tables: SharedBytes,
+        vocab_size: u32,
+        lowercase: bool,
+    ) -> Result<Self, ModelError> {
+        let mut file: File<Rules> = serde_json::from_slice(json).map_err(unusable)?;
+        let model = Words { rules: file.model, tables };
         // A token that was added without growing the model, as padding often is, stays plain text.
         let mut next_id = model.get_vocab_size();
         file.added_tokens.retain(|token| {
@@ -174,6 +183,10 @@ impl Tokenizer {
             }
         }
     }
+}
+
+fn unusable(error: impl ToString) -> ModelError {
+    ModelError::Tokenizer(error.to_string())
 }
 
 /// Qwen does not mark `<tool_call>` or `<think>` as special, but they steer it all the same.

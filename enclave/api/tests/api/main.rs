@@ -17,3 +17,4 @@ mod templates;
 mod tokens;
 mod tools;
 mod vectors;
+mod vocabularies;

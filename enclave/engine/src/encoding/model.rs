@@ -4,7 +4,7 @@ use std::io;
 
 use anchorite_cpu::{Cpu, Encoder, Isa};
 use anchorite_model::{
-    BLOCK_TOKENS, Backend, Batch, Checkpoint, MAX_OUTPUTS, encoder::EncoderLayout,
+    BLOCK_TOKENS, Backend, Batch, Checkpoint, LEAST_OUTPUTS, encoder::EncoderLayout,
 };
 use anchorite_wire::engine::{Encoding, Finish, JobSpec, Pooling};
 
@@ -68,14 +68,14 @@ fn decode(
         return Ok(Some(Finish::TooLarge));
     }
     let (table, mut stopped) = (Vec::from_iter(0..blocks as u32), None);
-    for (index, chunk) in tokens.chunks(MAX_OUTPUTS).enumerate() {
+    for (index, chunk) in tokens.chunks(LEAST_OUTPUTS).enumerate() {
         if !is_wanted() {
             stopped = Some(Finish::Cancelled);
             break;
         }
         let outputs = if pool.pooling == Pooling::Last { 1 } else { chunk.len() };
         let mut batch = Batch::default();
-        batch.push(chunk, index * MAX_OUTPUTS, &table, outputs);
+        batch.push(chunk, index * LEAST_OUTPUTS, &table, outputs);
         pool.add(cpu.states(&batch, checkpoint)?, hidden);
     }
     cpu.wipe(0..blocks as u32, 0..0)?;

@@ -2,6 +2,7 @@
 
 use std::{io, time::Instant};
 
+use anchorite_model::Limits;
 use anchorite_wire::engine::FromEngine;
 
 use super::Scheduler;
@@ -10,11 +11,11 @@ use crate::shares::Shares;
 
 impl Scheduler {
     pub(super) fn shares(&self) -> Shares<'_> {
-        Shares::of(&self.running, self.pool.capacity())
+        Shares::of(&self.running, self.pool.capacity(), self.saved_logits.len())
     }
 
     /// Stops at the first job that does not fit, so that small ones cannot starve a large one.
-    pub(super) fn admit(&mut self) -> io::Result<()> {
+    pub(super) fn admit(&mut self, limits: Limits) -> io::Result<()> {
         while !self.waiting.is_empty()
             && let Some(next) = self.shares().next(&self.waiting)
             && let Some(mut sequence) = self.waiting.swap_remove_back(next)
@@ -28,7 +29,11 @@ impl Scheduler {
                 sequence.phase = Phase::Restoring(sequence.blocks.len());
                 self.restored_at = Instant::now();
                 let blocks = sequence.reusable().to_vec();
-                self.outbox.send(FromEngine::Want { job: sequence.id, blocks })?;
+                self.outbox.send(FromEngine::Want {
+                    job: sequence.id,
+                    blocks,
+                    computing: limits.block_time,
+                })?;
             } else if sequence.phase == Phase::New {
                 self.outbox.start(&mut sequence)?;
             }

@@ -16,11 +16,11 @@ use anchorite_model::{
     Backend, Batch,
     sampling::{Logits, LogitsRequest, Scored},
 };
-use anchorite_wire::engine::{BLOCK_TOKENS, Event, Finish, JobId, ToEngine};
+use anchorite_wire::engine::{BLOCK_TOKENS, Event, Finish, FromEngine, JobId, ToEngine};
 
 use crate::{
     Pace,
-    blocks::{Blocks, Contents},
+    blocks::{Blocks, Contents, Export},
     outbox::Outbox,
     prefill::PrefillOrder,
     sequence::{Chunk, Phase, Sequence},
@@ -47,6 +47,8 @@ pub struct Scheduler {
     restored_at: Instant,
     /// When the first job ended that may have left something in working memory.
     residue_since: Option<Instant>,
+    /// Blocks that the device is reading out beside a step.
+    exporting: Vec<Export>,
     outbox: Outbox,
 }
 
@@ -69,6 +71,7 @@ impl Scheduler {
             jobs_when_idle: 0,
             restored_at: Instant::now(),
             residue_since: None,
+            exporting: Vec::new(),
             outbox: Outbox::default(),
         }
     }
@@ -87,7 +90,8 @@ impl Scheduler {
 
     /// When the cell was last heard of, if a running job is waiting for its blocks.
     pub fn restoring(&self) -> Option<Instant> {
-        let waits = |job: &Sequence| matches!(job.phase, Phase::Restoring(_));
+        let waits =
+            |job: &Sequence| matches!(job.phase, Phase::Restoring(_) | Phase::RestoringTail(_));
         self.running.iter().any(waits).then_some(self.restored_at)
     }
 
@@ -127,10 +131,22 @@ impl Scheduler {
             }
             ToEngine::Restored(job) => self.restore(backend, job, payload)?,
             ToEngine::RestoreEnded(job) => {
-                if let Some(sequence) =
-                    find(job).filter(|found| matches!(found.phase, Phase::Restoring(_)))
-                {
-                    self.outbox.start(sequence)?;
+                if let Some(sequence) = find(job) {
+                    match (sequence.phase, sequence.next_tail()) {
+                        // A prompt that is new to the cache costs the host no second lookup.
+                        (Phase::Restoring(_), Some(key)) if sequence.was_restored => {
+                            sequence.phase = Phase::RestoringTail(key.position as usize);
+                            self.outbox.send(FromEngine::Want {
+                                job,
+                                blocks: vec![key],
+                                computing: None,
+                            })?;
+                        }
+                        (Phase::Restoring(_) | Phase::RestoringTail(_), _) => {
+                            self.outbox.start(sequence)?
+                        }
+                        _ => {}
+                    }
                 }
             }
         }
@@ -140,7 +156,7 @@ impl Scheduler {
     /// Does all that needs no forward pass: takes up masks, and starts waiting jobs.
     pub fn prepare(&mut self, backend: &mut dyn Backend, pace: &mut impl Pace) -> io::Result<()> {
         self.use_masks(backend, pace)?;
-        self.admit()
+        self.admit(backend.limits())
     }
 
     fn use_masks(&mut self, backend: &mut dyn Backend, pace: &mut impl Pace) -> io::Result<()> {
@@ -165,19 +181,30 @@ impl Scheduler {
     fn restore(&mut self, backend: &mut dyn Backend, job: JobId, payload: &[u8]) -> io::Result<()> {
         self.restored_at = Instant::now();
         // A preempted job counts the blocks that it misses, or it would take a later one for them.
+        let (running, block_bytes) = (self.running.len(), backend.description().block_bytes());
         let mut all = self.running.iter_mut().chain(&mut self.waiting).enumerate();
         let Some((index, sequence)) = all.find(|(_, sequence)| sequence.id == job) else {
             return Ok(());
         };
+        if sequence.phase == Phase::RestoringTail(sequence.blocks.len()) {
+            if let Some((bytes, tokens)) = payload.split_at_checked(block_bytes)
+                && index < running
+                && let Some(block) = self.allocate(backend)?
+            {
+                backend.write_block(block, bytes)?;
+                self.running[index].append_tail(block, tokens);
+            }
+            return Ok(());
+        }
         let Phase::Restoring(next) = &mut sequence.phase else { return Ok(()) };
-        let fits =
-            *next == sequence.blocks.len() && payload.len() == backend.description().block_bytes();
+        let fits = *next == sequence.blocks.len() && payload.len() == block_bytes;
         *next += 1;
         if let Some(&key) = sequence.reusable().first().filter(|_| fits)
-            && index < self.running.len()
+            && index < running
             && let Some(block) = self.allocate(backend)?
         {
             backend.write_block(block, payload)?;
+            self.running[index].was_restored = true;
             self.running[index].append_full(self.pool.publish(block, key, false));
         }
         Ok(())
@@ -185,13 +212,14 @@ impl Scheduler {
 
     fn allocate(&mut self, backend: &mut dyn Backend) -> io::Result<Option<u32>> {
         let Some((block, contents)) = self.pool.allocate() else { return Ok(None) };
-        if let Contents::Unexported(key) = contents {
+        let is_blank = matches!(contents, Contents::Nothing);
+        if let Contents::Unexported(first) = contents {
             // The next evictions then need no copy of their own.
             let more = self.pool.take_unexported().take(backend.limits().blocks_in_a_copy - 1);
-            self.outbox.export(backend, [(block, key)].into_iter().chain(more))?;
+            self.outbox.export(backend, &Vec::from_iter([first].into_iter().chain(more)))?;
         }
         // The new holder may take any time to write over all of it.
-        if !matches!(contents, Contents::Nothing) {
+        if !is_blank {
             backend.erase_block(block)?;
         }
         Ok(Some(block))
@@ -231,6 +259,9 @@ impl Scheduler {
     fn retire(&mut self) -> io::Result<()> {
         for sequence in self.running.iter_mut().chain(&mut self.waiting) {
             if let Phase::Finished(finish) = sequence.phase {
+                if self.export_blocks {
+                    sequence.publish_tail(&mut self.pool);
+                }
                 sequence.release(&mut self.pool);
                 self.residue_since.get_or_insert_with(Instant::now);
                 self.outbox.progress(sequence.id, Some(Event::Finished(finish)))?;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io};
 
-use anchorite_model::{Backend, Batch, Description, Limits, MAX_OUTPUTS};
+use anchorite_model::{Backend, Batch, Description, Limits};
 use anchorite_wire::engine::{BLOCK_TOKENS, Owner};
 
 use super::Scheduler;
@@ -21,7 +21,7 @@ pub struct StepBudget {
 impl StepBudget {
     pub fn beside(decoding: usize, limits: Limits) -> Self {
         let rows = if decoding == 0 { limits.rows } else { limits.prefill_beside_decode };
-        Self { rows, outputs: MAX_OUTPUTS - decoding }
+        Self { rows, outputs: limits.outputs - decoding }
     }
 
     /// As much of the prompt as fits. With `whole`, that is all of it or nothing.

@@ -10,12 +10,34 @@ use super::Scheduler;
 impl Scheduler {
     /// Exports up to `most` idle blocks, and says whether there was one.
     pub fn export(&mut self, backend: &mut dyn Backend, most: usize) -> io::Result<bool> {
-        let exported = self.outbox.export(backend, self.pool.take_unexported().take(most))?;
-        if !self.has_jobs() && !self.pool.has_unexported() && self.jobs_when_idle != self.jobs {
+        let blocks = Vec::from_iter(self.pool.take_unexported().take(most));
+        self.outbox.export(backend, &blocks)?;
+        if self.exporting.is_empty()
+            && !self.has_jobs()
+            && !self.pool.has_unexported()
+            && self.jobs_when_idle != self.jobs
+        {
             self.jobs_when_idle = self.jobs;
             self.outbox.send(FromEngine::Idle { jobs: self.jobs })?;
         }
-        Ok(exported)
+        Ok(!blocks.is_empty())
+    }
+
+    /// The same, but the device reads them out while it takes the next step.
+    pub fn begin_export(&mut self, backend: &mut dyn Backend, most: usize) -> io::Result<bool> {
+        self.exporting.extend(self.pool.take_unexported().take(most));
+        let ids = Vec::from_iter(self.exporting.iter().map(|it| it.id));
+        if ids.is_empty() { Ok(false) } else { backend.begin_reading(&ids).map(|()| true) }
+    }
+
+    pub fn end_export(&mut self, backend: &mut dyn Backend) -> io::Result<()> {
+        let (blocks, bytes) =
+            (std::mem::take(&mut self.exporting), backend.description().block_bytes());
+        if blocks.is_empty() {
+            Ok(())
+        } else {
+            backend.end_reading(&mut self.outbox.framer(&blocks, bytes)?)
+        }
     }
 
     /// When the first block is lost, unless it is exported before.

@@ -97,7 +97,7 @@ fn exported_blocks_serve_another_engine() {
     let (weights, spec) = (tiny(Q8), || greedy(prompt(1, 2001), 8));
     let (cold, store) =
         with_engine(&weights, EXPORTING, |cell| (cell.run(spec()), cell.store.clone()));
-    assert_eq!((cold.cached, store.len()), (Some(0), 125));
+    assert_eq!((cold.cached, store.len()), (Some(0), 125 + 1));
     let warm = |store| {
         with_engine(&weights, EXPORTING, |cell| {
             cell.store = store;
@@ -114,8 +114,8 @@ fn exported_blocks_serve_another_engine() {
 fn a_block_is_exported_once_and_before_it_is_evicted() {
     with_engine(&tiny(Q8), room_for(8, EXPORTING), |cell| {
         cell.run_all((0..5).map(|seed| greedy(prompt(seed, 100), 1)));
-        assert_eq!((cell.exports, cell.store.len()), (30, 30));
-        assert_eq!(cell.run(greedy(prompt(0, 100), 1)).cached, Some(96));
+        assert_eq!((cell.exports, cell.store.len()), (30, 30 + 5));
+        assert_eq!(cell.run(greedy(prompt(0, 100), 1)).cached, Some(99));
         assert_eq!(cell.exports, 30);
     });
 }
@@ -177,7 +177,7 @@ fn a_busy_engine_exports_a_finished_jobs_blocks_and_then_forgets_them() {
         })
     };
     let brief = Settings { retention: Duration::from_millis(200), ..EXPORTING };
-    assert_eq!([cached_later(brief, false), cached_later(brief, true)], [0, 96]);
+    assert_eq!([cached_later(brief, false), cached_later(brief, true)], [0, 99]);
     assert_eq!(cached_later(EXPORTING, false), 96, "the control");
 }
 
@@ -319,4 +319,37 @@ fn a_malformed_frame_or_malformed_weights_are_errors() {
     assert_eq!(served.unwrap_err().to_string(), "oversized message");
     let ((), served) = with_paced(&tiny(Q8)[..5000], ROOMY, Unpaced(1), |_| {});
     assert_eq!(served.unwrap_err().to_string(), "malformed packed weights");
+}
+
+#[test]
+fn a_tail_is_restored_as_far_as_its_tokens_agree_and_changes_no_bit() {
+    let (weights, first) = (tiny(Q8), prompt(1, 45));
+    let run = |store, prompt| {
+        with_engine(&weights, EXPORTING, |cell| {
+            cell.store = store;
+            (cell.run(greedy(prompt, 1)), cell.store.clone())
+        })
+    };
+    let (_, store) = run(Default::default(), first.clone());
+    let changed = |at: usize| {
+        Vec::from_iter(first.iter().enumerate().map(|(index, &it)| it ^ u32::from(index == at)))
+    };
+    let longer = [first.clone(), prompt(2, 30)].concat();
+    for (prompt, cached) in [
+        (first.clone(), 44),
+        (longer, 45),
+        (changed(38), 38),
+        (changed(32), 32),
+        (first[..32].into(), 31),
+    ] {
+        let (cold, _) = run(Default::default(), prompt.clone());
+        assert_eq!(run(store.clone(), prompt).0, Reply { cached: Some(cached), ..cold });
+    }
+    // The control: the tail's bytes are what the answer comes from.
+    let mut blank = store.clone();
+    blank
+        .values_mut()
+        .filter(|bytes| bytes.len() > BLOCK_BYTES)
+        .for_each(|bytes| bytes[..BLOCK_BYTES].fill(0));
+    assert_ne!(run(blank, first.clone()).0.tokens, run(store, first).0.tokens);
 }

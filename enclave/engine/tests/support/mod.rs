@@ -69,6 +69,7 @@ pub struct Cell {
     pub user: u64,
     /// Exported blocks by digest.
     pub store: BTreeMap<[u8; 32], Vec<u8>>,
+    /// Of full blocks, whose size in these tests is a power of two.
     pub exports: usize,
     /// Whether a block that is computed twice must have the same bytes, as on the CPU.
     pub repeatable: bool,
@@ -149,13 +150,16 @@ impl Cell {
     pub fn until(&mut self, done: impl Fn(&Self) -> bool) {
         while !done(self) {
             match self.read() {
-                (FromEngine::Want { job, blocks }, _) => {
+                (FromEngine::Want { job, blocks, .. }, _) => {
                     for key in blocks {
                         let Some(bytes) = self.store.get(&key.digest) else { break };
                         frame::write(self.stream.get_mut(), &ToEngine::Restored(job), bytes)
                             .unwrap();
                     }
                     self.send(ToEngine::RestoreEnded(job), &[]);
+                }
+                (FromEngine::Export(key), bytes) if !bytes.len().is_power_of_two() => {
+                    self.store.insert(key.digest, bytes);
                 }
                 (FromEngine::Export(key), bytes) => {
                     self.exports += 1;

@@ -17,6 +17,7 @@ pub struct Pool {
     /// Held by the first in the queue, so that small engines cannot keep a large one out.
     turn: Mutex<()>,
     freed: Notify,
+    crowded: Notify,
 }
 
 /// An engine's part of a slot. Drop it only once the process has ended.
@@ -29,7 +30,13 @@ pub struct GpuReservation {
 impl Pool {
     pub fn new(slots: Vec<Slot>) -> Rc<Self> {
         let taken = vec![Cell::default(); slots.len()];
-        Rc::new(Self { slots, taken, turn: Mutex::new(()), freed: Notify::new() })
+        Rc::new(Self {
+            slots,
+            taken,
+            turn: Mutex::new(()),
+            freed: Notify::new(),
+            crowded: Notify::new(),
+        })
     }
 
     /// How many engines of this size can run at once.
@@ -50,8 +57,19 @@ impl Pool {
                 return reservation;
             }
             sign.get_or_insert_with(&waiting);
+            self.crowded.notify_waiters();
             self.freed.notified().await;
         }
+    }
+
+    /// Room that nobody is waiting for. Give it back when it is [`Self::crowded`].
+    pub fn take_unwanted(self: &Rc<Self>, bytes: u64) -> Option<GpuReservation> {
+        self.turn.try_lock().ok().and_then(|_turn| self.take(bytes))
+    }
+
+    /// Returns when an engine next finds no room.
+    pub async fn crowded(&self) {
+        self.crowded.notified().await;
     }
 
     /// Returns when all who asked earlier have their reservations.

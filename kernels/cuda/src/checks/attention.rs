@@ -15,7 +15,7 @@ const STEPS: [&[(usize, usize, usize)]; 4] = [
     &[(0, 16, 0), (15, 2, 0), (31, 1, 0), (130, 67, 0), (0, 3, 0)],
     &[(1000, 1, 0)],
     // More single rows than the decoding kernel takes.
-    &[(2, 1, 0); 66],
+    &[(2, 1, 0); crate::plan::MAX_OUTPUTS + 2],
 ];
 
 /// Where each dimension of a token's key, and then of its value, lies in the cache.

@@ -106,7 +106,7 @@ fn batch_of(sequences: &[(usize, usize, usize)]) -> Batch {
     }
     batch
 }
-const BLOCKS: usize = 151;
+const BLOCKS: usize = 263;
 
 #[track_caller]
 fn assert_close(what: &str, got: &[f32], expected: &[f32], relative: f32, absolute: f32) {

@@ -149,12 +149,21 @@ fn the_largest_steps_give_the_logits_of_the_cpu() {
     let expected = logits_at(&tokens, &[1023], 96, on_cpu(&panels));
     let got = logits_at(&tokens, &[1023], 1024, |batch| rig.forward(batch));
     assert!(distance(&got, &expected, 259) < TOLERANCE);
-    let (mut cpu, steps) = (on_cpu(&panels), [(0, 1, 1), (1, 1, 1)]);
-    for batch in steps.map(|step| batch_of(&[step; 64])) {
-        assert!(distance(&rig.forward(&batch), &cpu(&batch), 259) < TOLERANCE);
+    let mut cpu = on_cpu(&panels);
+    for position in 0..2 {
+        let of = |sequences: std::ops::Range<u32>| {
+            let mut batch = Batch::default();
+            sequences.for_each(|at| batch.push(&[at + position], position as usize, &[at], 1));
+            batch
+        };
+        // The CPU takes a quarter as many at once.
+        let expected: Vec<_> =
+            (0..4).flat_map(|part| cpu(&of(64 * part..64 * (part + 1)))).collect();
+        // The worst of so many rows, in so narrow a model.
+        assert!(distance(&rig.forward(&of(0..256)), &expected, 259) < 2.0 * TOLERANCE);
     }
     assert!(rig.cuda.step(&batch_of(&[(0, 1025, 1)]), &[], &mut || 1).is_err());
-    assert!(rig.cuda.step(&batch_of(&[(0, 65, 65)]), &[], &mut || 1).is_err());
+    assert!(rig.cuda.step(&batch_of(&[(0, 257, 257)]), &[], &mut || 1).is_err());
 }
 
 #[test]
@@ -162,7 +171,7 @@ fn the_largest_steps_give_the_logits_of_the_cpu() {
 fn blocks_cross_in_batches_and_a_wipe_leaves_nothing() {
     let mut rig = Rig::new(random_weights(&SMALL));
     rig.forward(&batch_of(&[(0, 20, 1), (0, 1, 1)]));
-    let content = |block: u32| vec![block as u8 + 1; SMALL.block_bytes()];
+    let content = |block: u32| vec![(block % 255) as u8 + 1; SMALL.block_bytes()];
     // More than one copy holds, in runs and out of order.
     let blocks: Vec<u32> = (40..BLOCKS as u32).chain((0..40).rev()).collect();
     blocks.iter().for_each(|&block| rig.cuda.write_block(block, &content(block)).unwrap());
@@ -176,6 +185,15 @@ fn blocks_cross_in_batches_and_a_wipe_leaves_nothing() {
     let blank =
         |rig: &Rig, span: Span| rig.get::<u32>(span, span.bytes / 4).iter().all(|&word| word == 0);
     assert!(blank(&rig, rig.buffers().transit) && !blank(&rig, rig.buffers().residual));
+
+    // Blocks that leave beside a step are as they were when that began.
+    let mut left = Vec::new();
+    rig.cuda.begin_reading(&[5, 6, 200]).unwrap();
+    rig.cuda.wipe(5..6, 0..0).unwrap();
+    rig.forward(&batch_of(&[(0, 1, 1)]));
+    rig.cuda.end_reading(&mut |_, bytes| left.push(bytes.to_vec())).unwrap();
+    assert_eq!(left, [5, 6, 200].map(content));
+    assert!(blank(&rig, rig.buffers().leaving.part(0, 3 * SMALL.block_bytes()).unwrap()));
 
     rig.put(rig.buffers().saved_logits, &[1f32; 3 * SMALL.vocab]);
     rig.cuda.wipe(3..7, 1..2).unwrap();
@@ -212,8 +230,8 @@ fn shared_weights_give_the_same_logits_and_a_change_is_found() {
 fn the_footprint_follows_the_quota_and_cpu_weights_are_refused() {
     let sealed = random_weights(&SMALL);
     let engine = |lanes, bytes| Footprint::of(&sealed, lanes, bytes).unwrap().engine;
-    assert!((1 << 30..(1 << 30) + (4 << 20)).contains(&(engine(1, 1 << 30) - engine(1, 0))));
-    assert!(engine(3, 1 << 30) > engine(1, 3 << 30) && engine(9, u64::MAX) < 2 << 40);
+    assert!((1 << 30..(1 << 30) + (16 << 20)).contains(&(engine(1, 1 << 30) - engine(1, 0))));
+    assert!(engine(5, 1 << 30) > engine(1, 5 << 30) && engine(9, u64::MAX) < 2 << 40);
     let for_cpu =
         random_weights(&Uniform { format: Format::interleaved(NumberFormat::Q8), ..SMALL });
     assert!(Footprint::of(&for_cpu, 1, 0).unwrap_err().to_string().contains("packed for the CPU"));

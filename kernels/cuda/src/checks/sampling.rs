@@ -137,6 +137,6 @@ fn extremes_and_broken_logits_are_answered_as_the_cpu_does() {
         logits[200] = broken;
         assert_eq!(compare(&mut rig, &logits, [score(1), Action::Choose(plain(0.5))]), [None; 2]);
     }
-    let stray = [LogitsRequest { logits: Logits::Saved(64), action: score(0) }];
+    let stray = [LogitsRequest { logits: Logits::Saved(256), action: score(0) }];
     assert!(rig.cuda.step(&Batch::default(), &stray, &mut || 1).is_err());
 }
