@@ -1,8 +1,9 @@
-"""Runs Anchorite interleaved with llama.cpp, and prints the tables of docs/performance.md.
+"""Runs Anchorite interleaved with its rivals, and prints the tables of docs/performance.md.
 
-LLAMA_BIN is the folder of a native build, with llama-server and llama-bench. Make NAME-F16.gguf,
-NAME-Q8_0.gguf and NAME-Q4_0.gguf from the same model with llama.cpp's own tools. Build Anchorite
-with `cargo build --release --bins --examples`.
+LLAMA_BIN and IK_BIN are the folders of native builds of llama.cpp and of ik_llama.cpp. Either will do,
+but the groups of several tenants need llama.cpp's llama-server. Make NAME-F16.gguf, NAME-BF16.gguf,
+NAME-Q8_0.gguf and NAME-Q4_0.gguf from the same model with their own tools. Build Anchorite with
+`cargo build --release --bins --examples`.
 """
 
 import argparse
@@ -19,10 +20,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.request import urlopen
 
-from harness import PROGRAM, ROOT, bench, ratios, summary
+from harness import PROGRAM, ROOT, bench, interleave, ratios, summary
 
 THREADS = str(os.cpu_count())
-RIVAL_FORMAT = {"bf16": "F16", "q8": "Q8_0", "q4": "Q4_0"}
+# Which of the two 16-bit formats is faster depends on the processor.
+RIVAL_FORMATS = {"bf16": ["F16", "BF16"], "q8": ["Q8_0"], "q4": ["Q4_0"]}
+RIVALS = {"llama.cpp": "LLAMA_BIN", "ik_llama.cpp": "IK_BIN"}
 Run = Callable[[], float]
 
 
@@ -45,19 +48,30 @@ class Contest:
         command = [str(ROOT / "target/release/examples/bench"), self.model, "q8", THREADS, work]
         return lambda: json.loads(subprocess.check_output(command))["tokens_per_second"]
 
-    def llama(self, program: str, precision: str) -> list[str]:
-        weights = f"{self.gguf}-{RIVAL_FORMAT[precision]}.gguf"
-        return [str(Path(os.environ["LLAMA_BIN"], program)), "-m", weights]
+    def file(self, precision: str) -> str:
+        return f"{self.gguf}-{RIVAL_FORMATS[precision][0]}.gguf"
 
-    def llama_bench(self, precision: str, flags: str) -> Run:
-        """Its engine alone, which spares it a server's costs. The faster setting counts."""
-        command = [*self.llama("llama-bench", precision), "-t", THREADS, "-r", "1", "-o", "json"]
+    def llama_bench(self, rival: str, precision: str, prompt: int, depth: int) -> Run:
+        """Its engine alone, which spares it a server's costs. The fastest setting counts."""
+        files = ",".join(f"{self.gguf}-{name}.gguf" for name in RIVAL_FORMATS[precision])
+        command = [str(Path(os.environ[RIVALS[rival]], "llama-bench")), "-m", files]
+        flags = f"-t {THREADS} -r 1 -o json -fa 0,1 -p {prompt} "
+        if rival == "llama.cpp":
+            flags += f"-n {0 if prompt else 128} -d {depth}"
+        else:
+            flags += "-rtr 1 " + (
+                f"-n 0 -gp {depth},128" if depth else f"-n {0 if prompt else 128}"
+            )
 
         def run() -> float:
             output = subprocess.check_output(command + flags.split(), stderr=subprocess.DEVNULL)
             return float(max(result["avg_ts"] for result in json.loads(output)))
 
         return run
+
+    def rivals(self, precision: str, prompt: int = 0, depth: int = 0) -> dict[str, Run]:
+        present = [rival for rival, variable in RIVALS.items() if variable in os.environ]
+        return {rival: self.llama_bench(rival, precision, prompt, depth) for rival in present}
 
     @contextmanager
     def llama_server(self, threads: str, slots: int, context: int = 512) -> Iterator[list[str]]:
@@ -66,7 +80,12 @@ class Contest:
         flags = (
             f"--host 127.0.0.1 --port {port} -t {threads} -np {slots} -c {slots * context} -fa on"
         )
-        command = self.llama("llama-server", "q8") + flags.split()
+        command = [
+            str(Path(os.environ["LLAMA_BIN"], "llama-server")),
+            "-m",
+            self.file("q8"),
+            *flags.split(),
+        ]
         with subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         ) as server:
@@ -101,7 +120,7 @@ class Contest:
         """Tokens a second, if decoding only read the weights and prefill only multiplied."""
         work, _, precision = group.partition("-")
         if work in ("decode", "depth"):
-            weight_bytes = os.path.getsize(f"{self.gguf}-{RIVAL_FORMAT[precision]}.gguf")
+            weight_bytes = os.path.getsize(self.file(precision))
             return machine["bytes_per_second"] / weight_bytes
         if work == "prefill":
             # A prompt skips the output matrix, and a vector holds twice as many 16-bit integers.
@@ -124,25 +143,23 @@ class Contest:
         """The runs of a group take turns."""
         decode: tuple[str | int, ...] = ("--prompt-tokens", 1)
         prefill: tuple[str | int, ...] = ("--prompt-tokens", 512, "--max-tokens", 1)
-        groups = {f"tenants-{count}": self.crowd(count) for count in (1, 2, 4, 8)}
-        groups["tenants-8"] |= {
-            "one tenant": self.ours("output", "q8", "--streams", 8),
-            "process, not in step": self.ours("output", "q8", "--tenants", 8, "--out-of-step"),
-        }
-        for precision in RIVAL_FORMAT:
-            groups[f"decode-{precision}"] = {
-                "Anchorite": self.ours("decode", precision, *decode),
-                "llama.cpp": self.llama_bench(precision, "-p 0 -n 128 -fa 0,1"),
+        groups = {}
+        if "LLAMA_BIN" in os.environ:
+            groups = {f"tenants-{count}": self.crowd(count) for count in (1, 2, 4, 8)}
+            groups["tenants-8"] |= {
+                "one tenant": self.ours("output", "q8", "--streams", 8),
+                "process, not in step": self.ours("output", "q8", "--tenants", 8, "--out-of-step"),
             }
-        groups["depth-q8"] = {
-            "Anchorite": self.ours("decode", "q8", "--prompt-tokens", 2048),
-            "llama.cpp": self.llama_bench("q8", "-p 0 -n 128 -d 2048 -fa 0"),
-        }
-        for precision in "q8", "bf16":
-            groups[f"prefill-{precision}"] = {
-                "Anchorite": self.ours("prefill", precision, *prefill),
-                "llama.cpp": self.llama_bench(precision, "-p 512 -n 0 -fa 1"),
-            }
+        for precision in RIVAL_FORMATS:
+            for work, flags, rivals in [
+                ("decode", decode, self.rivals(precision)),
+                ("depth", ("--prompt-tokens", 2048), self.rivals(precision, depth=2048)),
+                ("prefill", prefill, self.rivals(precision, prompt=512)),
+            ]:
+                figure = "prefill" if work == "prefill" else "decode"
+                groups[f"{work}-{precision}"] = {
+                    "Anchorite": self.ours(figure, precision, *flags)
+                } | rivals
         groups["overhead"] = {
             "Anchorite": self.ours("decode", "q8", *decode),
             "bare engine": self.bare("decode"),
@@ -156,14 +173,6 @@ def is_up(port: int) -> bool:
     except OSError:
         return False
     return True
-
-
-def interleave(runs: dict[str, Run], rounds: int) -> dict[str, list[float]]:
-    rates: dict[str, list[float]] = {name: [] for name in runs}
-    for number in range(rounds):
-        for name in list(runs)[:: -1 if number % 2 else 1]:
-            rates[name].append(runs[name]())
-    return rates
 
 
 def chart(results: dict[str, dict[str, list[float]]]) -> str:
@@ -204,8 +213,8 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="write the chart of the tenants-N groups here")
     parser.add_argument("--audit", action="store_true", help="instead, audit a shared llama-server")
     options = parser.parse_args()
-    if "LLAMA_BIN" not in os.environ:
-        parser.error("set LLAMA_BIN to the folder that holds llama-server and llama-bench")
+    if "LLAMA_BIN" not in os.environ and (options.audit or "IK_BIN" not in os.environ):
+        parser.error("set LLAMA_BIN, or IK_BIN, to the folder that holds llama-bench")
     contest = Contest(options.model, options.gguf)
     if options.audit:
         with contest.llama_server(THREADS, 4, context=4096) as target:
@@ -222,6 +231,9 @@ def main() -> None:
         for name, values in rates.items():
             against = [] if name in rivals else rivals
             times = [f"{summary(ratios(values, rates[rival]), 2)} x {rival}" for rival in against]
+            if len(engines := [rates[it] for it in against if it in RIVALS]) > 1:
+                fastest = [max(both) for both in zip(*engines, strict=True)]
+                times.append(f"{summary(ratios(values, fastest), 2)} x the fastest")
             if limit := contest.limit(group, machine):
                 times.append(f"{statistics.median(values) / limit:.0%} of the limit")
             print(f"{group:<13} {name:<21} {summary(values):<22}", *times, flush=True)

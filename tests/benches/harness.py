@@ -8,7 +8,7 @@ import signal
 import statistics
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -140,6 +140,14 @@ def footprint(pid: int) -> tuple[float, int]:
     """The same, summed."""
     each = [process for processes in footprints(pid).values() for process in processes]
     return sum(memory for memory, _ in each), sum(descriptors for _, descriptors in each)
+
+
+def interleave(runs: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    rates: dict[str, list[float]] = {name: [] for name in runs}
+    for number in range(rounds):
+        for name in list(runs)[:: -1 if number % 2 else 1]:
+            rates[name].append(runs[name]())
+    return rates
 
 
 def summary(values: Sequence[float], digits: int = 1) -> str:

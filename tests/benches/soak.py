@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from harness import SMALL_MODEL, demo, family, footprint, footprints, random_prompt
 
 TENANTS, BUSY = 200, 8
-# The launcher, the supervisor, the router and the vault.
-SHARED_PROCESSES = 4
+# The launcher, the supervisor, the router, the vault and the spare engine.
+SHARED_PROCESSES = 5
 
 
 def sample(pid: int) -> dict[str, float]:

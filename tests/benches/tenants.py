@@ -20,6 +20,7 @@ def restore(model: str, precision: str, rounds: int) -> None:
                     _,
                     tenants,
                 ):
+                    time.sleep(0.5)
                     runs.append(tenants[0].complete(prompt, 16))
         (cold_time, cold_text, _), (warm_time, warm_text, usage) = runs
         if cold_text != warm_text:
@@ -47,12 +48,16 @@ def sealing(model: str, _precision: str, rounds: int) -> None:
 
 
 def idle(model: str, precision: str, rounds: int) -> None:
+    """A tenant's engine ends 2 seconds after its last request, and its cell much later."""
+    times: dict[str, list[float]] = {"no process": [], "no engine": [], "warm": []}
     with demo("--model", model, "--precision", precision, "--tenants", str(rounds)) as (_, tenants):
-        times = []
         for tenant in tenants:
-            times.append(tenant.complete(random_prompt(32), 1)[0] * 1000)
-            time.sleep(0.2)
-    print(f"first token for a tenant with no process, 32-token prompt: {summary(times, 0)} ms")
+            for state, pause in zip(times, (0.5, 3, 0.5), strict=True):
+                time.sleep(pause)
+                times[state].append(tenant.complete(random_prompt(32), 1)[0] * 1000)
+    for state, own in times.items():
+        slower = summary(ratios(own, times["warm"]), 2)
+        print(f"first token of 32, {state}: {summary(own, 0)} ms, {slower} times a warm one's")
 
 
 def memory(model: str, precision: str, _rounds: int) -> None:
