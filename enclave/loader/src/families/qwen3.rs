@@ -15,7 +15,7 @@ pub const FAMILY: Family = Family {
 };
 
 /// Llama, with a norm on each query and key head.
-fn describe(config: &Config) -> Result<Description, LoadError> {
+pub(super) fn describe(config: &Config) -> Result<Description, LoadError> {
     config.refuse_flag("attention_bias")?;
     let mut model = config.decoder()?;
     for layer in &mut model.layers {

@@ -35,8 +35,7 @@ struct Settings {
 
 /// Qwen3, with experts in some layers or in all.
 fn describe(config: &Config) -> Result<Description, LoadError> {
-    config.refuse_flag("attention_bias")?;
-    let (mut model, settings) = (config.decoder()?, config.settings::<Settings>()?);
+    let (mut model, settings) = (super::qwen3::describe(config)?, config.settings::<Settings>()?);
     let experts = Experts {
         count: settings.num_local_experts.unwrap_or(settings.num_experts),
         active: settings.num_experts_per_tok,
@@ -45,7 +44,6 @@ fn describe(config: &Config) -> Result<Description, LoadError> {
         bias: false,
     };
     for (index, layer) in model.layers.iter_mut().enumerate() {
-        layer.attention.qk_norm = Some(layer.attention_norm);
         let is_sparse = (index + 1).is_multiple_of(settings.decoder_sparse_step);
         if is_sparse && experts.count > 0 && !settings.mlp_only_layers.contains(&index) {
             layer.mlp = Mlp::Experts(experts);
