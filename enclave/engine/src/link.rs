@@ -9,7 +9,10 @@ use std::sync::{Arc, mpsc};
 use std::thread::Builder;
 use std::{net::Shutdown, os::unix::net::UnixStream};
 
-use anchorite_wire::{engine::ToEngine, frame};
+use anchorite_wire::{
+    engine::ToEngine,
+    socket::{self, Packet},
+};
 
 use crate::Member;
 
@@ -51,11 +54,10 @@ impl Link {
         let (cell, reader) = (link.cell.clone(), inbound.clone());
         Builder::new().spawn(move || {
             // Unbuffered, since a buffer would keep a prompt until the next one wrote over it.
-            let mut cell = &*cell;
             loop {
-                let sent = match frame::read(&mut cell) {
-                    Ok((message, payload)) => {
-                        reader.send(Inbound::Message(number, message, payload))
+                let sent = match socket::receive(&*cell) {
+                    Ok(Packet { message, payload, .. }) => {
+                        reader.send(Inbound::Message(number, message, payload.into()))
                     }
                     Err(error) => return drop(reader.send(ended(number, error))),
                 };

@@ -12,5 +12,5 @@ pub use memfd::{SealedMap, WritableMap, create_memfd, seal};
 pub use network::{add_default_route, configure_interface};
 pub use process::{
     close_inherited_descriptors, cpu_time, end_with_parent, limit_heap_arenas,
-    replace_last_argument, unshare_namespaces,
+    replace_last_argument, reuse_freed_memory, unshare_namespaces,
 };

@@ -58,6 +58,17 @@ pub fn limit_heap_arenas() {
     };
 }
 
+/// Has the allocator reuse freed memory, up to this much. Otherwise each KV block that passes through a
+/// process lands on fresh pages, which cost several times as much as the copy.
+pub fn reuse_freed_memory(bytes: i32) {
+    // SAFETY: this sets two numbers in the allocator.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, bytes);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, bytes);
+    };
+}
+
 /// Changes what `ps` shows. The text is cut to the length of the argument that it replaces.
 pub fn replace_last_argument(text: &str) {
     unsafe extern "C" {

@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
 };
 
 use anchorite_wire::{
@@ -13,6 +13,7 @@ use bytes::Bytes;
 
 /// Charged for each block's bookkeeping, so that empty blocks fill a quota too.
 const OVERHEAD: u64 = 256;
+const MAX_PASSED_ON: u64 = 1 << 14;
 
 pub fn cost(sealed: &Bytes) -> u64 {
     sealed.len() as u64 + OVERHEAD
@@ -32,6 +33,8 @@ struct Stored {
 pub struct MemoryTier {
     blocks: HashMap<BlockName, Stored>,
     by_use: BTreeMap<Use, BlockName>,
+    /// Blocks that have been read from the host, and were not kept.
+    passed_on: HashSet<BlockName>,
     clock: Use,
     bytes: u64,
     quota: u64,
@@ -59,6 +62,19 @@ impl MemoryTier {
         self.by_use.insert(self.clock, name);
         self.blocks.insert(name, Stored { sealed, reach, used_at: self.clock });
         self.evict();
+    }
+
+    /// For a block that was read. It is kept only from its second reading on: a conversation's blocks may
+    /// never be wanted again, and the pages to keep them in would cost a third of a restore's time.
+    pub fn offer(&mut self, name: BlockName, sealed: &Bytes, reach: StorageReach) {
+        if self.passed_on.remove(&name) {
+            self.insert(name, sealed.clone(), reach);
+        } else if !self.blocks.contains_key(&name) {
+            if self.passed_on.len() as u64 >= (self.quota / cost(sealed)).min(MAX_PASSED_ON) {
+                self.passed_on.clear();
+            }
+            self.passed_on.insert(name);
+        }
     }
 
     pub fn get(&mut self, name: &BlockName) -> Option<Bytes> {
@@ -93,6 +109,19 @@ impl MemoryTier {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_block_from_the_host_is_kept_from_its_second_reading() {
+        let (block, mut tier) = (Bytes::from(vec![0; 1000]), MemoryTier::default());
+        tier.set_quota(2 * cost(&block));
+        let kept = [1, 2, 1].map(|n| {
+            tier.offer([n; 32], &block, StorageReach::Host);
+            tier.get(&[n; 32]).is_some()
+        });
+        assert_eq!(kept, [false, false, true]);
+        (3..99).for_each(|n| tier.offer([n; 32], &block, StorageReach::Host));
+        assert!(tier.passed_on.len() <= 2);
+    }
 
     #[test]
     fn the_least_recently_used_block_makes_room() {

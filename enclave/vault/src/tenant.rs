@@ -148,7 +148,7 @@ impl TenantBlocks {
             if sealed.is_empty() {
                 break;
             }
-            self.memory.borrow_mut().insert(*name, sealed.clone(), reach);
+            self.memory.borrow_mut().offer(*name, &sealed, reach);
             cell.send(Packet::with_payload(FromVault::Block { request }, sealed)).await.ok()?;
         }
         Some(())

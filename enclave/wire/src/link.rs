@@ -14,7 +14,7 @@ use tokio::{
 };
 
 use crate::{
-    frame::Message,
+    frame::{self, Message},
     socket::{Incoming, Outgoing, Packet},
 };
 
@@ -28,7 +28,32 @@ impl Link {
     }
 
     pub async fn send<M: Message>(&self, packet: impl Into<Packet<M>>) -> io::Result<()> {
-        let mut outgoing = Outgoing::new(packet.into())?;
+        self.write(&mut Outgoing::new(packet.into())?).await
+    }
+
+    /// The kernel lends the socket the file's pages, so this process copies none.
+    async fn send_file<M: Message>(
+        &self,
+        message: M,
+        file: &(dyn AsFd + Send + Sync),
+        bytes: usize,
+    ) -> io::Result<()> {
+        let (mut head, mut sent) = (Outgoing::raw(frame::encode(&message, bytes)?), 0);
+        self.write(&mut head).await?;
+        while (sent as usize) < bytes {
+            let part = || {
+                let left = bytes - sent as usize;
+                Ok(rustix::fs::sendfile(&*self.0, file.as_fd(), Some(&mut sent), left)?)
+            };
+            if !self.0.async_io(Interest::WRITABLE, part).await.is_ok_and(|part| part > 0) {
+                break;
+            }
+        }
+        // A file that has shrunk or failed must not cut the frame short.
+        self.write(&mut Outgoing::raw(vec![0; bytes - sent as usize])).await
+    }
+
+    async fn write(&self, outgoing: &mut Outgoing) -> io::Result<()> {
         self.0.async_io(Interest::WRITABLE, || outgoing.write(self.0.as_fd())).await
     }
 
@@ -50,8 +75,10 @@ impl Link {
 
 async fn write_all<M: Message>(link: Link, mut queue: mpsc::Receiver<Queued<M>>) -> io::Result<()> {
     while let Some(queued) = queue.recv().await {
-        if let Queued::Packet(packet) = queued {
-            link.send::<M>(packet).await?;
+        match queued {
+            Queued::Packet(packet) => link.send::<M>(packet).await?,
+            Queued::File(message, file, bytes) => link.send_file(message, &*file, bytes).await?,
+            Queued::Marker { .. } => {}
         }
     }
     // The peer sees the end of the stream once all that was queued has been written.
@@ -84,6 +111,7 @@ impl<M: Message> Inbox<M> {
 
 enum Queued<M> {
     Packet(Packet<M>),
+    File(M, Box<dyn AsFd + Send + Sync>, usize),
     /// Dropped once all that came before it is written.
     Marker {
         _reached: oneshot::Sender<()>,
@@ -103,6 +131,19 @@ impl<M> Outbox<M> {
     pub async fn send(&self, packet: impl Into<Packet<M>>) -> io::Result<()> {
         self.0
             .send(Queued::Packet(packet.into()))
+            .await
+            .map_err(|_| io::ErrorKind::BrokenPipe.into())
+    }
+
+    /// The same, with so many of a file's first bytes as the payload.
+    pub async fn send_file(
+        &self,
+        message: M,
+        file: impl AsFd + Send + Sync + 'static,
+        bytes: usize,
+    ) -> io::Result<()> {
+        self.0
+            .send(Queued::File(message, Box::new(file), bytes))
             .await
             .map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
@@ -133,4 +174,39 @@ pub fn run<T>(main: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     drop(context);
     runtime.shutdown_background();
     outcome
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs::File, io::Write};
+
+    use super::*;
+    use crate::{blocks::FromVault, socket};
+
+    #[test]
+    fn a_file_arrives_whole_and_one_that_is_too_short_keeps_the_link_in_step() {
+        let mut file =
+            File::from(rustix::fs::memfd_create("block", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
+        let block: Vec<u8> = (0..1_000_000).map(|at| (at % 251) as u8).collect();
+        file.write_all(&block).unwrap();
+        run(async {
+            let (near, far) = socket::pair()?;
+            let ((_, outbox), far) = (Link::new(near)?.split::<FromVault, _>(1), Link::new(far)?);
+            for missing in [0, 5, 0] {
+                outbox
+                    .send_file(
+                        FromVault::Block { request: 1 },
+                        file.try_clone()?,
+                        block.len() + missing,
+                    )
+                    .await?;
+                assert!(
+                    far.receive::<FromVault>().await?.payload
+                        == [&block, &[0; 5][..missing]].concat()
+                );
+            }
+            Ok(())
+        })
+        .unwrap();
+    }
 }

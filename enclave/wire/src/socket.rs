@@ -10,6 +10,7 @@ use std::{
 
 use bytes::Bytes;
 use rustix::{
+    buffer::spare_capacity,
     io::Errno,
     net::{
         self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -126,6 +127,11 @@ impl Outgoing {
         Ok(Self { head, payload: packet.payload, descriptors: packet.descriptors })
     }
 
+    /// Part of a frame.
+    pub(crate) fn raw(bytes: Vec<u8>) -> Self {
+        Self { head: bytes.into(), payload: Bytes::new(), descriptors: Vec::new() }
+    }
+
     pub(crate) fn write(&mut self, socket: BorrowedFd) -> io::Result<()> {
         while !(self.head.is_empty() && self.payload.is_empty()) {
             let descriptors: Vec<_> = self.descriptors.iter().map(AsFd::as_fd).collect();
@@ -154,6 +160,8 @@ pub struct Incoming<M> {
     prefix: [u8; PREFIX_BYTES],
     head: Vec<u8>,
     payload: Vec<u8>,
+    payload_bytes: usize,
+    /// Of the prefix and the head.
     filled: usize,
     descriptors: Vec<OwnedFd>,
     kind: PhantomData<fn() -> M>,
@@ -165,6 +173,7 @@ impl<M> Default for Incoming<M> {
             prefix: [0; PREFIX_BYTES],
             head: Vec::new(),
             payload: Vec::new(),
+            payload_bytes: 0,
             filled: 0,
             descriptors: Vec::new(),
             kind: PhantomData,
@@ -177,9 +186,8 @@ impl<M: Message> Incoming<M> {
     pub fn read(&mut self, socket: BorrowedFd, wait: bool) -> io::Result<Packet<M>> {
         let flags =
             RecvFlags::CMSG_CLOEXEC | if wait { RecvFlags::empty() } else { RecvFlags::DONTWAIT };
-        while self.filled < PREFIX_BYTES + self.head.len() + self.payload.len() {
-            let mut parts =
-                [&mut self.prefix[..], &mut self.head, &mut self.payload].map(IoSliceMut::new);
+        while self.filled < PREFIX_BYTES + self.head.len() {
+            let mut parts = [&mut self.prefix[..], &mut self.head].map(IoSliceMut::new);
             let mut parts = &mut parts[..];
             IoSliceMut::advance_slices(&mut parts, self.filled);
             let mut space = [MaybeUninit::uninit(); ANCILLARY_BYTES];
@@ -205,7 +213,18 @@ impl<M: Message> Incoming<M> {
             self.filled += received.bytes;
             if self.filled == PREFIX_BYTES {
                 let (head, payload) = frame::lengths::<M>(self.prefix)?;
-                (self.head, self.payload) = (vec![0; head], vec![0; payload]);
+                (self.head, self.payload, self.payload_bytes) =
+                    (vec![0; head], Vec::with_capacity(payload), payload);
+            }
+        }
+        // Into memory that is not cleared first. A vector's capacity is exactly what was asked for.
+        while self.payload.len() < self.payload_bytes {
+            if rustix::io::retry_on_intr(|| {
+                net::recv(socket, spare_capacity(&mut self.payload), flags)
+            })?
+            .0 == 0
+            {
+                return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }
         let Self { head, payload, descriptors, .. } = mem::take(self);

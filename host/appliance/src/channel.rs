@@ -26,7 +26,7 @@ use crate::{
     health::Health,
     log::Code,
     status::{LiveStatus, Phase},
-    store::{Store, TenantStore},
+    store::{Found, Store, TenantStore},
     usage::Ledger,
 };
 
@@ -71,9 +71,7 @@ impl Channel {
                     work.spawn(async move {
                         let outcome = perform(store, action, payload, &failing).await;
                         let message = ToGuest::Stored { request, done: outcome.is_some() };
-                        let _ = guest
-                            .send(Packet::with_payload(message, outcome.unwrap_or_default()))
-                            .await;
+                        let _ = outcome.unwrap_or_default().send(message, &guest).await;
                     });
                 }
             }
@@ -166,8 +164,8 @@ async fn perform(
     action: StoreAction,
     sealed: Bytes,
     failing: &AtomicBool,
-) -> Option<Bytes> {
-    let Some(store) = store else { return Some(Bytes::new()) };
+) -> Option<Found> {
+    let Some(store) = store else { return Some(Found::default()) };
     let cause = match time::timeout(STORE_WAIT, store.perform(action, sealed)).await {
         Ok(Ok(found)) => {
             failing.fetch_and(!matches!(action, StoreAction::Put(_)), Relaxed);

@@ -1,5 +1,6 @@
 //! Sealed blocks on the host, in a folder or a bucket, each tenant's within its quota.
 
+mod found;
 mod s3;
 mod tenant;
 
@@ -12,6 +13,7 @@ use std::{
 
 use anchorite_protocol::{Hex, TenantId};
 use anyhow::{Context, Result};
+pub use found::Found;
 use object_store::{ObjectStore, local::LocalFileSystem, path::Path, prefix::PrefixStore};
 pub use tenant::TenantStore;
 

@@ -8,17 +8,13 @@ use std::{
 };
 
 use anchorite_protocol::{Hex, TenantId};
-use anchorite_wire::{
-    blocks::{ACCESS_LIST_NAME, MAX_SEALED_BYTES},
-    host::StoreAction,
-    status,
-};
+use anchorite_wire::{blocks::ACCESS_LIST_NAME, host::StoreAction, status};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::{Error, ObjectStore, ObjectStoreExt, path::Path};
 use tokio::sync::{Notify, RwLock};
 
-use super::is_block;
+use super::{Found, is_block};
 use crate::status::LiveStatus;
 
 /// Replicas write to one bucket, so a listing goes out of date.
@@ -100,7 +96,7 @@ impl TenantStore {
         self: Arc<Self>,
         action: StoreAction,
         sealed: Bytes,
-    ) -> Result<Bytes, Error> {
+    ) -> Result<Found, Error> {
         let path = |name| self.folder.clone().join(Hex(name).to_string());
         // Not under a block's name, so that it is neither counted, evicted nor deleted with them.
         let access_list = || self.folder.clone().join("access-list");
@@ -115,26 +111,20 @@ impl TenantStore {
             StoreAction::Put(name) => self.put(path(name), sealed).await?,
             StoreAction::DeleteAll => self.delete_all().await?,
         }
-        Ok(Bytes::new())
+        Ok(Found::default())
     }
 
-    async fn get(&self, path: Path) -> Result<Bytes, Error> {
+    async fn get(&self, path: Path) -> Result<Found, Error> {
         let sealed = self.read(&path).await?;
-        if !sealed.is_empty() {
-            let block = Block { size: sealed.len() as u64, used: SystemTime::now() };
+        if sealed.bytes() > 0 {
+            let block = Block { size: sealed.bytes() as u64, used: SystemTime::now() };
             self.index().blocks.insert(path, block);
         }
         Ok(sealed)
     }
 
-    /// Empty for what is too large to send.
-    async fn read(&self, path: &Path) -> Result<Bytes, Error> {
-        let found = self.store.get(path).await?;
-        if found.meta.size > MAX_SEALED_BYTES as u64 {
-            Ok(Bytes::new())
-        } else {
-            found.bytes().await
-        }
+    async fn read(&self, path: &Path) -> Result<Found, Error> {
+        Found::of(self.store.get(path).await?).await
     }
 
     async fn put(self: &Arc<Self>, path: Path, sealed: Bytes) -> Result<(), Error> {
