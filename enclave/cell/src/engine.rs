@@ -217,12 +217,10 @@ impl<'a> Session<'a> {
         let Packet { message, payload, .. } = packet?;
         match message {
             FromEngine::Progress { job, event } => self.deliver(job, event),
-            FromEngine::Want { job, computing, .. }
-                if !self.cell.models.served[self.model].restore_cost.beats(computing) =>
-            {
-                self.engine.try_send(ToEngine::RestoreEnded(job))?;
-            }
-            FromEngine::Want { job, blocks, .. } => {
+            FromEngine::Want { job, blocks, computing } => {
+                if !self.cell.models.served[self.model].restore_cost.choose_restore(computing) {
+                    return self.engine.try_send(ToEngine::RestoreEnded(job));
+                }
                 let restore = blocks::restore(
                     self.cell.clone(),
                     self.model,

@@ -11,7 +11,7 @@ pub struct RestoreCost(Cell<Duration>);
 
 impl RestoreCost {
     /// `computing` is the engine's own measurement for one block.
-    pub fn beats(&self, computing: Option<Duration>) -> bool {
+    pub fn choose_restore(&self, computing: Option<Duration>) -> bool {
         let is_faster = computing.is_none_or(|computing| self.0.get() <= computing);
         // A restore that is never tried is never measured, so the last measurement fades.
         self.0.update(|cost| if is_faster { cost } else { cost * 63 / 64 });
@@ -33,10 +33,10 @@ mod tests {
     fn a_slower_restore_is_skipped_but_tried_again_now_and_then() {
         let (cost, millis) = (RestoreCost::default(), Duration::from_millis);
         cost.record(1, millis(500));
-        assert!(cost.beats(Some(millis(1))));
+        assert!(cost.choose_restore(Some(millis(1))));
         cost.record(100, millis(500));
-        assert!(cost.beats(None) && cost.beats(Some(millis(5))));
-        let skipped = (0..).take_while(|_| !cost.beats(Some(millis(1)))).count();
+        assert!(cost.choose_restore(None) && cost.choose_restore(Some(millis(5))));
+        let skipped = (0..).take_while(|_| !cost.choose_restore(Some(millis(1)))).count();
         assert_eq!(skipped, 103);
     }
 }

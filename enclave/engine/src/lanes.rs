@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anchorite_model::{Backend, Batch, lane_jobs};
+use anchorite_model::{Backend, Batch, lane_jobs, sampling::Scored};
 
 use crate::{
     Member, Pace,
@@ -47,6 +47,8 @@ struct Lanes<'a> {
     waiting: VecDeque<Member>,
     links_opened: u64,
     batch: Batch,
+    /// Whether the device is at a step that was planned ahead.
+    is_ahead: bool,
     /// The longest of the recent steps, which is what the next is taken to need.
     step_time: Duration,
     stepped_at: Instant,
@@ -74,6 +76,7 @@ pub fn serve(
         waiting,
         links_opened: 0,
         batch,
+        is_ahead: false,
         step_time: Duration::ZERO,
         stepped_at: Instant::now(),
         outcome: Ok(()),
@@ -101,7 +104,7 @@ pub fn serve(
                     }
                 }
                 Inbound::Sent => {}
-                Inbound::Ended(link, outcome) => all.leave(link, outcome)?,
+                Inbound::Ended(link, outcome) => all.leave(link, outcome, &mut pace)?,
             }
         }
         all.seat(&sender)?;
@@ -132,9 +135,15 @@ impl Lanes<'_> {
         Ok(())
     }
 
-    fn leave(&mut self, link: u64, outcome: io::Result<()>) -> io::Result<()> {
+    fn leave(
+        &mut self,
+        link: u64,
+        outcome: io::Result<()>,
+        pace: &mut impl Pace,
+    ) -> io::Result<()> {
         let index = self.lanes.iter().position(|lane| lane.link.number == link);
         if let Some(lane) = index.and_then(|index| self.lanes.remove(index)) {
+            self.catch_up(pace)?;
             self.backend.wipe(lane.scheduler.used_blocks(), lane.scheduler.saved_logits.clone())?;
             self.batch = Batch::default();
             drop(lane);
@@ -148,6 +157,7 @@ impl Lanes<'_> {
 
     /// Does the next piece of work.
     fn advance(&mut self, pace: &mut impl Pace) -> io::Result<Wake> {
+        let was_ahead = self.is_ahead;
         // A cell that does not read holds up its own jobs, rather than filling our memory.
         for lane in self.lanes.iter_mut().filter(|lane| !lane.link.is_congested()) {
             lane.scheduler.prepare(self.backend, pace)?;
@@ -157,14 +167,15 @@ impl Lanes<'_> {
         let pause = self.pause().filter(|_| busy);
         let stepping = busy && pause.is_none();
         // Nothing can be wiped during a step, so what would fall due in it goes before.
-        self.wipe(Instant::now() + if stepping { self.step_time } else { Duration::ZERO })?;
+        let steps = u32::from(stepping) * (1 + u32::from(self.backend.limits().is_asynchronous));
+        self.wipe(Instant::now() + steps * self.step_time, pace)?;
         self.batch.clear();
-        if stepping {
+        if stepping && !self.is_ahead {
             self.plan()?;
         }
         // What is already owed goes out first: the cell can then work while we do.
         self.lanes.iter_mut().for_each(|lane| lane.link.send(lane.scheduler.take_frames()));
-        let has_step = !self.batch.rows().is_empty();
+        let has_step = self.is_ahead || !self.batch.rows().is_empty();
         if has_step {
             self.step(pace)?;
         }
@@ -172,7 +183,7 @@ impl Lanes<'_> {
             scheduler.end_export(self.backend)?;
             link.send(scheduler.take_frames());
         }
-        if has_step {
+        if has_step || was_ahead {
             return Ok(Wake::Now);
         } else if exported {
             pace.rest();
@@ -192,13 +203,13 @@ impl Lanes<'_> {
                 (true, false) => link.spare_blocks().min(EXPORTS_BESIDE_A_STEP),
                 (true, true) => link.spare_blocks(),
             };
-            if busy && limits.reads_beside_a_step {
+            if busy && limits.is_asynchronous {
                 // One copy runs at a time. The lanes take turns at being first.
                 exported = exported || scheduler.begin_export(self.backend, most.min(copy))?;
-                scheduler.export(self.backend, 0)?;
             } else {
                 exported |= scheduler.export(self.backend, most)?;
             }
+            scheduler.report_if_idle()?;
         }
         Ok(exported)
     }
@@ -214,12 +225,13 @@ impl Lanes<'_> {
         restore.max(export).filter(|&time| time > now)
     }
 
-    fn wipe(&mut self, until: Instant) -> io::Result<()> {
+    fn wipe(&mut self, until: Instant, pace: &mut impl Pace) -> io::Result<()> {
         let mut residue = false;
         for lane in &mut self.lanes {
             residue |= lane.scheduler.wipe(self.backend, until)?;
         }
         if residue {
+            self.catch_up(pace)?;
             self.backend.wipe(0..0, 0..0)?;
             self.batch = Batch::default();
             anchorite_wipe::scrub_stack();
@@ -251,15 +263,60 @@ impl Lanes<'_> {
         let began = Instant::now();
         pace.begin_step(self.batch.rows().len() <= MEMORY_BOUND_ROWS);
         let mut requests = Vec::new();
-        self.lanes.iter().for_each(|lane| lane.scheduler.add_requests(&mut requests));
-        let mut answers =
-            self.backend.step(&self.batch, &requests, &mut || pace.checkpoint())?.into_iter();
+        if !self.is_ahead {
+            self.lanes.iter_mut().for_each(|lane| lane.scheduler.add_requests(&mut requests));
+        }
+        let answers = if self.backend.limits().is_asynchronous {
+            if !self.is_ahead {
+                self.backend.begin_step(&self.batch, &requests)?;
+            }
+            self.is_ahead = self.begin_ahead()?;
+            pace.checkpoint();
+            self.backend.end_step(&mut || pace.checkpoint())?
+        } else {
+            self.backend.step(&self.batch, &requests, &mut || pace.checkpoint())?
+        };
+        self.absorb(answers)?;
+        self.stepped_at = Instant::now();
+        self.step_time = (self.stepped_at - began).max(self.step_time * 7 / 8);
+        Ok(())
+    }
+
+    /// Queues the step after this one, if it can be planned yet. The device then waits for none of our work.
+    fn begin_ahead(&mut self) -> io::Result<bool> {
+        if !self
+            .lanes
+            .iter()
+            .all(|lane| lane.scheduler.can_plan_ahead() && !lane.link.is_congested())
+        {
+            return Ok(false);
+        }
+        let mut requests = Vec::new();
+        self.batch.clear();
+        for lane in &mut self.lanes {
+            lane.scheduler.plan_ahead(self.backend, &mut self.batch, &mut requests)?;
+        }
+        if requests.is_empty() {
+            Ok(false)
+        } else {
+            self.backend.begin_step(&self.batch, &requests).map(|()| true)
+        }
+    }
+
+    /// Ends a step that was planned ahead, so that a wipe leaves nothing of it.
+    fn catch_up(&mut self, pace: &mut impl Pace) -> io::Result<()> {
+        if !std::mem::take(&mut self.is_ahead) {
+            return Ok(());
+        }
+        let answers = self.backend.end_step(&mut || pace.checkpoint())?;
+        self.absorb(answers)
+    }
+
+    fn absorb(&mut self, mut answers: Vec<Option<Scored>>) -> io::Result<()> {
         for lane in &mut self.lanes {
             lane.scheduler.absorb(&mut answers)?;
             lane.link.send(lane.scheduler.take_frames());
         }
-        self.stepped_at = Instant::now();
-        self.step_time = (self.stepped_at - began).max(self.step_time * 7 / 8);
         Ok(())
     }
 }

@@ -55,12 +55,22 @@ impl Sampler {
         }
     }
 
+    /// The choice after that one, if it does not depend on which token comes between.
+    pub fn choice_ahead(&self, alternatives: Option<u8>) -> Option<Choice<'_>> {
+        let fraction = self.rng.clone().f64();
+        (!self.has_penalties()).then(|| Choice { fraction, ..self.choice(None, alternatives) })
+    }
+
+    fn has_penalties(&self) -> bool {
+        let settings = &self.settings;
+        settings.repetition_penalty != 1.0
+            || settings.presence_penalty != 0.0
+            || settings.frequency_penalty != 0.0
+    }
+
     pub fn accept(&mut self, token: u32) {
         self.fraction = self.rng.f64();
-        if self.settings.repetition_penalty != 1.0
-            || self.settings.presence_penalty != 0.0
-            || self.settings.frequency_penalty != 0.0
-        {
+        if self.has_penalties() {
             *self.counts.entry(token).or_default() += 1;
         }
     }

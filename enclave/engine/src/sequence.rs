@@ -31,6 +31,10 @@ pub struct Sequence {
     pub id: JobId,
     pub owner: Owner,
     pub chunk: Option<Chunk>,
+    /// Where its requests start among those of that step.
+    pub first_request: usize,
+    /// Its request in the step after, if that has begun too.
+    pub request_ahead: Option<usize>,
     /// Whether it has made room for a waiting job before.
     pub displaced: bool,
     pub phase: Phase,
@@ -81,6 +85,8 @@ impl Sequence {
             id,
             owner,
             chunk: None,
+            first_request: 0,
+            request_ahead: None,
             displaced: false,
             phase,
             was_restored: false,
@@ -190,7 +196,7 @@ impl Sequence {
     pub fn release(&mut self, pool: &mut Blocks) {
         self.blocks.drain(..).rev().for_each(|block| pool.release(block));
         self.computed = 0;
-        self.chunk = None;
+        (self.chunk, self.request_ahead) = (None, None);
         self.shelved = false;
     }
 
@@ -205,6 +211,17 @@ impl Sequence {
             let mask = self.mask.as_deref().filter(|_| self.spec.constrained);
             Action::Choose(self.sampler.choice(mask, self.spec.logprobs))
         }
+    }
+
+    /// What to do with the logits that follow the token now being chosen, if that is known already.
+    pub fn action_ahead(&self) -> Option<Action<'_>> {
+        let is_plain = self.is_decoding() && self.chunk.is_some() && !self.spec.constrained;
+        self.sampler.choice_ahead(self.spec.logprobs).filter(|_| is_plain).map(Action::Choose)
+    }
+
+    /// Whether the token now being chosen is its last.
+    pub fn is_ending(&self) -> bool {
+        self.tokens.len() + 1 >= self.limit.0
     }
 
     fn lacks_mask(&self) -> bool {

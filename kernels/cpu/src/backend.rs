@@ -93,7 +93,7 @@ impl Backend for Cpu<'_> {
             prefill_beside_decode: 32,
             outputs: LEAST_OUTPUTS,
             blocks_in_a_copy: 1,
-            reads_beside_a_step: false,
+            is_asynchronous: false,
             block_time: None,
         }
     }

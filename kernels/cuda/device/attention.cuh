@@ -40,8 +40,8 @@ struct Softmax {
     }
 
     // Where the tile has too few queries, its last one fills in.
-    DEVICE Softmax(const EngineParams& engine, const AttentionOp& op, const Tile& tile, u32 kv_head,
-                   u32 first) {
+    DEVICE void start(const EngineParams& engine, const AttentionOp& op, const Tile& tile, u32 kv_head,
+                      u32 first) {
         const u32 lane = threadIdx.x % WARP, group = op.heads / op.kv_heads;
         squares = EXACT ? SQUARES : op.head_dim / 16 / PARTS;
         window = op.window;
@@ -61,23 +61,9 @@ struct Softmax {
             load_queries(square, queries[square]);
     }
 
-    // `fetch(page, square)` gives this lane's part of a square: the keys', and then the values'.
-    template <u32 PAGES, class Fetch>
-    DEVICE void absorb(u32 first_page, Fetch fetch) {
-        float scores[PAGES][2][4] = {};
-#pragma unroll
-        for (u32 square = 0; square < PARTS * SQUARES; square++) {
-            if (!has(square / PARTS)) continue;
-            u32(&query)[4] = queries[square / PARTS];
-            if (!EXACT) load_queries(square, query);
-#pragma unroll
-            for (u32 page = 0; page < PAGES; page++) {
-                const uint4 keys = fetch(page, square);
-                mma(scores[page][0], query, keys.x, keys.y);
-                mma(scores[page][1], query, keys.z, keys.w);
-            }
-        }
-        u32 weights[PAGES][4];
+    // Turns some pages' scores into weights, and brings the running result to the same scale.
+    template <u32 PAGES>
+    DEVICE void weigh(u32 first_page, float (&scores)[PAGES][2][4], u32 (&weights)[PAGES][4]) {
 #pragma unroll
         for (u32 side = 0; side < 2; side++) {
             const u32 ago = position[side] - first_page * PAGE - threadIdx.x % 4 * 2;
@@ -101,19 +87,10 @@ struct Softmax {
                 sum[side] += low + high;
                 weights[at / 2][at % 2 * 2 + side] = pack_f16(low, high);
             }
+            if (shrink == 1) continue;  // Past the first pages, it nearly always is.
 #pragma unroll
             for (u32 at = 0; at < 4 * SQUARES; at++)
                 out[at / 4][at / 2 % 2][2 * side + at % 2] *= shrink;
-        }
-#pragma unroll
-        for (u32 page = 0; page < PAGES; page++) {
-#pragma unroll
-            for (u32 square = 0; square < SQUARES; square++) {
-                if (!has(square)) continue;
-                const uint4 values = fetch(page, PARTS * squares + square);
-                mma(out[square][0], weights[page], values.x, values.y);
-                mma(out[square][1], weights[page], values.z, values.w);
-            }
         }
     }
 
@@ -129,6 +106,44 @@ struct Softmax {
     }
 };
 
+// Adds some pages to each of a warp's sets of 16 queries, so that one load feeds them all.
+// `fetch(page, square)` gives this lane's part of a square: the keys', and then the values'.
+template <u32 PAGES, u32 SETS, u32 SQUARES, bool EXACT, u32 PARTS, class Fetch>
+static DEVICE void absorb(Softmax<SQUARES, EXACT, PARTS> (&sets)[SETS], u32 first_page, Fetch fetch) {
+    float scores[SETS][PAGES][2][4] = {};
+#pragma unroll
+    for (u32 square = 0; square < PARTS * SQUARES; square++) {
+        if (!sets[0].has(square / PARTS)) continue;
+#pragma unroll
+        for (u32 set = 0; !EXACT && set < SETS; set++) sets[set].load_queries(square, sets[set].queries[square / PARTS]);
+#pragma unroll
+        for (u32 page = 0; page < PAGES; page++) {
+            const uint4 keys = fetch(page, square);
+#pragma unroll
+            for (u32 set = 0; set < SETS; set++) {
+                mma(scores[set][page][0], sets[set].queries[square / PARTS], keys.x, keys.y);
+                mma(scores[set][page][1], sets[set].queries[square / PARTS], keys.z, keys.w);
+            }
+        }
+    }
+    u32 weights[SETS][PAGES][4];
+#pragma unroll
+    for (u32 set = 0; set < SETS; set++) sets[set].weigh(first_page, scores[set], weights[set]);
+#pragma unroll
+    for (u32 page = 0; page < PAGES; page++) {
+#pragma unroll
+        for (u32 square = 0; square < SQUARES; square++) {
+            if (!sets[0].has(square)) continue;
+            const uint4 values = fetch(page, PARTS * sets[0].squares + square);
+#pragma unroll
+            for (u32 set = 0; set < SETS; set++) {
+                mma(sets[set].out[square][0], weights[set][page], values.x, values.y);
+                mma(sets[set].out[square][1], weights[set][page], values.z, values.w);
+            }
+        }
+    }
+}
+
 static DEVICE const Tiling& tiling_of(const EngineParams& engine, const AttentionOp& op) {
     return plan_of(engine).tilings.get(engine, op.reach);
 }
@@ -143,28 +158,31 @@ static DEVICE const u32* table_of(const EngineParams& engine, const AttentionOp&
     return engine.input + plan_of(engine).rows.get(engine, row).table + tile.first_page;
 }
 
-// A block takes a tile of 64 queries. It copies the next pages to shared memory while its warps
-// work on the present ones.
+// A block takes a tile of 128 queries if EXACT, and otherwise of 64. It copies the next pages to shared
+// memory while its warps work on the present ones.
 template <u32 SQUARES, bool EXACT, u32 PARTS>
 static DEVICE void prefill(const EngineParams& engine, const AttentionOp& op) {
-    constexpr u32 PAGES = 16 / SQUARES;
+    constexpr u32 PAGES = 16 / SQUARES, SETS = EXACT ? 2 : 1;
+    constexpr u32 TOGETHER = PAGES / SETS;  // The pages whose scores fit in registers.
     __shared__ uint4 staged[2][PAGES][(PARTS + 1) * SQUARES * WARP];
-    const List<Tile> tiles = tiling_of(engine, op).prefill;
-    const u32 lane = threadIdx.x % WARP, first = threadIdx.x / WARP * WARP_QUERIES;
+    const List<Tile>& tiles = tiling_of(engine, op).prefill;
+    const u32 lane = threadIdx.x % WARP, first = threadIdx.x / WARP * SETS * WARP_QUERIES;
     for (u32 item = blockIdx.x; item < tiles.count * op.kv_heads; item += gridDim.x) {
         const Tile tile = tiles.get(engine, item / op.kv_heads);
         const u32 kv_head = item % op.kv_heads;
         const u32* table = table_of(engine, op, tile);
-        Softmax<SQUARES, EXACT, PARTS> softmax(engine, op, tile, kv_head, first);
-        const auto start_copies = [&](u32 round) {
+        Softmax<SQUARES, EXACT, PARTS> sets[SETS];
 #pragma unroll
+        for (u32 set = 0; set < SETS; set++) sets[set].start(engine, op, tile, kv_head, first + set * WARP_QUERIES);
+        const auto start_copies = [&](u32 round) {
+#pragma unroll 1
             for (u32 page = 0; page < PAGES; page++) {
                 // Past the tile's end, where no query looks, its last page fills in.
                 const u32 block = table[min(round * PAGES + page, tile.pages - 1)];
                 const auto from = reinterpret_cast<uint4*>(keys_of(engine, op, block, kv_head));
-                const u32 count = (PARTS + 1) * softmax.squares * WARP;
+                const u32 count = (PARTS + 1) * sets[0].squares * WARP;
                 for (u32 at = threadIdx.x; at < count; at += ATTENTION_THREADS)
-                    start_copy(&staged[round % 2][page][at], from + softmax.in_page(at / WARP) * WARP + lane);
+                    start_copy(&staged[round % 2][page][at], from + sets[0].in_page(at / WARP) * WARP + lane);
             }
         };
         start_copies(0);
@@ -173,18 +191,23 @@ static DEVICE void prefill(const EngineParams& engine, const AttentionOp& op) {
             __syncthreads();  // This round's pages are in, and the last round's are free.
             if ((round + 1) * PAGES < tile.pages) start_copies(round + 1);
             if (first >= tile.queries) continue;
-            const auto fetch = [&](u32 page, u32 square) {
-                return staged[round % 2][page][square * WARP + lane];
-            };
-            softmax.template absorb<PAGES>(tile.first_page + round * PAGES, fetch);
+#pragma unroll 1
+            for (u32 part = 0; part < PAGES; part += TOGETHER) {
+                absorb<TOGETHER>(sets, tile.first_page + round * PAGES + part, [&](u32 page, u32 square) {
+                    return staged[round % 2][part + page][square * WARP + lane];
+                });
+            }
         }
 #pragma unroll
-        for (u32 side = 0; side < 2; side++) {
-            const u32 head = softmax.offset[side] / op.head_dim % op.heads;
+        for (u32 eight = 0; eight < 2 * SETS; eight++) {
+            const auto& softmax = sets[eight / 2];
+            // Worked out again, which frees the registers of `offset` meanwhile.
+            const u32 group = op.heads / op.kv_heads, query = tile.first_query + first + eight * 8 + lane / 4;
+            const u32 side = eight % 2, head = kv_head * group + query % group;
             const float sink = sink_weight(op, head, softmax.most[side]);
             const float share = 1 / (warp_reduce<4>(softmax.sum[side], Sum{}) + sink);
-            u32* pairs = reinterpret_cast<u32*>(engine.operand + softmax.offset[side]);
-            if (first + side * 8 + lane / 4 >= tile.queries) continue;
+            u32* pairs = reinterpret_cast<u32*>(engine.operand + (query / group * op.heads + head) * op.head_dim);
+            if (query - tile.first_query >= tile.queries) continue;
             softmax.each_pair(side, [&](u32 at, float low, float high) {
                 pairs[at / 2] = pack_bf16(low * share, high * share);
             });
@@ -208,7 +231,9 @@ static DEVICE void decode(const EngineParams& engine, const AttentionOp& op) {
         const u32 index = item / op.kv_heads, kv_head = item % op.kv_heads;
         const Tile tile = tiles.get(engine, index);
         const u32* table = table_of(engine, op, tile);
-        Softmax<SQUARES, EXACT, PARTS> softmax(engine, op, tile, kv_head, 0);
+        Softmax<SQUARES, EXACT, PARTS> sets[1];
+        auto& softmax = sets[0];
+        softmax.start(engine, op, tile, kv_head, 0);
         for (u32 page = 0, block = table[0]; page < tile.pages; page++) {
             const uint4* from = reinterpret_cast<uint4*>(keys_of(engine, op, block, kv_head));
             block = table[min(page + 1, tile.pages - 1)];
@@ -216,7 +241,7 @@ static DEVICE void decode(const EngineParams& engine, const AttentionOp& op) {
             uint4 loaded[2 * SQUARES];
 #pragma unroll
             for (u32 at = 0; EXACT && at < 2 * SQUARES; at++) loaded[at] = from[at * WARP + lane];
-            softmax.template absorb<1>(tile.first_page + page, [&](u32, u32 square) {
+            absorb<1>(sets, tile.first_page + page, [&](u32, u32 square) {
                 return EXACT ? loaded[square] : from[softmax.in_page(square) * WARP + lane];
             });
         }

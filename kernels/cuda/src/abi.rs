@@ -7,7 +7,6 @@ pub const NONE: u32 = u32::MAX;
 pub const WARP: usize = 32;
 pub const ATTENTION_THREADS: usize = 128;
 pub const WARP_QUERIES: usize = 16;
-pub const BLOCK_QUERIES: usize = WARP_QUERIES * ATTENTION_THREADS / WARP;
 pub const TRAILER: usize = 2;
 pub const BUNDLE: usize = 32;
 pub const PRODUCT_WARPS: usize = 8;

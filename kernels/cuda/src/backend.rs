@@ -1,12 +1,6 @@
 //! An engine's use of the device.
 
-use std::{
-    collections::BTreeMap,
-    io,
-    ops::Range,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 
 use anchorite_model::{
     BLOCK_TOKENS, Backend, Batch, Checkpoint, Description, LEAST_OUTPUTS, Limits,
@@ -18,22 +12,18 @@ use crate::{
     model::DeviceModel,
     operations::launch_step,
     plan::{MAX_OUTPUTS, MAX_ROWS, PREFILL_ROWS, Packed, Shape},
-    reader::Reader,
+    steps::{Steps, TIMED_ROWS},
     stream::{Graph, Span, Stream},
+    worker::Worker,
 };
 
-/// A step of fewer tokens spends its time reading the weights, and so says little of a prompt's cost.
-const TIMED_ROWS: usize = 256;
-
 pub struct Cuda {
-    graphs: BTreeMap<Shape, Graph>,
-    reader: Reader,
+    graphs: BTreeMap<Shape, Arc<Graph>>,
+    steps: Steps,
     /// With a stream of its own, so that its copies run beside a step.
-    side: (Reader, Arc<Stream>),
-    block_time: Option<Duration>,
+    side: (Worker, Arc<Stream>),
     pub(crate) model: DeviceModel,
     pub(crate) stream: Arc<Stream>,
-    packed: Packed,
     /// Blocks that are written but not yet on the device, and their bytes.
     arriving: (Vec<u32>, Vec<u8>),
 }
@@ -44,12 +34,10 @@ impl Cuda {
     pub fn start(weights: Weights, lanes: usize, lane_bytes: u64) -> io::Result<Self> {
         let stream = Arc::new(Stream::new(&weights.gpu)?);
         let model = DeviceModel::new(&stream, weights, lanes, lane_bytes)?;
-        let reader = Reader::spawn(&stream)?;
+        let steps = Steps::new(&stream, model.weights.layout.description.vocab)?;
         let side = Arc::new(Stream::new(&stream.gpu)?);
-        let (side, (graphs, packed, arriving)) =
-            ((Reader::spawn(&side)?, side), Default::default());
-        let mut cuda =
-            Self { graphs, reader, side, block_time: None, model, stream, packed, arriving };
+        let (side, (graphs, arriving)) = ((Worker::spawn(&side)?, side), Default::default());
+        let mut cuda = Self { graphs, steps, side, model, stream, arriving };
         // Zeros are also an empty plan.
         cuda.wipe(0..0, 0..1)?;
         // Outside a capture first, since the driver loads each kernel on its first use.
@@ -57,13 +45,14 @@ impl Cuda {
         launch_step(&mut cuda.model, smallest)?;
         for shape in Shape::all() {
             cuda.model.select_algorithms(shape)?;
-            cuda.graphs.insert(shape, cuda.stream.capture(|| launch_step(&mut cuda.model, shape))?);
+            let graph = cuda.stream.capture(|| launch_step(&mut cuda.model, shape))?;
+            cuda.graphs.insert(shape, graph.into());
         }
         cuda.stream.launch(&cuda.graphs[&smallest])?;
         cuda.step(&Batch::default(), &[], &mut || 1)?;
         // The driver sets up its own staging memory on the first large copy in each direction.
         let buffers = &cuda.model.buffers;
-        let zeros = cuda.read(buffers.transit, &mut || 1)?;
+        let zeros = cuda.steps.read(buffers.transit)?;
         cuda.stream.upload(buffers.transit, bytemuck::cast_slice(&zeros))?;
         cuda.stream.copy(buffers.values, buffers.shortlists)?;
         cuda.stream.wait()?;
@@ -90,11 +79,6 @@ impl Cuda {
         self.wipe(blocks, 0..1)
     }
 
-    /// A step's faults show here, and none is recoverable.
-    fn read(&self, span: Span, checkpoint: Checkpoint) -> io::Result<Vec<u32>> {
-        self.reader.read(span, checkpoint).inspect_err(|_| self.stream.gpu.abandon())
-    }
-
     /// Each run of consecutive blocks: where it lies in the cache, and where in `transit`.
     fn runs(&self, blocks: &[u32], transit: Span) -> io::Result<Vec<(Span, Span)>> {
         let (buffers, each, mut at) = (&self.model.buffers, self.description().block_bytes(), 0);
@@ -107,11 +91,22 @@ impl Cuda {
         blocks.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(places).collect()
     }
 
+    /// Copies blocks side by side into `to`, on the device, and returns the part that they fill.
+    fn gather(&mut self, blocks: &[u32], to: Span) -> io::Result<Span> {
+        self.deliver_blocks()?;
+        self.steps.settle()?;
+        for (cached, moving) in self.runs(blocks, to)? {
+            self.stream.copy(moving, cached)?;
+        }
+        to.part(0, blocks.len() * self.description().block_bytes())
+    }
+
     fn deliver_blocks(&mut self) -> io::Result<()> {
         let (blocks, bytes) = std::mem::take(&mut self.arriving);
         if blocks.is_empty() {
             return Ok(());
         }
+        self.steps.settle()?;
         let transit = self.model.buffers.transit.part(0, bytes.len())?;
         self.stream.upload(transit, &bytes)?;
         for (cached, moving) in self.runs(&blocks, transit)? {
@@ -130,8 +125,8 @@ impl Backend for Cuda {
         Limits {
             rows: MAX_ROWS,
             outputs: MAX_OUTPUTS,
-            reads_beside_a_step: true,
-            block_time: self.block_time,
+            is_asynchronous: true,
+            block_time: self.steps.block_time(),
             prefill_beside_decode: MAX_ROWS / 2 - LEAST_OUTPUTS,
             blocks_in_a_copy: self.model.buffers.transit.bytes / self.description().block_bytes(),
         }
@@ -147,6 +142,12 @@ impl Backend for Cuda {
         requests: &[LogitsRequest],
         checkpoint: Checkpoint,
     ) -> io::Result<Vec<Option<Scored>>> {
+        checkpoint();
+        self.begin_step(batch, requests)?;
+        self.end_step(checkpoint)
+    }
+
+    fn begin_step(&mut self, batch: &Batch, requests: &[LogitsRequest]) -> io::Result<()> {
         let vocab = self.description().vocab;
         let saved_logits = self.model.buffers.saved_logits.bytes / (4 * vocab);
         if !(batch.fits(vocab, self.blocks(), MAX_ROWS, MAX_OUTPUTS)
@@ -157,28 +158,15 @@ impl Backend for Cuda {
         {
             return Err(invalid("malformed batch"));
         }
-        // After a failure, the driver may still be reading the last input.
-        self.stream.gpu.bind()?;
-        checkpoint();
         self.deliver_blocks()?;
-        let began = Instant::now();
         let DeviceModel { weights, kernels, buffers, .. } = &self.model;
-        let shape = self.packed.pack(&weights.layout, kernels.decode_warps(), batch, requests);
-        let answers = buffers.answers.part(0, 4 * self.packed.answer_words)?;
-        // SAFETY: whether or not the launch succeeds, the read waits for the stream.
-        unsafe { self.stream.start_upload(buffers.input, self.packed.bytes()) }?;
-        let launched = self.stream.launch(&self.graphs[&shape]);
-        let words = launched.and(self.read(answers, checkpoint))?;
-        if batch.rows().len() >= TIMED_ROWS {
-            self.block_time =
-                Some(began.elapsed() * BLOCK_TOKENS as u32 / batch.rows().len() as u32);
-        }
-        let answers = self.packed.unpack(&words);
-        // A token goes on to index the embedding, on the host's word that it is in range.
-        if answers.iter().flatten().any(|scored| scored.token as usize >= vocab) {
-            return Err(io::Error::other("the GPU chose a token outside the vocabulary"));
-        }
-        Ok(answers)
+        let mut packed = Packed::default();
+        let shape = packed.pack(&weights.layout, kernels.decode_warps(), batch, requests);
+        self.steps.begin(batch, packed, self.graphs[&shape].clone(), buffers)
+    }
+
+    fn end_step(&mut self, checkpoint: Checkpoint) -> io::Result<Vec<Option<Scored>>> {
+        self.steps.end(checkpoint)
     }
 
     fn read_blocks(
@@ -188,12 +176,8 @@ impl Backend for Cuda {
     ) -> io::Result<()> {
         let (each, together) = (self.description().block_bytes(), self.limits().blocks_in_a_copy);
         for (copy, blocks) in blocks.chunks(together).enumerate() {
-            self.deliver_blocks()?;
-            for (cached, moving) in self.runs(blocks, self.model.buffers.transit)? {
-                self.stream.copy(moving, cached)?;
-            }
-            let transit = self.model.buffers.transit.part(0, blocks.len() * each)?;
-            let words = self.read(transit, &mut || 1)?;
+            let transit = self.gather(blocks, self.model.buffers.transit)?;
+            let words = self.steps.read(transit)?;
             self.stream.zero(transit)?;
             for (index, bytes) in bytemuck::cast_slice(&words).chunks(each).enumerate() {
                 take(copy * together + index, bytes);
@@ -203,21 +187,16 @@ impl Backend for Cuda {
     }
 
     fn begin_reading(&mut self, blocks: &[u32]) -> io::Result<()> {
-        self.deliver_blocks()?;
-        let leaving =
-            self.model.buffers.leaving.part(0, blocks.len() * self.description().block_bytes())?;
-        for (cached, moving) in self.runs(blocks, leaving)? {
-            self.stream.copy(moving, cached)?;
-        }
+        let leaving = self.gather(blocks, self.model.buffers.leaving)?;
         // Those copies stay on the device, and so are quick. The other stream must see them done.
-        self.read(leaving.part(0, 0)?, &mut || 1)?;
-        self.side.0.begin(leaving);
+        self.steps.read(leaving.part(0, 0)?)?;
+        self.side.0.begin(move |stream| stream.words(leaving));
         Ok(())
     }
 
     fn end_reading(&mut self, take: &mut dyn FnMut(usize, &[u8])) -> io::Result<()> {
-        let words = self.side.0.end(&mut || 1).inspect_err(|_| self.stream.gpu.abandon())?;
-        self.stream.zero(self.model.buffers.leaving.part(0, 4 * words.len())?)?;
+        let words = self.side.0.end(&mut || 1)?;
+        self.steps.erase(self.model.buffers.leaving.part(0, 4 * words.len())?)?;
         let blocks = bytemuck::cast_slice(&words).chunks(self.description().block_bytes());
         blocks.enumerate().for_each(|(index, bytes)| take(index, bytes));
         Ok(())
@@ -240,16 +219,18 @@ impl Backend for Cuda {
             self.deliver_blocks()?;
         }
         let each = self.description().block_bytes();
-        self.stream.zero(self.model.buffers.cache.part(block as usize * each, each)?)
+        self.steps.erase(self.model.buffers.cache.part(block as usize * each, each)?)
     }
 
     fn erase_saved_logits(&mut self, slot: u32) -> io::Result<()> {
         let each = 4 * self.description().vocab;
-        self.stream.zero(self.model.buffers.saved_logits.part(slot as usize * each, each)?)
+        self.steps.erase(self.model.buffers.saved_logits.part(slot as usize * each, each)?)
     }
 
     fn wipe(&mut self, blocks: Range<u32>, saved_logits: Range<u32>) -> io::Result<()> {
         self.deliver_blocks()?;
+        self.steps.settle()?;
+        self.steps.forget_tokens();
         let (description, buffers) = (self.description(), &self.model.buffers);
         for (span, range, each) in [
             (buffers.cache, blocks, description.block_bytes()),
@@ -258,16 +239,14 @@ impl Backend for Cuda {
             self.stream.zero(span.part(range.start as usize * each, range.len() * each)?)?;
         }
         buffers.working.iter().try_for_each(|&span| self.stream.zero(span))?;
-        self.read(buffers.answers.part(0, 0)?, &mut || 1)?;
-        self.packed = Packed::default();
-        Ok(())
+        self.steps.read(buffers.answers.part(0, 0)?).map(drop)
     }
 }
 
 impl Drop for Cuda {
     /// Unmapping memory does not wait for the work that uses it.
     fn drop(&mut self) {
-        let _ = self.stream.wait();
+        let _ = self.steps.settle().and_then(|()| self.stream.wait());
     }
 }
 

@@ -17,9 +17,10 @@ mod module;
 mod operations;
 mod params;
 mod plan;
-mod reader;
+mod steps;
 mod stream;
 mod weights;
+mod worker;
 
 pub use backend::Cuda;
 pub use buffers::Footprint;

@@ -1,6 +1,6 @@
 //! Packs a step into the one copy that the device gets, and unpacks its answers.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, mem::offset_of, ops::Range};
 
 use anchorite_model::{
     BLOCK_TOKENS, Batch, Heads, lane_jobs,
@@ -9,7 +9,9 @@ use anchorite_model::{
 };
 use bytemuck::Pod;
 
-use crate::abi::{self, BLOCK_QUERIES, List, NONE, Plan, Row, Split, Tile, Tiling, WARP_QUERIES};
+use crate::abi::{
+    self, ATTENTION_THREADS, List, NONE, Plan, Row, Split, Tile, Tiling, WARP, WARP_QUERIES,
+};
 
 /// The rows of the graphs for steps that only decode, and for those that hold a prompt. A step is
 /// padded to the next. Every graph adds to an engine's start.
@@ -43,8 +45,14 @@ impl Shape {
     }
 }
 
+/// The queries of a tile. Registers hold two sets of them for each warp only at the specialised widths.
+fn tile_queries(heads: Heads) -> usize {
+    let sets = if matches!(heads.dim, 64 | 128) { 2 } else { 1 };
+    sets * WARP_QUERIES * ATTENTION_THREADS / WARP
+}
+
 pub fn max_prefill_tiles(heads: Heads, rows: usize) -> usize {
-    rows * heads.group() / BLOCK_QUERIES + rows
+    rows * heads.group() / tile_queries(heads) + rows
 }
 
 pub fn max_decode_tiles(heads: Heads, rows: usize, warps: usize) -> usize {
@@ -72,9 +80,36 @@ pub fn max_input_bytes(layout: &Layout, lanes: usize, lane_blocks: usize) -> usi
 #[derive(Default)]
 pub struct Packed {
     words: Vec<u32>,
+    rows: List,
+    pub answers: Answers,
+}
+
+/// Where the device leaves a step's answers.
+#[derive(Clone, Default)]
+pub struct Answers {
     /// For each request, where its answer starts and how many alternatives it has.
-    answers: Vec<(usize, u32)>,
-    pub answer_words: usize,
+    places: Vec<(usize, u32)>,
+    pub words: usize,
+}
+
+impl Answers {
+    pub fn tokens(&self, words: &[u32]) -> impl Iterator<Item = u32> {
+        self.places.iter().map(|&(at, _)| words[at])
+    }
+
+    pub fn unpack(&self, words: &[u32]) -> Vec<Option<Scored>> {
+        let answer = |&(at, alternatives): &(usize, u32)| {
+            let mut scored = Scored { token: words[at], logprob: None, alternatives: Vec::new() };
+            if alternatives != NONE {
+                scored.logprob = Some(f32::from_bits(words[at + 1]));
+                let pairs = words[at + 2..].as_chunks().0.iter().take(alternatives as usize);
+                let pair = |&[token, logprob]: &[u32; 2]| (token, f32::from_bits(logprob));
+                scored.alternatives.extend(pairs.map(pair));
+            }
+            (scored.token != NONE).then_some(scored)
+        };
+        self.places.iter().map(answer).collect()
+    }
 }
 
 impl Packed {
@@ -90,9 +125,7 @@ impl Packed {
         batch: &Batch,
         requests: &[LogitsRequest],
     ) -> Shape {
-        self.words.clear();
-        self.answers.clear();
-        self.answer_words = 0;
+        *self = Self::default();
         let header = self.append(&[Plan::default()]);
         let tables = self.append(batch.tables());
         let (mut rows, mut prompts, mut decoding) = (Vec::new(), Vec::new(), Vec::new());
@@ -123,8 +156,9 @@ impl Packed {
             .iter()
             .map(|request| self.request(layout.description.vocab, request))
             .collect();
+        self.rows = self.append(&rows);
         let plan = Plan {
-            rows: self.append(&rows),
+            rows: self.rows,
             outputs: self.append(batch.outputs()),
             tilings: self.append(&tilings),
             requests: self.append(&requests),
@@ -141,18 +175,9 @@ impl Packed {
         }
     }
 
-    pub fn unpack(&self, words: &[u32]) -> Vec<Option<Scored>> {
-        let answer = |&(at, alternatives): &(usize, u32)| {
-            let mut scored = Scored { token: words[at], logprob: None, alternatives: Vec::new() };
-            if alternatives != NONE {
-                scored.logprob = Some(f32::from_bits(words[at + 1]));
-                let pairs = words[at + 2..].as_chunks().0.iter().take(alternatives as usize);
-                let pair = |&[token, logprob]: &[u32; 2]| (token, f32::from_bits(logprob));
-                scored.alternatives.extend(pairs.map(pair));
-            }
-            (scored.token != NONE).then_some(scored)
-        };
-        self.answers.iter().map(answer).collect()
+    pub fn set_token(&mut self, row: usize, token: u32) {
+        self.words[self.rows.at as usize + (row * size_of::<Row>() + offset_of!(Row, token)) / 4] =
+            token;
     }
 
     fn append<T: Pod>(&mut self, items: &[T]) -> List {
@@ -175,9 +200,9 @@ impl Packed {
             Logits::Saved(slot) => (1, slot),
         };
         let count = alternatives.map(|count| vocab.min(count.into()));
-        let (answer, alternatives) = (self.answer_words, count.map_or(NONE, |count| count as u32));
-        self.answers.push((answer, alternatives));
-        self.answer_words += count.map_or(1, |count| 2 + 2 * count);
+        let (answer, alternatives) = (self.answers.words, count.map_or(NONE, |count| count as u32));
+        self.answers.places.push((answer, alternatives));
+        self.answers.words += count.map_or(1, |count| 2 + 2 * count);
         abi::Request { from_saved, source, alternatives, answer: answer as u32, ..packed }
     }
 
@@ -210,11 +235,11 @@ impl Packed {
 }
 
 fn prefill_tiles(reach: Reach, rows: &[Row], prompts: &[Range<usize>]) -> Vec<Tile> {
-    let mut tiles = Vec::new();
+    let (mut tiles, queries) = (Vec::new(), tile_queries(reach.heads));
     for prompt in prompts {
         let [start, end] = [prompt.start, prompt.end].map(|row| row * reach.heads.group());
-        let part = |at| tile(reach, rows, at, end.min(at + BLOCK_QUERIES));
-        tiles.extend((start..end).step_by(BLOCK_QUERIES).map(part));
+        let part = |at| tile(reach, rows, at, end.min(at + queries));
+        tiles.extend((start..end).step_by(queries).map(part));
     }
     // The longest start first, so that none is left to finish alone.
     tiles.sort_by_key(|tile| std::cmp::Reverse(tile.pages));

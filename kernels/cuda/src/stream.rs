@@ -105,6 +105,12 @@ impl Stream {
         self.wait()
     }
 
+    /// As `download`.
+    pub fn words(&self, from: Span) -> io::Result<Vec<u32>> {
+        let mut words = vec![0; from.bytes / 4];
+        self.download(from, bytemuck::cast_slice_mut(&mut words)).map(|()| words)
+    }
+
     pub fn copy(&self, to: Span, from: Span) -> io::Result<()> {
         let to = to.part(0, from.bytes)?.address;
         // SAFETY: it touches no host memory.
@@ -159,6 +165,8 @@ pub struct Graph {
 
 // SAFETY: a graph may move between threads, as long as one uses it at a time.
 unsafe impl Send for Graph {}
+// SAFETY: a shared graph can only be launched, and one thread at a time launches on an engine's stream.
+unsafe impl Sync for Graph {}
 
 impl Drop for Graph {
     fn drop(&mut self) {

@@ -28,8 +28,8 @@ pub struct Limits {
     pub prefill_beside_decode: usize,
     /// KV blocks that are worth reading out together.
     pub blocks_in_a_copy: usize,
-    /// Whether [`Backend::begin_reading`] works.
-    pub reads_beside_a_step: bool,
+    /// Whether the device works while the caller goes on: [`Backend::begin_step`] and [`Backend::begin_reading`].
+    pub is_asynchronous: bool,
     /// What a block's tokens have lately taken to compute, on a device that may beat a restore.
     pub block_time: Option<Duration>,
 }
@@ -57,6 +57,16 @@ pub trait Backend {
         requests: &[LogitsRequest],
         checkpoint: Checkpoint,
     ) -> io::Result<Vec<Option<Scored>>>;
+
+    /// Queues a step behind any that have begun. Other calls take effect after it.
+    fn begin_step(&mut self, _batch: &Batch, _requests: &[LogitsRequest]) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// The results of the oldest step that has begun, as `step` would have given them.
+    fn end_step(&mut self, _checkpoint: Checkpoint) -> io::Result<Vec<Option<Scored>>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Gives the bytes of each block in turn to `take`, with its index in `blocks`.
     fn read_blocks(&mut self, blocks: &[u32], take: &mut dyn FnMut(usize, &[u8]))
@@ -98,6 +108,7 @@ pub struct Batch {
     rows: Vec<Row>,
     tables: Vec<u32>,
     outputs: Vec<u32>,
+    followers: Vec<(usize, usize)>,
 }
 
 impl Batch {
@@ -105,6 +116,7 @@ impl Batch {
         self.rows.clear();
         self.tables.clear();
         self.outputs.clear();
+        self.followers.clear();
     }
 
     /// Adds a sequence's `tokens`, from position `start`, with logits for the last `outputs`.
@@ -116,6 +128,18 @@ impl Batch {
         let row = |(&token, position)| Row { token, position, table };
         self.rows.extend(tokens.iter().zip(start as u32..).map(row));
         self.outputs.extend((self.rows.len() - outputs) as u32..self.rows.len() as u32);
+    }
+
+    /// Adds an output row for a token that is not known yet: the answer to this request of the step
+    /// before. Only for [`Backend::begin_step`], and with no wipe between the two.
+    pub fn follow(&mut self, request: usize, position: usize, blocks: &[u32]) {
+        self.followers.push((self.rows.len(), request));
+        self.push(&[0], position, blocks, 1);
+    }
+
+    /// Each such row, and its request.
+    pub fn followers(&self) -> &[(usize, usize)] {
+        &self.followers
     }
 
     pub fn rows(&self) -> &[Row] {

@@ -2,6 +2,7 @@
 //! and preemption.
 
 mod admission;
+mod ahead;
 mod planning;
 mod wiping;
 
@@ -226,8 +227,9 @@ impl Scheduler {
     }
 
     /// Adds a request for each output that `plan` added.
-    pub fn add_requests<'a>(&'a self, requests: &mut Vec<LogitsRequest<'a>>) {
-        for sequence in &self.running {
+    pub fn add_requests<'a>(&'a mut self, requests: &mut Vec<LogitsRequest<'a>>) {
+        for sequence in &mut self.running {
+            sequence.first_request = requests.len();
             let Some(Chunk { rows, outputs }) = sequence.chunk else { continue };
             let end = sequence.computed + rows;
             for position in end - outputs..end {
@@ -237,8 +239,8 @@ impl Scheduler {
         }
     }
 
-    /// Takes the answers to those requests, and no more.
-    pub fn absorb(&mut self, answers: &mut impl Iterator<Item = Option<Scored>>) -> io::Result<()> {
+    /// Takes its own of the answers to a step.
+    pub fn absorb(&mut self, answers: &mut [Option<Scored>]) -> io::Result<()> {
         for sequence in &mut self.running {
             let Some(Chunk { rows, outputs }) = sequence.chunk.take() else { continue };
             let (start, end) = (sequence.computed, sequence.computed + rows);
@@ -247,9 +249,15 @@ impl Scheduler {
                 let (block, key) = (sequence.blocks[full], sequence.keys[full]);
                 sequence.blocks[full] = self.pool.publish(block, key, self.export_blocks);
             }
-            for (position, answer) in (end - outputs..end).zip(&mut *answers) {
-                let event = sequence.take(position, answer);
+            for (position, answer) in
+                (end - outputs..end).zip(&mut answers[sequence.first_request..])
+            {
+                let event = sequence.take(position, answer.take());
                 self.outbox.progress(sequence.id, event)?;
+            }
+            if let Some(request) = sequence.request_ahead.take() {
+                (sequence.chunk, sequence.first_request) =
+                    (Some(Chunk { rows: 1, outputs: 1 }), request);
             }
         }
         self.retire()

@@ -11,7 +11,11 @@ impl Scheduler {
     /// Exports up to `most` idle blocks, and says whether there was one.
     pub fn export(&mut self, backend: &mut dyn Backend, most: usize) -> io::Result<bool> {
         let blocks = Vec::from_iter(self.pool.take_unexported().take(most));
-        self.outbox.export(backend, &blocks)?;
+        self.outbox.export(backend, &blocks).map(|()| !blocks.is_empty())
+    }
+
+    /// Tells the cell, once, when its jobs have ended and their blocks are exported.
+    pub fn report_if_idle(&mut self) -> io::Result<()> {
         if self.exporting.is_empty()
             && !self.has_jobs()
             && !self.pool.has_unexported()
@@ -20,10 +24,10 @@ impl Scheduler {
             self.jobs_when_idle = self.jobs;
             self.outbox.send(FromEngine::Idle { jobs: self.jobs })?;
         }
-        Ok(!blocks.is_empty())
+        Ok(())
     }
 
-    /// The same, but the device reads them out while it takes the next step.
+    /// As `export`, but the device reads them out while it takes the next step.
     pub fn begin_export(&mut self, backend: &mut dyn Backend, most: usize) -> io::Result<bool> {
         self.exporting.extend(self.pool.take_unexported().take(most));
         let ids = Vec::from_iter(self.exporting.iter().map(|it| it.id));
@@ -51,8 +55,7 @@ impl Scheduler {
     }
 
     /// Erases the blocks and saved logits that may not be kept past `until`.
-    /// Returns true if the caller
-    /// must erase working memory too.
+    /// Returns true if the caller must erase working memory too.
     pub fn wipe(&mut self, backend: &mut dyn Backend, until: Instant) -> io::Result<bool> {
         let retention = self.retention;
         let expired = |since| since + retention <= until;

@@ -71,6 +71,20 @@ fn jobs_are_batched_preempted_scored_and_restored() {
 
 #[test]
 #[ignore = "needs a driver"]
+fn steps_that_are_planned_ahead_get_the_tokens_chosen_before_them() {
+    let spec = |seed: u64| JobSpec {
+        sampling: Sampling { seed, ..Sampling::default() },
+        ..greedy(prompt(seed, 3 + 6 * seed as usize), 12 + 9 * seed as u32)
+    };
+    with_cells(9, |[mut cell]| {
+        for (seed, reply) in (0..).zip(cell.run_all((0..4).map(spec))) {
+            assert_plausible(spec(seed).prompt, &reply);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a driver"]
 fn a_lanes_logits_wait_for_their_mask_while_a_neighbour_comes_and_goes() {
     let constrained = |seed| JobSpec { constrained: true, ..greedy(prompt(seed, 20), 2) };
     let mask = |cell: &mut Cell, token: usize| {
