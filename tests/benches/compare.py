@@ -119,16 +119,19 @@ class Contest:
     def limit(self, group: str, machine: dict[str, float]) -> float | None:
         """Tokens a second, if decoding only read the weights and prefill only multiplied."""
         work, _, precision = group.partition("-")
+        config = json.loads(Path(self.model, "config.json").read_text())
+        if any("experts" in key for key in config):
+            return None
         if work in ("decode", "depth"):
             weight_bytes = os.path.getsize(self.file(precision))
             return machine["bytes_per_second"] / weight_bytes
         if work == "prefill":
-            # A prompt skips the output matrix, and a vector holds twice as many 16-bit integers.
-            config = json.loads(Path(self.model, "config.json").read_text())
+            # A prompt skips the output matrix.
             tables = 1 if config.get("tie_word_embeddings") else 2
             weights = os.path.getsize(f"{self.gguf}-F16.gguf") / 2
             weights -= tables * int(config["vocab_size"] * config["hidden_size"])
-            return machine["f32_products_per_second"] * (1 if precision == "bf16" else 2) / weights
+            kind = "bf16" if precision == "bf16" else "integer"
+            return machine[f"{kind}_products_per_second"] / weights
         return None
 
     def crowd(self, tenants: int) -> dict[str, Run]:
@@ -160,6 +163,7 @@ class Contest:
                 groups[f"{work}-{precision}"] = {
                     "Anchorite": self.ours(figure, precision, *flags)
                 } | rivals
+        groups["prefill-bf16"]["with bf16_inputs"] = self.ours("prefill", "bf16", *prefill, "--bf16-inputs")
         groups["overhead"] = {
             "Anchorite": self.ours("decode", "q8", *decode),
             "bare engine": self.bare("decode"),

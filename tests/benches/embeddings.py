@@ -1,6 +1,6 @@
 """Embeds 256 passages of 128 tokens, in turns with ONNX Runtime in float32.
 
-Needs `cargo build --release`, onnxruntime, tokenizers, and the model exported to ONNX with its batch
+Needs `cargo build --release`, onnxruntime, and the model exported to ONNX with its batch
 and length left open.
 """
 
@@ -64,8 +64,8 @@ def onnx_runtime(file: Path, model: Path, passages: list[str]) -> Run:
     options = runtime.SessionOptions()
     options.intra_op_num_threads = os.cpu_count()
     session = runtime.InferenceSession(file, options)
-    tokenizer = import_module("tokenizers").Tokenizer.from_file(str(model / "tokenizer.json"))
-    ids = np.array([it.ids for it in tokenizer.encode_batch(passages)])
+    vocabulary = json.loads((model / "tokenizer.json").read_text())["model"]["vocab"]
+    ids = np.array([[vocabulary[word] for word in f"[CLS] {it} [SEP]".split()] for it in passages])
     inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
 
     def in_batches(size: int) -> Callable[[], None]:

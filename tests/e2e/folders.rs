@@ -51,6 +51,36 @@ async fn a_file_enters_the_digest_only_if_it_changes_an_answer() {
 }
 
 #[tokio::test]
+async fn bf16_inputs_change_the_last_digits_only_if_switched_on_and_then_change_the_digest() {
+    let (mut rig, files) =
+        (Rig::prepare(Plan::default()), random_model(&tiny_experts_config(), 1, "BF16", 1));
+    rig.add_model("usual", &files);
+    rig.add_model("rounding", &files);
+    rig.plan.settings += "precision = 'bf16'\nbf16_inputs = true\n";
+    rig.start();
+    let client = rig.client(0);
+    let logprob = async |model| {
+        let request =
+            with(prompt("hi", 1), json!({"model": model, "temperature": 0, "logprobs": true}));
+        ask(&client, &request).await["choices"][0]["logprobs"]["content"][0]["logprob"]
+            .as_f64()
+            .unwrap()
+    };
+    let difference = (logprob("usual").await - logprob("rounding").await).abs();
+    assert!(0.0 < difference && difference < 0.1, "{difference}");
+
+    let digest = |arguments| anchorite(rig.folder.path(), &format!("digest {arguments}"));
+    let [off, on] = ["rounding", "rounding --bf16-inputs"].map(|it| text(&digest(it).stdout));
+    let policy = fs::read_to_string(rig.path("policy.toml")).unwrap();
+    assert!(off != on && on.len() > 64 && policy.contains(on.trim()));
+    let refusal = text(&digest("usual --bf16-inputs --precision q8").stderr);
+    assert!(
+        refusal.contains("bf16_inputs is only for a chat model in the precision bf16"),
+        "{refusal}"
+    );
+}
+
+#[tokio::test]
 async fn sampling_defaults_apply_only_if_switched_on_and_then_change_the_digest() {
     let (mut rig, mut files) =
         (Rig::prepare(Plan::default()), random_model(&tiny_experts_config(), 1, "BF16", 1));

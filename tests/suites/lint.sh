@@ -5,7 +5,6 @@ cargo fmt --check
 # No `mod` line names these files, so cargo does not find them.
 rustfmt --check --edition 2024 enclave/loader/src/families/*.rs
 cargo clippy --all-targets -- -D warnings
-cargo clippy --package anchorite-enclave --features avx512-bf16 -- -D warnings
 python_tools
 ruff check .
 ruff format --check .

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anchorite_client::{DEFAULT_USER, TenantKeys};
 use anchorite_files::{self as files, Readers, note};
-use anchorite_models::{Check, ModelFiles};
+use anchorite_models::{Check, ModelFiles, Switches};
 use anchorite_protocol::{
     Grant, Identity, Isolation, KeyFile, KvKey, KvKeySource, Pkcs11Key, Precision, Role, Token,
 };
@@ -117,14 +117,19 @@ pub struct Digest {
     /// As the appliance's `sampling_defaults`, which the digest covers
     #[arg(long)]
     sampling_defaults: bool,
+    /// As the appliance's `bf16_inputs`, which the digest covers
+    #[arg(long)]
+    bf16_inputs: bool,
 }
 
 impl Digest {
     /// `check` can refuse the model before its weights are fetched.
     pub fn run(self, check: Check) -> Result<()> {
+        let switches =
+            Switches { sampling_defaults: self.sampling_defaults, bf16_inputs: self.bf16_inputs };
         say!(
             "{}",
-            ModelFiles::find(&self.model, Path::new(""), self.sampling_defaults, check)?
+            ModelFiles::find(&self.model, Path::new(""), switches, check)?
                 .digest(self.precision)?
         );
         Ok(())

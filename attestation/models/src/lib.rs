@@ -13,7 +13,7 @@ use std::{
 
 use anchorite_protocol::{
     Hex, Precision,
-    model::{DESCRIPTION_FILES, Entry, ModelHasher, SAMPLING_DEFAULTS_FILE},
+    model::{BF16_INPUTS_FILE, DESCRIPTION_FILES, Entry, ModelHasher, SAMPLING_DEFAULTS_FILE},
 };
 use anyhow::{Context, Result, ensure};
 
@@ -29,6 +29,13 @@ pub type Check<'a> = &'a dyn Fn(&[u8]) -> Result<()>;
 /// More than any loader takes before the weights.
 const MAX_DESCRIPTION_BYTES: u64 = 128 << 20;
 
+/// The operator's settings that change a model's answers, and so its digest.
+#[derive(Clone, Copy)]
+pub struct Switches {
+    pub sampling_defaults: bool,
+    pub bf16_inputs: bool,
+}
+
 pub struct ModelFiles {
     /// The Hugging Face id without any revision, or the folder's name.
     pub name: String,
@@ -39,14 +46,14 @@ pub struct ModelFiles {
 impl ModelFiles {
     /// `model` is a folder, relative to `base`, or else a Hugging Face id. This may download, but
     /// no weights unless `check` passes.
-    pub fn find(model: &str, base: &Path, sampling_defaults: bool, check: Check) -> Result<Self> {
+    pub fn find(model: &str, base: &Path, switches: Switches, check: Check) -> Result<Self> {
         let path = base.join(model);
         if path.is_dir() {
             let whole =
                 if path.file_name().is_some() { path.clone() } else { path.canonicalize()? };
             let name =
                 whole.file_name().map_or("model".into(), |name| name.to_string_lossy().into());
-            return Self::described(name, path, sampling_defaults, check)?.with_weights();
+            return Self::described(name, path, switches, check)?.with_weights();
         }
         ensure!(
             !path.exists(),
@@ -63,18 +70,12 @@ impl ModelFiles {
         let failed = || format!("`{model}` is not a folder, and cannot be downloaded");
         let repository = Repository::open(&id).with_context(failed)?;
         repository.fetch_description().with_context(failed)?;
-        let files =
-            Self::described(id.repository.into(), repository.snapshot(), sampling_defaults, check)?;
+        let files = Self::described(id.repository.into(), repository.snapshot(), switches, check)?;
         repository.fetch_weights().with_context(failed)?;
         files.with_weights()
     }
 
-    fn described(
-        name: String,
-        folder: PathBuf,
-        sampling_defaults: bool,
-        check: Check,
-    ) -> Result<Self> {
+    fn described(name: String, folder: PathBuf, switches: Switches, check: Check) -> Result<Self> {
         let mut files = Self { name, folder, entries: Vec::new() };
         let extras = extra_files(&files.folder)?;
         for name in DESCRIPTION_FILES.into_iter().chain(extras) {
@@ -83,11 +84,14 @@ impl ModelFiles {
                 files.entries.push(files.entry(name.into())?);
             }
         }
-        if sampling_defaults {
+        if switches.sampling_defaults {
             files
                 .entry("generation_config.json".into())
                 .context("the model has no sampling defaults")?;
             files.entries.push(Entry { name: SAMPLING_DEFAULTS_FILE.into(), bytes: 0 });
+        }
+        if switches.bf16_inputs {
+            files.entries.push(Entry { name: BF16_INPUTS_FILE.into(), bytes: 0 });
         }
         let bytes: u64 = files.entries.iter().map(|entry| entry.bytes).sum();
         ensure!(
@@ -129,7 +133,7 @@ impl ModelFiles {
         let bar = progress::bytes(format!("{doing} {}", self.name), total);
         for entry in &self.entries {
             entry.write(archive)?;
-            if entry.name == SAMPLING_DEFAULTS_FILE {
+            if [SAMPLING_DEFAULTS_FILE, BF16_INPUTS_FILE].contains(&&*entry.name) {
                 continue;
             }
             let path = self.folder.join(&entry.name);

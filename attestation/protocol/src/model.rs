@@ -30,9 +30,11 @@ pub const EXTRA_FILES: [&str; 8] = [
     "1_Pooling/config.json",
 ];
 
-/// Empty, and the last before the weights. It switches on the sampling defaults of
+/// Empty, and after those. It switches on the sampling defaults of
 /// `generation_config.json`, so that the digest shows whether they are on.
 pub const SAMPLING_DEFAULTS_FILE: &str = "anchorite/sampling_defaults";
+/// Empty, and the last before the weights. It has the inputs to BF16 weights rounded to BF16 too.
+pub const BF16_INPUTS_FILE: &str = "anchorite/bf16_inputs";
 
 /// Stands before each file's bytes in an archive. The archive ends where its stream does.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 mod support;
 
 use anchorite_loader::testing;
-use anchorite_protocol::Precision;
+use anchorite_protocol::{Precision, model::BF16_INPUTS_FILE};
 use anchorite_wire::engine::JobSpec;
 use serde::Deserialize;
 use support::*;
@@ -32,10 +32,10 @@ struct Errors {
     margin: f32,
 }
 
-fn compare(variable: &str, file: &str, precision: Precision) -> Errors {
+fn compare(variable: &str, file: &str, precision: Precision, switches: &[&str]) -> Errors {
     let dir = std::env::var(variable)
         .unwrap_or_else(|_| panic!("{variable} must name the model's folder"));
-    let weights = load(testing::archive_folder(dir).unwrap(), precision);
+    let weights = load(testing::archive_folder_with(dir, switches).unwrap(), precision);
     let path = format!("{}/../../tests/reference/{file}", env!("CARGO_MANIFEST_DIR"));
     let Reference { cases } = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     assert_eq!(cases.len(), 16);
@@ -66,7 +66,7 @@ fn compare(variable: &str, file: &str, precision: Precision) -> Errors {
             None => errors.identical += 1,
         }
     }
-    println!("{file} in {precision}: {errors:?}");
+    println!("{file} in {precision} {switches:?}: {errors:?}");
     errors
 }
 
@@ -79,20 +79,27 @@ macro_rules! model {
             #[test]
             #[ignore = "needs the model"]
             fn bf16_matches_transformers() {
-                let errors = compare($variable, $file, Precision::Bf16);
+                let errors = compare($variable, $file, Precision::Bf16, &[]);
+                assert!(errors.largest < 0.05 && errors.margin < 0.12);
+            }
+
+            #[test]
+            #[ignore = "needs the model"]
+            fn bf16_inputs_match_transformers() {
+                let errors = compare($variable, $file, Precision::Bf16, &[BF16_INPUTS_FILE]);
                 assert!(errors.largest < 0.05 && errors.margin < 0.12);
             }
 
             #[test]
             #[ignore = "needs the model"]
             fn q8_errs_less_than_llama_cpp() {
-                assert!(compare($variable, $file, Precision::Q8).mean < $q8);
+                assert!(compare($variable, $file, Precision::Q8, &[]).mean < $q8);
             }
 
             #[test]
             #[ignore = "needs the model"]
             fn q4_errs_less_than_llama_cpp() {
-                assert!(compare($variable, $file, Precision::Q4).mean < $q4);
+                assert!(compare($variable, $file, Precision::Q4, &[]).mean < $q4);
             }
         }
     };

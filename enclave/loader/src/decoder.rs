@@ -55,7 +55,8 @@ impl Decoder {
 
     /// `format` is for the matrices that the checkpoint has not quantised.
     pub fn layout(&self, format: Format) -> Result<Layout, LoadError> {
-        let mut formats = Formats::uniform(&self.model, format);
+        let mut formats =
+            Formats { bf16_inputs: self.bf16_inputs, ..Formats::uniform(&self.model, format) };
         for (index, (layer, own)) in self.model.layers.iter().zip(&mut formats.layers).enumerate() {
             let matrices = [&mut own.qkv, &mut own.out, &mut own.gate_up, &mut own.down];
             for (number, modules) in matrices.into_iter().zip(self.modules(index, layer)) {

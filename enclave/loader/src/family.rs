@@ -52,6 +52,8 @@ pub struct Decoder {
     pub family: &'static Family,
     pub model: Description,
     pub quantisation: Quantisation,
+    /// The operator's setting, which no config has.
+    pub bf16_inputs: bool,
 }
 
 pub fn describe(json: &[u8]) -> Result<Decoder, LoadError> {
@@ -70,5 +72,5 @@ pub fn describe(json: &[u8]) -> Result<Decoder, LoadError> {
     if !attentions.all(|it| it.rope.is_none_or(|rope| rope.is_valid(it.heads.dim))) {
         return Err(LoadError::invalid_rope());
     }
-    Ok(Decoder { family, model, quantisation: Quantisation::read(&config)? })
+    Ok(Decoder { family, model, quantisation: Quantisation::read(&config)?, bf16_inputs: false })
 }

@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, io::Read};
 
-use anchorite_protocol::model::{DESCRIPTION_FILES, EXTRA_FILES, Entry, SAMPLING_DEFAULTS_FILE};
+use anchorite_protocol::model::{
+    BF16_INPUTS_FILE, DESCRIPTION_FILES, EXTRA_FILES, Entry, SAMPLING_DEFAULTS_FILE,
+};
 use anchorite_wire::model::read_entry;
 use serde::de::DeserializeOwned;
 
@@ -24,7 +26,10 @@ impl Files {
     pub fn read(archive: &mut impl Read) -> Result<(Self, Option<Entry>), LoadError> {
         let mut files = BTreeMap::new();
         let mut next = read_entry(archive).map_err(LoadError::Archive)?;
-        for name in DESCRIPTION_FILES.into_iter().chain(EXTRA_FILES).chain([SAMPLING_DEFAULTS_FILE])
+        for name in DESCRIPTION_FILES
+            .into_iter()
+            .chain(EXTRA_FILES)
+            .chain([SAMPLING_DEFAULTS_FILE, BF16_INPUTS_FILE])
         {
             if let Some(entry) = next.take_if(|entry| entry.name == name) {
                 let limit = most_bytes(name);

@@ -4,7 +4,10 @@ use anchorite_cpu::Isa;
 use anchorite_model::{
     Description, Format, NumberFormat, Packing, encoder::EncoderLayout, layout::Layout,
 };
-use anchorite_protocol::{Device, Precision, model::SAMPLING_DEFAULTS_FILE};
+use anchorite_protocol::{
+    Device, Precision,
+    model::{BF16_INPUTS_FILE, SAMPLING_DEFAULTS_FILE},
+};
 use anchorite_wire::{chat::Conventions, engine::MAX_BLOCK_BYTES, model::ModelMetadata};
 
 use crate::{
@@ -34,6 +37,14 @@ pub fn plan(
     let (config, mut metadata) = (files.require("config.json")?, ModelMetadata::default());
     let (model_type, pipeline) = (Config::model_type(&config)?, Pipeline::read(&files)?);
     let on_cpu = format_for(precision, Device::Cpu);
+    let bf16_inputs = files.take(BF16_INPUTS_FILE).is_some();
+    if bf16_inputs
+        && (precision != Precision::Bf16 || encoder::is_encoder(&model_type) || pipeline.pools())
+    {
+        return Err(LoadError::Unsupported(
+            "bf16_inputs is only for a chat model in the precision bf16".into(),
+        ));
+    }
     let architecture = if encoder::is_encoder(&model_type) {
         let model = encoder::describe(&config, pipeline.pools())?;
         let layout = EncoderLayout::new(model, on_cpu.number).map_err(LoadError::Unsupported)?;
@@ -51,7 +62,8 @@ pub fn plan(
         let layout = decoder.layout(on_cpu)?;
         Architecture::Embedder(decoder, layout)
     } else {
-        let decoder = family::describe(&config)?;
+        let mut decoder = family::describe(&config)?;
+        decoder.bf16_inputs = bf16_inputs;
         let Decoder { model, family, .. } = &decoder;
         if model.block_bytes() > MAX_BLOCK_BYTES {
             return Err(LoadError::Unsupported("it needs over 1 MiB of KV for each token".into()));
@@ -101,10 +113,7 @@ pub fn format_for(precision: Precision, device: Device) -> Format {
 /// a block's layout.
 fn kv_layout(model: &Description, precision: Precision, device: Device) -> String {
     let kernels = match device {
-        Device::Cpu => format!(
-            "cpu-1/{}/{precision}",
-            Isa::detect().for_model(precision == Precision::Bf16).name()
-        ),
+        Device::Cpu => format!("cpu-1/{}/{precision}", Isa::detect().name()),
         Device::Cuda => format!("cuda-1/sm_90/{precision}rows"),
     };
     let heads = model.layers[0].attention.heads;

@@ -162,6 +162,11 @@ pub fn archive(files: &Files) -> Vec<u8> {
 
 /// Streams a model's folder as an archive.
 pub fn archive_folder(dir: impl AsRef<Path>) -> io::Result<impl Read> {
+    archive_folder_with(dir, &[])
+}
+
+/// The same, with the empty entries that switch settings on.
+pub fn archive_folder_with(dir: impl AsRef<Path>, switches: &[&str]) -> io::Result<Box<dyn Read>> {
     let mut present = Vec::new();
     for entry in fs::read_dir(&dir)? {
         present.push(entry?.file_name().to_string_lossy().into_owned());
@@ -169,9 +174,11 @@ pub fn archive_folder(dir: impl AsRef<Path>) -> io::Result<impl Read> {
     present.sort();
     let described = DESCRIPTION_FILES.into_iter().chain(EXTRA_FILES).map(String::from);
     let described: Vec<_> = described.filter(|name| dir.as_ref().join(name).exists()).collect();
-    let mut archive: Box<dyn Read> = Box::new(io::empty());
-    for name in described.iter().chain(present.iter().filter(|name| name.ends_with(".safetensors")))
-    {
+    let read = |name: &String| Ok((name.clone(), fs::read(dir.as_ref().join(name))?));
+    let mut described = described.iter().map(read).collect::<io::Result<Files>>()?;
+    described.extend(switches.iter().map(|&name| (name.into(), Vec::new())));
+    let mut archive: Box<dyn Read> = Box::new(Cursor::new(archive(&described)));
+    for name in present.iter().filter(|name| name.ends_with(".safetensors")) {
         let (file, mut head) = (fs::File::open(dir.as_ref().join(name))?, Vec::new());
         Entry { name: name.clone(), bytes: file.metadata()?.len() }.write(&mut head)?;
         archive = Box::new(archive.chain(Cursor::new(head)).chain(file));

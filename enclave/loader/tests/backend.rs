@@ -19,7 +19,7 @@ fn tiny() -> Vec<u8> {
 #[test]
 fn a_batch_that_would_stray_or_race_is_refused() {
     let weights = tiny();
-    let mut cpu = Cpu::new(&weights, Isa::detect(), 2, 8 * 4096).unwrap();
+    let mut cpu = Cpu::new(&weights, Isa::detect(), 2, 20 * 4096).unwrap();
     let mut runs = |sequences: &[(&[u32], &[u32], usize)]| {
         let mut batch = Batch::default();
         sequences
@@ -27,16 +27,16 @@ fn a_batch_that_would_stray_or_race_is_refused() {
             .for_each(|&(tokens, blocks, outputs)| batch.push(tokens, 0, blocks, outputs));
         cpu.forward(&batch, &mut || 2).is_ok()
     };
-    let all = [0, 1, 2, 3, 4, 5, 6, 7];
-    assert!(runs(&[(&[258], &[0], 1), (&[1], &[7], 0)]));
+    let all = Vec::from_iter(0..20);
+    assert!(runs(&[(&[258], &[0], 1), (&[1], &[19], 0)]));
     assert!(runs(&[(&[1; MAX_ROWS], &all, LEAST_OUTPUTS)]));
     assert!(!runs(&[(&[1], &[0], 1), (&[1], &[0], 1)]), "one slot for two rows");
     assert!(!runs(&[(&[259], &[0], 1)]), "no such token");
-    assert!(!runs(&[(&[1], &[8], 1)]), "no such block");
+    assert!(!runs(&[(&[1], &[20], 1)]), "no such block");
     assert!(!runs(&[(&[1; 17], &[0], 1)]), "too few blocks");
     assert!(!runs(&[(&[1; MAX_ROWS + 1], &all, 1)]));
     assert!(!runs(&[(&[1; MAX_ROWS], &all, LEAST_OUTPUTS + 1)]));
-    assert!(cpu.write_block(8, &[0; 4096]).is_err() && cpu.write_block(0, &[0; 4095]).is_err());
+    assert!(cpu.write_block(20, &[0; 4096]).is_err() && cpu.write_block(0, &[0; 4095]).is_err());
 }
 
 #[test]

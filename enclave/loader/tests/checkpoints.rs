@@ -90,26 +90,32 @@ fn avx512_gives_the_bits_of_avx2() {
             Vec::from_iter(run(model, precision, isa, chunk).into_iter().map(f32::to_bits))
         };
         let avx2 = bits(Isa::without_avx512(), MAX_ROWS);
-        for isa in Isa::each_avx512(precision != Precision::Bf16) {
-            assert!(bits(isa, 23) == avx2, "{} on {isa:?}", model.name);
-            assert_eq!(isa.for_model(precision == Precision::Bf16).name(), "avx2");
+        for isa in Isa::each_avx512() {
+            assert!(bits(isa, 23) == avx2 && bits(isa, 41) == avx2, "{} on {isa:?}", model.name);
+            assert_eq!(isa.name(), "avx2");
         }
     }
 }
 
 #[test]
-fn bf16_products_are_close_and_repeatable_and_have_a_name_of_their_own() {
-    for isa in Isa::each_avx512(true) {
-        for model in ["llama-yarn", "granite", "gemma3"].map(Checkpoint::named) {
-            // Each input is rounded to 8 bits.
-            assert!(error(&model, Precision::Bf16, isa) < 10.0 * TOLERANCE, "{}", model.name);
-            let logits = |isa, chunk| run(&model, Precision::Bf16, isa, chunk);
+fn bf16_inputs_stay_close_and_give_the_same_bits_in_any_chunks_on_any_x86() {
+    for model in ["llama-yarn", "granite", "gemma3"].map(Checkpoint::named) {
+        let rounding = Checkpoint { bf16_inputs: true, ..model.clone() };
+        // Each input is rounded to 8 bits.
+        assert!(
+            error(&rounding, Precision::Bf16, Isa::detect()) < 10.0 * TOLERANCE,
+            "{}",
+            model.name
+        );
+        let avx2 = run(&rounding, Precision::Bf16, Isa::without_avx512(), 1);
+        assert!(avx2 != run(&model, Precision::Bf16, Isa::without_avx512(), 1));
+        for isa in Isa::each_avx512() {
             assert!(
-                logits(isa, 1) == logits(isa, MAX_ROWS)
-                    && logits(isa, 1) != logits(Isa::without_avx512(), 1)
+                run(&rounding, Precision::Bf16, isa, MAX_ROWS) == avx2,
+                "{} on {isa:?}",
+                model.name
             );
         }
-        assert_eq!(isa.for_model(true).name(), "avx512bf16");
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, io::Write};
 
-use anchorite_models::ModelFiles;
+use anchorite_models::{ModelFiles, Switches};
 use anchorite_protocol::{Device, ModelKind, Precision};
 use anchorite_wire::{
     host::{ModelOffer, Order},
@@ -42,8 +42,11 @@ impl Models {
                 (model.precision.unwrap_or(config.precision()), Cell::new(ModelKind::Chat));
             let check =
                 |files: &[u8]| check_model(files, precision, device).map(|found| kind.set(found));
-            let files =
-                ModelFiles::find(&model.source, &config.folder, model.sampling_defaults, &check);
+            let switches = Switches {
+                sampling_defaults: model.sampling_defaults,
+                bf16_inputs: model.bf16_inputs,
+            };
+            let files = ModelFiles::find(&model.source, &config.folder, switches, &check);
             let files = if all.len() > 1 { files.context(model.source.clone())? } else { files? };
             models.offers.push(ModelOffer {
                 name: model.name.as_ref().unwrap_or(&files.name).trim().into(),

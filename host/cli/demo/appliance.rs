@@ -38,6 +38,9 @@ pub struct Hardware {
     /// With cuda, keep one copy of the weights for all engines, and not one for each
     #[arg(long)]
     pub shared_weights: bool,
+    /// In bf16, round the first model's inputs to BF16 too. Prompts are then much faster with AVX-512
+    #[arg(long)]
+    pub bf16_inputs: bool,
 }
 
 /// What to start.
@@ -110,7 +113,7 @@ impl DemoPlan {
     }
 
     fn config(&self, folder: &Path) -> Result<Config> {
-        let Hardware { device, shared_weights } = self.hardware;
+        let Hardware { device, shared_weights, bf16_inputs } = self.hardware;
         ensure!(device == Device::Cuda || !shared_weights, "--shared-weights needs --device cuda");
         let mut text = String::from("platform = 'simulated'\nmodel = 'set below'\n");
         for number in 1..=self.tenants {
@@ -132,13 +135,14 @@ impl DemoPlan {
             }
         }
         ensure!(self.models.iter().all(|model| !model.trim().is_empty()), "--model is empty");
-        let model = |source: &String| ModelConfig {
+        let model = |(index, source): (usize, &String)| ModelConfig {
             source: source.trim().into(),
+            bf16_inputs: bf16_inputs && index == 0,
             ..ModelConfig::default()
         };
         Ok(Config {
             model: None,
-            models: self.models.iter().map(model).collect(),
+            models: self.models.iter().enumerate().map(model).collect(),
             precision: Some(self.precision),
             device: Some(device),
             gpu: GpuConfig {

@@ -46,6 +46,16 @@ fn main() {
         ROUNDS * CHAINS * 8
     }
 
+    #[target_feature(enable = "avx512f")]
+    fn multiply_add_wide() -> usize {
+        let (factor, mut sums) = black_box((_mm512_set1_ps(0.5), [_mm512_set1_ps(1.0); CHAINS]));
+        for _ in 0..ROUNDS {
+            sums.iter_mut().for_each(|sum| *sum = _mm512_fmadd_ps(*sum, factor, factor));
+        }
+        black_box(sums);
+        ROUNDS * CHAINS * 16
+    }
+
     assert!(is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"), "this needs AVX2");
     let mut pages = memmap2::MmapMut::map_anon(1 << 29).expect("half a gibibyte is free");
     let _ = pages.advise(memmap2::Advice::HugePage);
@@ -55,7 +65,12 @@ fn main() {
     let bytes = rate(|n, threads| unsafe {
         read(&memory[n * memory.len() / threads..][..memory.len() / threads])
     });
+    let is_wide = is_x86_feature_detected!("avx512bf16");
     // SAFETY: the same.
-    let products = rate(|_, _| unsafe { multiply_add() });
-    println!(r#"{{"bytes_per_second": {bytes:.0}, "f32_products_per_second": {products:.0}}}"#);
+    let floats = rate(|_, _| unsafe { if is_wide { multiply_add_wide() } else { multiply_add() } });
+    // A vector holds twice as many 16-bit numbers, but only AVX-512 multiplies BF16.
+    let (bf16, levels) = (if is_wide { 2.0 * floats } else { floats }, 2.0 * floats);
+    println!(
+        r#"{{"bytes_per_second": {bytes:.0}, "bf16_products_per_second": {bf16:.0}, "integer_products_per_second": {levels:.0}}}"#
+    );
 }

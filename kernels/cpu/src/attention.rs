@@ -18,7 +18,7 @@ use crate::{
     buffer::Buffer,
     cache,
     isa::Isa,
-    operands::{Strided, Strip, TILE},
+    operands::{HALF_PANELS, Halves, Strided, Strip, TILE},
     paced::PacedPool,
     vector,
 };
@@ -223,16 +223,18 @@ impl Task<'_> {
             let mut scores = [0.0; TILE * SPAN];
             // The keys and values of each block, and the keys that this split reads next.
             let mut pages = [(&self.cache[..0], &self.cache[..0]); SPAN_BLOCKS];
+            let mut keys = [Strip::default(); SPAN_BLOCKS];
             for (block, (both, later)) in pages[..blocks].iter_mut().enumerate() {
                 let at = start + block * BLOCK_TOKENS;
                 *both = self.pages(at);
                 *later =
                     if at + SPLITS * SPAN < end { self.pages(at + SPLITS * SPAN) } else { both };
                 let (columns, upcoming) = both.split_at(dim);
-                let input = Strided { values: self.queries, stride: dim };
-                let out = Strided { values: &mut scores[block * BLOCK_TOKENS..], stride: SPAN };
-                self.isa.accumulate(&[Strip { columns, upcoming }], rows, input, out);
+                keys[block] = Strip { columns, upcoming };
             }
+            let input = Strided { values: self.queries, stride: dim };
+            let out = Strided { values: &mut scores[..], stride: SPAN };
+            self.isa.accumulate(Halves { strips: &keys[..blocks], pieces: 1 }, rows, input, out);
             for (row, partial) in partials.chunks_exact_mut(dim + TRAILER).enumerate() {
                 self.update_softmax(
                     row,
@@ -241,16 +243,20 @@ impl Task<'_> {
                     partial,
                 );
             }
-            for offset in (0..dim).step_by(PANEL) {
-                let mut strips = [Strip::default(); SPAN_BLOCKS];
-                for (block, (both, later)) in pages[..blocks].iter().enumerate() {
-                    let tokens = BLOCK_TOKENS.min(len - block * BLOCK_TOKENS);
-                    let columns = &both[dim + offset..][..tokens];
-                    strips[block] = Strip { columns, upcoming: &later[offset..] };
+            for first in (0..dim).step_by(HALF_PANELS * PANEL) {
+                let offsets = (first..dim).step_by(PANEL).take(HALF_PANELS);
+                let mut strips = [Strip::default(); HALF_PANELS * SPAN_BLOCKS];
+                let strips = &mut strips[..offsets.len() * blocks];
+                for (offset, strips) in offsets.zip(strips.chunks_exact_mut(blocks)) {
+                    for (block, (both, later)) in pages[..blocks].iter().enumerate() {
+                        let tokens = BLOCK_TOKENS.min(len - block * BLOCK_TOKENS);
+                        let columns = &both[dim + offset..][..tokens];
+                        strips[block] = Strip { columns, upcoming: &later[offset..] };
+                    }
                 }
                 let input = Strided { values: &scores[..], stride: SPAN };
-                let out = Strided { values: &mut partials[offset..], stride: dim + TRAILER };
-                self.isa.accumulate(&strips[..blocks], rows, input, out);
+                let out = Strided { values: &mut partials[first..], stride: dim + TRAILER };
+                self.isa.accumulate(Halves { strips, pieces: blocks }, rows, input, out);
             }
         }
     }

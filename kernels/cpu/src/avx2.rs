@@ -40,7 +40,7 @@ pub fn multiply(format: NumberFormat, panels: &[&[u8]], input: Input, out: &mut 
 fn tile<const ROWS: usize, const PANELS: usize>(
     format: NumberFormat,
     panels: [&[u8]; PANELS],
-    Input { form, columns, floats, levels, steps }: Input,
+    Input { form, columns, floats, levels, steps, .. }: Input,
     first: usize,
     out: &mut [[f32; PANEL]],
     ahead: Ahead,
@@ -88,10 +88,13 @@ unsafe fn float_tile<const ROWS: usize, const PANELS: usize>(
         ahead.advance(panels);
         for column in [2 * pair, 2 * pair + 1] {
             for (panel, sums) in panels.iter().zip(&mut sums) {
-                // SAFETY: the panel has 32 bytes for each column.
-                let words = unsafe { read::<__m256i, _>(panel, 32 * column) };
-                let low = _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words));
-                let high = _mm256_castsi256_ps(_mm256_and_si256(words, _mm256_set1_epi32(!0xffff)));
+                // SAFETY: the panel has 64 bytes for each pair of columns.
+                let words = unsafe { read::<[__m256i; 2], _>(panel, 64 * pair) };
+                let widen = |words| match column % 2 {
+                    0 => _mm256_castsi256_ps(_mm256_and_si256(words, _mm256_set1_epi32(!0xffff))),
+                    _ => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words)),
+                };
+                let (low, high) = (widen(words[0]), widen(words[1]));
                 for (row, sums) in sums.iter_mut().enumerate() {
                     // SAFETY: the input has this row and column.
                     let value = _mm256_set1_ps(unsafe { read(input, row * columns + column) });

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, io, ops::Range};
 
 use anchorite_model::{
-    Backend, Batch, Checkpoint, Description, LEAST_OUTPUTS, Limits, NumberFormat, Packing,
+    Backend, Batch, Checkpoint, Description, LEAST_OUTPUTS, Limits, Packing,
     layout::Layout,
     sampling::{Action, Logits, LogitsRequest, Scored},
 };
@@ -37,7 +37,7 @@ impl<'w> Cpu<'w> {
         if layout.formats.packing != Packing::Interleaved {
             return Err(invalid("these weights are packed for a GPU"));
         }
-        let isa = isa.for_model(layout.formats.output == NumberFormat::Bf16);
+        let isa = isa.with_bf16_inputs(layout.formats.bf16_inputs);
         let blocks = kv_bytes.min(MAX_KV_BYTES) as usize / layout.description.block_bytes();
         Ok(Self {
             weights,

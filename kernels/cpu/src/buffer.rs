@@ -37,7 +37,7 @@ impl<T: Pod> Buffer<T> {
     }
 
     pub fn split(&mut self) -> Split<'_, T> {
-        Split { start: self.as_mut_ptr(), len: self.len(), borrow: PhantomData }
+        Split::of(self)
     }
 }
 
@@ -66,6 +66,10 @@ pub struct Split<'a, T> {
 unsafe impl<T: Send> Sync for Split<'_, T> {}
 
 impl<'a, T> Split<'a, T> {
+    pub fn of(values: &'a mut [T]) -> Self {
+        Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
+    }
+
     /// # Safety
     /// No other part that is still in use overlaps this one.
     pub unsafe fn part(&self, start: usize, len: usize) -> &'a mut [T] {

@@ -2,21 +2,24 @@
 
 use anchorite_model::{NumberFormat, format::PANEL};
 
-#[cfg(target_arch = "x86_64")]
-use crate::avx2;
-#[cfg(all(target_arch = "x86_64", any(feature = "avx512", feature = "testing")))]
-use crate::avx512;
 use crate::{
     MAX_ROWS,
-    operands::{Form, Input, Strided, Strip},
+    buffer::Split,
+    operands::{Form, HALF_PANELS, Halves, Input, Strided},
     portable,
+};
+#[cfg(target_arch = "x86_64")]
+use crate::{
+    avx2,
+    avx512::{self, winograd},
 };
 
 /// An instruction set that this processor has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Isa {
     kernels: Kernels,
-    /// Whether inputs are rounded to BF16 for weights in that format, which doubles the products in a vector.
+    /// Whether inputs are rounded to BF16 for weights in that format. That doubles AVX-512's speed, and
+    /// AVX2 follows so that the two agree.
     rounds_to_bf16: bool,
 }
 
@@ -25,7 +28,7 @@ enum Kernels {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2,
-    #[cfg(all(target_arch = "x86_64", any(feature = "avx512", feature = "testing")))]
+    #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Native),
     #[cfg(all(target_arch = "x86_64", feature = "testing"))]
     Avx512Model,
@@ -35,11 +38,9 @@ impl Isa {
     pub const PORTABLE: Self = Self { kernels: Kernels::Portable, rounds_to_bf16: false };
 
     pub fn detect() -> Self {
-        #[cfg(all(target_arch = "x86_64", feature = "avx512"))]
+        #[cfg(target_arch = "x86_64")]
         if let Some(native) = avx512::Native::detect() {
-            let rounds_to_bf16 =
-                cfg!(feature = "avx512-bf16") && avx512::Instructions::has_bf16(native);
-            return Self { kernels: Kernels::Avx512(native), rounds_to_bf16 };
+            return Self { kernels: Kernels::Avx512(native), rounds_to_bf16: false };
         }
         Self::without_avx512()
     }
@@ -57,34 +58,32 @@ impl Isa {
 
     /// The AVX-512 kernels on the model of their instructions, and then on this processor if it can.
     #[cfg(all(target_arch = "x86_64", feature = "testing"))]
-    pub fn each_avx512(rounds_to_bf16: bool) -> Vec<Self> {
-        let native = avx512::Native::detect()
-            .filter(|&it| !rounds_to_bf16 || avx512::Instructions::has_bf16(it));
-        let all = [Kernels::Avx512Model].into_iter().chain(native.map(Kernels::Avx512));
-        all.map(|kernels| Self { kernels, rounds_to_bf16 }).collect()
+    pub fn each_avx512() -> Vec<Self> {
+        let all =
+            [Kernels::Avx512Model].into_iter().chain(avx512::Native::detect().map(Kernels::Avx512));
+        all.map(|kernels| Self { kernels, rounds_to_bf16: false }).collect()
     }
 
-    /// A quantised model keeps AVX2's bits, and so its sealed blocks, even if it has a BF16 router.
-    pub fn for_model(self, is_bf16: bool) -> Self {
-        Self { rounds_to_bf16: self.rounds_to_bf16 && is_bf16, ..self }
+    pub(super) fn with_bf16_inputs(self, rounds_to_bf16: bool) -> Self {
+        Self { rounds_to_bf16, ..self }
     }
 
     /// Instruction sets with one name give the same bits.
     pub fn name(self) -> &'static str {
-        match self.kernels {
-            Kernels::Portable => "portable",
-            _ if self.rounds_to_bf16 => "avx512bf16",
-            _ => "avx2",
-        }
+        if self.kernels == Kernels::Portable { "portable" } else { "avx2" }
     }
 
     fn is_wide(self) -> bool {
-        self != Self::PORTABLE && self.kernels != Self::without_avx512().kernels
+        match self.kernels {
+            Kernels::Portable => false,
+            #[cfg(target_arch = "x86_64")]
+            kernels => kernels != Kernels::Avx2,
+        }
     }
 
     /// The most tokens in a step, so that one takes about as long on either width.
     pub(super) fn step_rows(self) -> usize {
-        if self.is_wide() { MAX_ROWS } else { MAX_ROWS.min(96) }
+        if self.is_wide() { MAX_ROWS } else { 96 }
     }
 
     /// How many panels fill the registers, beside a tile's rows.
@@ -100,7 +99,30 @@ impl Isa {
         }
     }
 
-    /// Fills `out`, as `[panel][row]`, with each panel times each row of the input.
+    /// Packs one of `rows` rows of levels, if a kernel for that many wants it.
+    ///
+    /// # Safety
+    /// No other thread packs this row.
+    pub(super) unsafe fn pack_levels(
+        self,
+        levels: &[i16],
+        row: usize,
+        rows: usize,
+        to: &Split<u32>,
+    ) {
+        // SAFETY: by the caller's promise.
+        unsafe {
+            match self.kernels {
+                #[cfg(target_arch = "x86_64")]
+                Kernels::Avx512(native) => winograd::pack(native, levels, row, rows, to),
+                #[cfg(all(target_arch = "x86_64", feature = "testing"))]
+                Kernels::Avx512Model => winograd::pack(avx512::Model, levels, row, rows, to),
+                _ => {}
+            }
+        }
+    }
+
+    /// Fills `out`, which is `[panel][row]` and starts as zeros, with each panel times each row of the input.
     pub(super) fn multiply(
         self,
         format: NumberFormat,
@@ -118,30 +140,38 @@ impl Isa {
             // SAFETY: it is chosen only where the instructions have been found.
             #[cfg(target_arch = "x86_64")]
             Kernels::Avx2 => unsafe { avx2::multiply(format, panels, input, out) },
-            #[cfg(all(target_arch = "x86_64", any(feature = "avx512", feature = "testing")))]
+            #[cfg(target_arch = "x86_64")]
             Kernels::Avx512(native) => avx512::multiply(native, format, panels, input, out),
             #[cfg(all(target_arch = "x86_64", feature = "testing"))]
             Kernels::Avx512Model => avx512::multiply(avx512::Model, format, panels, input, out),
         }
     }
 
-    /// Adds to each of up to `TILE` rows of `out` the strips, end to end, times that of `input`.
+    /// Adds to each of up to `TILE` rows of `out` the matrix times that row of `input`.
     pub(super) fn accumulate(
         self,
-        strips: &[Strip],
+        matrix: Halves,
         rows: usize,
         input: Strided<&[f32]>,
-        out: Strided<&mut [f32]>,
+        Strided { values, stride }: Strided<&mut [f32]>,
     ) {
-        match self.kernels {
-            Kernels::Portable => portable::accumulate(strips, rows, input, out),
-            // SAFETY: it is chosen only where the instructions have been found.
-            #[cfg(target_arch = "x86_64")]
-            Kernels::Avx2 => unsafe { avx2::accumulate(strips, rows, input, out) },
-            #[cfg(all(target_arch = "x86_64", any(feature = "avx512", feature = "testing")))]
-            Kernels::Avx512(native) => avx512::accumulate(native, strips, rows, input, out),
-            #[cfg(all(target_arch = "x86_64", feature = "testing"))]
-            Kernels::Avx512Model => avx512::accumulate(avx512::Model, strips, rows, input, out),
+        let together = if self.is_wide() { HALF_PANELS } else { 1 };
+        for (pass, strips) in matrix.strips.chunks(together * matrix.pieces).enumerate() {
+            let out = Strided { values: &mut values[pass * together * PANEL..], stride };
+            match self.kernels {
+                Kernels::Portable => portable::accumulate(strips, rows, input, out),
+                // SAFETY: it is chosen only where the instructions have been found.
+                #[cfg(target_arch = "x86_64")]
+                Kernels::Avx2 => unsafe { avx2::accumulate(strips, rows, input, out) },
+                #[cfg(target_arch = "x86_64")]
+                Kernels::Avx512(native) => {
+                    avx512::accumulate(native, Halves { strips, ..matrix }, rows, input, out)
+                }
+                #[cfg(all(target_arch = "x86_64", feature = "testing"))]
+                Kernels::Avx512Model => {
+                    avx512::accumulate(avx512::Model, Halves { strips, ..matrix }, rows, input, out)
+                }
+            }
         }
     }
 }
@@ -152,7 +182,11 @@ mod tests {
     use half::f16;
 
     use super::*;
-    use crate::{operands::TILE, panel, vector};
+    use crate::{
+        buffer::Buffer,
+        operands::{Strip, TILE, packed_words},
+        panel, vector,
+    };
 
     fn random(rng: &mut fastrand::Rng, len: usize) -> Vec<f32> {
         (0..len).map(|_| 2.0 * rng.f32() - 1.0).collect()
@@ -184,21 +218,31 @@ mod tests {
         let pairs = floats.chunks(columns).zip(levels.chunks_mut(columns));
         let steps: Vec<_> =
             pairs.map(|(floats, levels)| vector::quantise(floats, levels)).collect();
-        let on = |isa: Isa, floats: &[f32], levels: &[i16]| {
-            let input = Input { form: isa.form(format), columns, floats, levels, steps: &steps };
-            let mut out = vec![[f32::NAN; PANEL]; panels.len() * steps.len()];
+        let (rows, mut rounded) = (steps.len(), floats.to_vec());
+        let mut packed = Buffer::new(packed_words(rows, columns)).unwrap();
+        let mut on = |isa: Isa| {
+            let (form, mut floats) = (isa.form(format), floats);
+            if form == Form::Bf16 {
+                vector::round_to_bf16(&mut rounded, &mut packed);
+                floats = &rounded;
+            }
+            for (row, levels) in levels.chunks(columns).enumerate().filter(|_| form == Form::Levels)
+            {
+                // SAFETY: there is one thread.
+                unsafe { isa.pack_levels(levels, row, rows, &packed.split()) };
+            }
+            let input =
+                Input { form, columns, floats, levels: &levels, steps: &steps, packed: &packed };
+            let mut out = vec![[0.0; PANEL]; panels.len() * rows];
             isa.multiply(format, &panels, input, &mut out);
             out.concat()
         };
-        let both = [Isa::without_avx512(), Isa::PORTABLE].map(|isa| on(isa, floats, &levels));
-        for isa in Isa::each_avx512(false) {
-            assert_same_bits(&on(isa, floats, &levels), &both[0]);
-        }
-        for isa in Isa::each_avx512(true).into_iter().filter(|_| format == NumberFormat::Bf16) {
-            vector::round_to_bf16(floats, &mut levels);
-            let rounded: Vec<_> =
-                floats.iter().map(|&it| half::bf16::from_f32(it).to_f32()).collect();
-            assert_close(&on(isa, &[], &levels), &on(Isa::PORTABLE, &rounded, &[]));
+        let both = [Isa::without_avx512(), Isa::PORTABLE].map(&mut on);
+        for isa in Isa::each_avx512() {
+            assert_same_bits(&on(isa), &both[0]);
+            let [rounded, avx2] =
+                [isa, Isa::without_avx512()].map(|isa| on(isa.with_bf16_inputs(true)));
+            assert_same_bits(&rounded, &avx2);
         }
         both
     }
@@ -209,13 +253,14 @@ mod tests {
         for (format, rounding) in
             [(NumberFormat::Bf16, 0.002), (NumberFormat::Q8, 0.004), (NumberFormat::Q4, 0.07)]
         {
-            for (rows, count) in (1..=20).flat_map(|rows| (1..=4).map(move |count| (rows, count))) {
-                let columns = 32 * rng.usize(1..6);
+            for (rows, count) in (1..=40).flat_map(|rows| (1..=4).map(move |count| (rows, count))) {
+                let columns = 32 * rng.usize(1..20);
                 let (mut matrix, mut floats) =
                     (random(&mut rng, count * PANEL * columns), random(&mut rng, rows * columns));
                 // The largest sum that a group can reach.
                 matrix[..32].fill(1.0);
                 floats[..32].fill(1.0);
+                floats[(rows - 1) * columns..][..32].fill(-1.0);
                 let mut packed = vec![vec![0; format.panel_bytes(columns)]; count];
                 for (row, values) in matrix.chunks(columns).enumerate() {
                     panel::pack_row(
@@ -244,8 +289,10 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         let groups = [32, 64, 1 << 17].into_iter();
         for format in groups.flat_map(|group| [Fp8 { group }, Int4 { group }, Mxfp4]) {
-            for (rows, count) in (1..=13).flat_map(|rows| (1..=4).map(move |count| (rows, count))) {
-                let columns = 32 * rng.usize(1..6);
+            for (rows, count) in
+                (1..=13).chain([37]).flat_map(|rows| (1..=4).map(move |count| (rows, count)))
+            {
+                let columns = 32 * rng.usize(1..12);
                 let mut packed = vec![vec![0; format.panel_bytes(columns)]; count];
                 for (row, index) in (0..PANEL).flat_map(|row| (0..count).map(move |at| (row, at))) {
                     let codes: Vec<_> = (0..columns).map(|_| rng.u8(..)).collect();
@@ -270,23 +317,25 @@ mod tests {
     #[test]
     fn kv_products_match_the_portable_path() {
         let mut rng = fastrand::Rng::with_seed(1);
-        for rows in 1..=TILE {
+        for (rows, panels) in (1..=TILE).flat_map(|rows| (1..=7).map(move |panels| (rows, panels)))
+        {
             let halves: Vec<_> =
-                random(&mut rng, 37 * PANEL).into_iter().map(f16::from_f32).collect();
-            let strips =
-                halves.as_chunks().0.chunks(16).map(|columns| Strip { columns, upcoming: columns });
-            let (strips, input) = (strips.collect::<Vec<_>>(), random(&mut rng, rows * 40));
-            let before = random(&mut rng, rows * 24);
+                random(&mut rng, panels * 37 * PANEL).into_iter().map(f16::from_f32).collect();
+            let pieces = halves.as_chunks().0.chunks(37).flat_map(|panel| panel.chunks(16));
+            let strips: Vec<_> =
+                pieces.map(|columns| Strip { columns, upcoming: columns }).collect();
+            let (input, before) = (random(&mut rng, rows * 40), random(&mut rng, rows * 120));
             let on = |isa: Isa| {
-                let mut out = before.clone();
+                let (mut out, matrix) = (before.clone(), Halves { strips: &strips, pieces: 3 });
                 let input = Strided { values: &input[..], stride: 40 };
-                isa.accumulate(&strips, rows, input, Strided { values: &mut out[..], stride: 24 });
+                isa.accumulate(matrix, rows, input, Strided { values: &mut out[..], stride: 120 });
                 out
             };
             let [fast, portable] = [Isa::without_avx512(), Isa::PORTABLE].map(on);
-            Isa::each_avx512(false).into_iter().for_each(|isa| assert_same_bits(&on(isa), &fast));
+            Isa::each_avx512().into_iter().for_each(|isa| assert_same_bits(&on(isa), &fast));
             assert_close(&fast, &portable);
-            assert!(fast[..PANEL] != before[..PANEL] && fast[PANEL..24] == before[PANEL..24]);
+            let end = panels * PANEL;
+            assert!(fast[end - 1] != before[end - 1] && fast[end..120] == before[end..120]);
         }
     }
 }

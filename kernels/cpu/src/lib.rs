@@ -6,7 +6,7 @@
 mod attention;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
-#[cfg(all(target_arch = "x86_64", any(feature = "avx512", feature = "testing")))]
+#[cfg(target_arch = "x86_64")]
 mod avx512;
 mod backend;
 mod buffer;
@@ -33,4 +33,4 @@ pub use encoder::Encoder;
 pub use isa::Isa;
 
 /// The most tokens in one step.
-pub const MAX_ROWS: usize = if cfg!(feature = "avx512") { 192 } else { 96 };
+pub const MAX_ROWS: usize = 192;

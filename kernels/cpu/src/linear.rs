@@ -10,10 +10,10 @@ use anchorite_model::{
 
 use crate::{
     MAX_ROWS,
-    buffer::Buffer,
+    buffer::{Buffer, Split},
     isa::Isa,
-    operands::{Form, Input},
-    paced::{BYTE_COST, PacedPool},
+    operands::{Form, Input, packed_words},
+    paced::{BYTE_COST, PacedPool, ROWS_TOGETHER},
     vector,
 };
 
@@ -35,6 +35,7 @@ pub struct Linear<'w> {
     floats: Buffer<f32>,
     levels: Buffer<i16>,
     steps: Buffer<f32>,
+    packed: Buffer<u32>,
     rows: usize,
 }
 
@@ -42,7 +43,18 @@ impl<'w> Linear<'w> {
     pub fn new(isa: Isa, weights: &'w [u8], max_columns: usize) -> io::Result<Self> {
         let len = MAX_ROWS * max_columns;
         let (floats, levels) = (Buffer::new(len)?, Buffer::new(len)?);
-        Ok(Self { isa, weights, floats, levels, steps: Buffer::new(MAX_ROWS)?, rows: 0 })
+        let (steps, packed) =
+            (Buffer::new(MAX_ROWS)?, Buffer::new(packed_words(MAX_ROWS, max_columns))?);
+        Ok(Self { isa, weights, floats, levels, steps, packed, rows: 0 })
+    }
+
+    /// Erases what up to so many rows, of any matrix, have left.
+    pub fn erase(&mut self, rows: usize) {
+        let columns = self.floats.len() / MAX_ROWS;
+        self.floats[..rows * columns].fill(0.0);
+        self.levels[..rows * columns].fill(0);
+        self.packed[..packed_words(rows, columns)].fill(0);
+        self.steps.fill(0.0);
     }
 
     /// Has `fill` write each row of the input for `matrix`.
@@ -57,17 +69,31 @@ impl<'w> Linear<'w> {
         let (columns, form) = (matrix.columns, self.isa.form(matrix.format.number));
         let (floats, levels, steps) =
             (self.floats.split(), self.levels.split(), self.steps.split());
+        let (isa, packed) = (self.isa, self.packed.split());
         threads.rows(rows, |row| {
             let start = row * columns;
-            // SAFETY: each row is visited once, and takes only its own part of each buffer.
+            // Floats that only become levels share a place, which then stays in the cache.
+            let place = if form == Form::Levels { row - row % ROWS_TOGETHER } else { row };
+            // SAFETY: each row is visited once, and shares a place only with rows of its own thread.
             let (floats, levels, step) = unsafe {
-                (floats.part(start, columns), levels.part(start, columns), steps.part(row, 1))
+                (
+                    floats.part(place * columns, columns),
+                    levels.part(start, columns),
+                    steps.part(row, 1),
+                )
             };
             fill(row, floats);
             match form {
                 Form::Floats => {}
-                Form::Levels => step[0] = vector::quantise(floats, levels),
-                Form::Bf16 => vector::round_to_bf16(floats, levels),
+                Form::Levels => {
+                    step[0] = vector::quantise(floats, levels);
+                    // SAFETY: as above.
+                    unsafe { isa.pack_levels(levels, row, rows, &packed) };
+                }
+                // SAFETY: as above.
+                Form::Bf16 => {
+                    vector::round_to_bf16(floats, unsafe { packed.part(start / 2, columns / 2) })
+                }
             }
         });
     }
@@ -88,6 +114,7 @@ impl<'w> Linear<'w> {
             floats,
             levels,
             steps,
+            packed: &self.packed,
         };
         let parts = if matches!(output, Output::Gated(..)) { 2 } else { 1 };
         let paired =
@@ -118,12 +145,8 @@ impl<'w> Linear<'w> {
                 }
                 for (stream, products) in products.chunks_exact(rows).enumerate() {
                     let column = (stream * items + item) * PANEL;
-                    for (row, products) in products.iter().enumerate() {
-                        // SAFETY: these columns of every row belong to this item alone.
-                        let out =
-                            unsafe { out.part(row * width + column, PANEL.min(width - column)) };
-                        deliver(products, out);
-                    }
+                    // SAFETY: these columns of every row belong to this item alone.
+                    unsafe { deliver(products, &out, width, column) };
                 }
             });
         });
@@ -165,11 +188,18 @@ fn streams(panels: usize, rows: usize, least: usize) -> usize {
         .unwrap_or(least)
 }
 
-/// `out` is short only where the matrix's rows end within a panel.
-fn deliver(products: &[f32; PANEL], out: &mut [f32]) {
-    match out.first_chunk_mut::<PANEL>() {
-        Some(out) => *out = *products,
-        None => out.copy_from_slice(&products[..out.len()]),
+/// Writes one panel's products into rows of `width`, which may end within the panel.
+///
+/// # Safety
+/// No other thread uses these columns.
+unsafe fn deliver(products: &[[f32; PANEL]], out: &Split<f32>, width: usize, column: usize) {
+    let rows = products.iter().zip((column..).step_by(width));
+    // SAFETY: by the caller's promise.
+    let part = |start, len| unsafe { out.part(start, len) };
+    match width - column {
+        // Apart from the other case, so that it is no call of `memcpy`.
+        PANEL.. => rows.for_each(|(row, start)| part(start, PANEL).copy_from_slice(row)),
+        len => rows.for_each(|(row, start)| part(start, len).copy_from_slice(&row[..len])),
     }
 }
 
@@ -180,7 +210,7 @@ fn with_scratch(len: usize, work: impl FnOnce(&mut [[f32; PANEL]])) {
 
     match len {
         ..=16 => work(&mut Aligned([[0.0; PANEL]; 16]).0[..len]),
-        17..=MAX_ROWS => work(&mut Aligned([[0.0; PANEL]; MAX_ROWS]).0[..len]),
+        17..=128 => work(&mut Aligned([[0.0; PANEL]; 128]).0[..len]),
         _ => work(&mut Aligned([[0.0; PANEL]; 2 * MAX_ROWS]).0[..len]),
     }
 }

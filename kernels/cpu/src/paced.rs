@@ -11,6 +11,9 @@ const PIECE: usize = 240 << 20;
 /// are still in the last-level cache if another engine takes its turn next.
 pub const BYTE_COST: usize = 48;
 
+/// [`PacedPool::rows`] gives this many, from a multiple of it, to one thread in turn.
+pub const ROWS_TOGETHER: usize = 8;
+
 pub struct PacedPool<'a> {
     pool: &'a mut Pool,
     checkpoint: Checkpoint<'a>,
@@ -44,8 +47,9 @@ impl<'a> PacedPool<'a> {
 
     /// Calls `work` for each row. It is light work, so a few rows stay on one thread.
     pub fn rows(&mut self, rows: usize, work: impl Fn(usize) + Sync) {
-        const RUN: usize = 4;
-        let run = |index: usize| (index * RUN..rows.min((index + 1) * RUN)).for_each(&work);
-        self.pool.run(self.threads, 0..rows.div_ceil(RUN), &run);
+        let run = |index: usize| {
+            (index * ROWS_TOGETHER..rows.min((index + 1) * ROWS_TOGETHER)).for_each(&work)
+        };
+        self.pool.run(self.threads, 0..rows.div_ceil(ROWS_TOGETHER), &run);
     }
 }

@@ -1,6 +1,6 @@
 //! Packs and unpacks a panel: sixteen rows of a matrix. An interleaved panel holds:
 //!
-//! - `Bf16`: for each column, 8 words of 32 bits. Word `i` holds row `i`, then row `i + 8`.
+//! - `Bf16`: for each pair of columns, 32 bits for each row, with the first column in the upper half.
 //! - 8 bits: for each group, its 16 scales, then for each pair of columns the two bytes of each row.
 //! - 4 bits: the same, but every 64 weights fill 16 words of 16 bits: weight `i` is the nibble
 //!   `i / 16` of word `i % 16`.
@@ -144,7 +144,7 @@ fn weight(number: NumberFormat, code: u8, scale: u32) -> f32 {
 fn bf16_place(format: Format, row: usize, column: usize, columns: usize) -> usize {
     match format.packing {
         Packing::RowMajor => 2 * (row * columns + column),
-        Packing::Interleaved => 2 * PANEL * column + 4 * (row % 8) + 2 * (row / 8),
+        Packing::Interleaved => 4 * (column / 2 * PANEL + row) + 2 * (1 - column % 2),
     }
 }
 

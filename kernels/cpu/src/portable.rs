@@ -11,7 +11,6 @@ use crate::{
 };
 
 pub fn multiply(format: NumberFormat, panel: &[u8], input: Input, out: &mut [[f32; PANEL]]) {
-    out.fill([0.0; PANEL]);
     let mut weights = vec![0.0; input.columns];
     for lane in 0..PANEL {
         panel::unpack_row(Format::interleaved(format), panel, lane, &mut weights);

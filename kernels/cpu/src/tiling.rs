@@ -70,6 +70,11 @@ impl Ahead {
         Self { offset: LEAD / panels, stride: 64 }
     }
 
+    /// For so many bytes from `offset` on, in `calls` parts.
+    pub fn over(offset: usize, bytes: usize, calls: usize) -> Self {
+        Self { offset, stride: bytes.div_ceil(calls) }
+    }
+
     /// Called once for every 64 bytes read from each panel.
     #[inline(always)]
     pub fn advance<const PANELS: usize>(&mut self, panels: [&[u8]; PANELS]) {

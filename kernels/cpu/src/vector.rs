@@ -13,7 +13,7 @@ macro_rules! vectorised {
     ($(#[$doc:meta])* $vis:vis fn $name:ident($($arg:ident: $type:ty),*) $(-> $out:ty)? $body:block) => {
         $(#[$doc])*
         $vis fn $name($($arg: $type),*) $(-> $out)? {
-            #[cfg(all(target_arch = "x86_64", feature = "avx512"))]
+            #[cfg(target_arch = "x86_64")]
             if is_x86_feature_detected!("avx512bw") {
                 #[target_feature(enable = "avx512bw")]
                 fn widest($($arg: $type),*) $(-> $out)? $body
@@ -149,10 +149,16 @@ vectorised! {
 }
 
 vectorised! {
-    /// To the nearest, or else the even one.
-    pub(crate) fn round_to_bf16(values: &[f32], rounded: &mut [i16]) {
-        for (rounded, value) in rounded.iter_mut().zip(values) {
-            *rounded = half::bf16::from_f32(*value).to_bits() as i16;
+    /// Rounds each value to the nearest, or else the even one. `pairs` takes them two at a time, the
+    /// first in the upper half.
+    pub(crate) fn round_to_bf16(values: &mut [f32], pairs: &mut [u32]) {
+        for value in values.iter_mut() {
+            let bits = value.to_bits();
+            let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) & !0xffff;
+            *value = if value.is_nan() { f32::NAN } else { f32::from_bits(rounded) };
+        }
+        for (pair, [first, second]) in pairs.iter_mut().zip(values.as_chunks().0) {
+            *pair = first.to_bits() | second.to_bits() >> 16;
         }
     }
 }
@@ -230,6 +236,19 @@ mod tests {
         gelu(&mut values);
         let exact = [0.0, -0.045_500_26, -0.154_268_77, 0.0, 0.841_344_7, 2.995_950_3, 100.0];
         assert!(values.iter().zip(exact).all(|(a, b)| (a - b).abs() < 1e-6), "{values:?}");
+    }
+
+    #[test]
+    fn rounding_to_bf16_agrees_with_the_library() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let ties = [0x3f80_8000, 0x3f81_8000, 0x7f7f_ffff, 0x7f80_0001].into_iter();
+        let exact: Vec<_> = ties.chain((0..996).map(|_| rng.u32(..))).map(f32::from_bits).collect();
+        let mut rounded = exact.clone();
+        round_to_bf16(&mut rounded, &mut [0; 500]);
+        for (exact, rounded) in exact.into_iter().zip(rounded) {
+            let expected = half::bf16::from_f32(exact).to_f32();
+            assert!(rounded == expected || rounded.is_nan() && expected.is_nan(), "{exact}");
+        }
     }
 
     #[test]

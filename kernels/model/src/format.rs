@@ -113,6 +113,8 @@ pub struct Formats {
     pub embedding: NumberFormat,
     pub output: NumberFormat,
     pub layers: Vec<LayerFormats>,
+    /// Whether the CPU rounds the inputs to BF16 weights to BF16 too, as a GPU always does.
+    pub bf16_inputs: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -129,7 +131,13 @@ impl Formats {
         let output = number.at_least_8_bits();
         let layer = LayerFormats { qkv: number, out: number, gate_up: number, down: number };
         let embedding = if model.head.tied { output } else { number };
-        Self { packing, embedding, output, layers: vec![layer; model.layers.len()] }
+        Self {
+            packing,
+            embedding,
+            output,
+            layers: vec![layer; model.layers.len()],
+            bf16_inputs: false,
+        }
     }
 
     pub(crate) fn fit(&self, model: &Description) -> bool {

@@ -118,7 +118,12 @@ pub fn random_weights<M: DerefMut<Target = [u8]>>(
     let layout = Layout::new(model.clone(), formats).map_err(io::Error::other)?;
     let mut packed = allocate(layout.bytes)?;
     layout.write_header(&mut packed);
-    let decoder = Decoder { family: &LIKE_LLAMA, model, quantisation: Default::default() };
+    let decoder = Decoder {
+        family: &LIKE_LLAMA,
+        model,
+        quantisation: Default::default(),
+        bf16_inputs: false,
+    };
     for (name, place) in decoder.places(&layout) {
         let mut values = weights(seed, &name);
         let matrix = match place.target {

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use anchorite_model::{BLOCK_TOKENS, Batch};
-use anchorite_protocol::{Device, Precision};
+use anchorite_protocol::{Device, Precision, model::BF16_INPUTS_FILE};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -30,6 +30,7 @@ const SAVED: [(&str, &str, &[u8]); 18] = saved!(
 pub struct Checkpoint {
     pub name: &'static str,
     pub config: Value,
+    pub bf16_inputs: bool,
     pub safetensors: Vec<u8>,
     pub tokens: Vec<u32>,
     pub positions: Vec<usize>,
@@ -52,6 +53,7 @@ impl Checkpoint {
         let checkpoint = |(name, config, safetensors): (&'static str, &str, &[u8])| Self {
             name,
             config: serde_json::from_str(config).expect("valid JSON"),
+            bf16_inputs: false,
             safetensors: safetensors.into(),
             tokens: tokens.clone(),
             positions: positions.clone(),
@@ -65,11 +67,15 @@ impl Checkpoint {
     }
 
     pub fn files(&self) -> Files {
-        vec![
+        let mut files = vec![
             ("config.json".into(), self.config.to_string().into()),
             ("tokenizer.json".into(), b"{}".into()),
             ("model.safetensors".into(), self.safetensors.clone()),
-        ]
+        ];
+        if self.bf16_inputs {
+            files.insert(2, (BF16_INPUTS_FILE.into(), Vec::new()));
+        }
+        files
     }
 
     pub fn pack(&self, precision: Precision, device: Device) -> Result<Vec<u8>, LoadError> {

@@ -53,6 +53,8 @@ pub struct Config {
     pub precision: Option<Precision>,
     #[serde(default)]
     pub sampling_defaults: bool,
+    #[serde(default)]
+    pub bf16_inputs: bool,
     pub domain: Option<String>,
     pub threads: Option<NonZeroU16>,
     pub max_engines: Option<NonZeroU16>,

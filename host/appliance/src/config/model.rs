@@ -18,6 +18,8 @@ pub struct ModelConfig {
     pub aliases: Vec<String>,
     #[serde(default)]
     pub sampling_defaults: bool,
+    #[serde(default)]
+    pub bf16_inputs: bool,
 }
 
 impl Config {
@@ -28,6 +30,7 @@ impl Config {
             source,
             name,
             sampling_defaults,
+            bf16_inputs: self.bf16_inputs,
             ..ModelConfig::default()
         });
         first.into_iter().chain(self.models.iter().cloned()).collect()
@@ -43,6 +46,9 @@ impl Config {
             }
             _ if self.model.is_none() && self.sampling_defaults => {
                 Err("`sampling_defaults` goes with `model`, or in a `[[models]]` table".into())
+            }
+            _ if self.model.is_none() && self.bf16_inputs => {
+                Err("`bf16_inputs` goes with `model`, or in a `[[models]]` table".into())
             }
             _ => limited.map_or(Ok(()), |tenant| {
                 Err(format!(

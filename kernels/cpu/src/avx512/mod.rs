@@ -1,25 +1,30 @@
-//! The products on AVX-512 with VNNI. A panel is one vector wide, and a tile is two panels by up to 6
+//! The products on AVX-512 with VNNI and BF16. A panel is one vector wide, and a tile is two panels by up to 6
 //! rows, whose sums of integers and of floats take 24 of the 32 registers.
 //!
 //! Each output sums its columns in the order that AVX2 does, with the same roundings. So the two
-//! agree to the bit, and share sealed blocks. Only the products of [`Form::Bf16`] differ.
+//! agree to the bit, and share sealed blocks.
 
+mod halves;
 mod instructions;
 #[cfg(feature = "testing")]
 mod model;
+pub mod winograd;
 
 use anchorite_model::{
     NumberFormat,
     format::{PANEL, RUN},
 };
 
-pub use self::instructions::{Instructions, Native};
 #[cfg(feature = "testing")]
 pub use self::model::Model;
+pub use self::{
+    halves::accumulate,
+    instructions::{Instructions, Native},
+};
 use crate::{
-    operands::{Form, Input, Strided, Strip},
+    operands::{Form, Input, Strided},
     panel::{E2M1_DOUBLED, E4M3_PER_HALF, ZERO_BITS},
-    tiling::{Ahead, INT4, MXFP4, Q4, Q8, level_format, passes, prefetch, read, with_height},
+    tiling::{Ahead, INT4, MXFP4, Q4, Q8, level_format, passes, read, with_height},
 };
 
 /// A constant vector, from an expression for each of its words.
@@ -35,9 +40,9 @@ macro_rules! words {
         }
     };
 }
+use words;
 
-/// For `shuffle_bytes`: a word of zeros, and the two bytes from `first` on.
-const ZERO: usize = 0x8080;
+/// For `shuffle_bytes`: the two bytes from `first` on.
 const fn bytes_from(first: usize) -> usize {
     first % 16 * 0x101 + 0x100
 }
@@ -76,6 +81,13 @@ pub fn multiply<I: Instructions>(
         _ => {}
     }
     for (panels, out) in panels.chunks(2).zip(out.chunks_mut(2 * rows)) {
+        if let &[a, b] = panels
+            && input.form == Form::Levels
+            && winograd::pays(cpu, rows)
+        {
+            winograd::multiply(cpu, format, [a, b], input, out);
+            continue;
+        }
         for (tile_rows, ahead) in passes(rows, panels[0].len()) {
             let (first, out) = (tile_rows.start, &mut out[tile_rows.start..]);
             let to = Strided { values: out, stride: rows };
@@ -92,16 +104,15 @@ fn tile<const ROWS: usize, const PANELS: usize>(
     cpu: impl Instructions,
     format: NumberFormat,
     panels: [&[u8]; PANELS],
-    Input { form, columns, floats, levels, steps }: Input,
+    Input { form, columns, floats, levels, steps, packed }: Input,
     first: usize,
     out: Strided<&mut [[f32; PANEL]]>,
     ahead: Ahead,
 ) {
     let bytes = format.panel_bytes(columns);
     assert!(columns.is_multiple_of(RUN) && format.group().is_multiple_of(RUN));
-    assert!(
-        panels.iter().all(|panel| panel.len() == bytes) && (form != Form::Bf16 || cpu.has_bf16())
-    );
+    assert!(panels.iter().all(|panel| panel.len() == bytes));
+    let pairs: &[i16] = bytemuck::cast_slice(packed);
     let (span, tile) = (
         first * columns..(first + ROWS) * columns,
         Tile::<_, ROWS, PANELS> { cpu, panels, columns, ahead },
@@ -120,7 +131,7 @@ fn tile<const ROWS: usize, const PANELS: usize>(
         }};
     }
     match format {
-        NumberFormat::Bf16 if form == Form::Bf16 => run!(bf16_pairs(levels)),
+        NumberFormat::Bf16 if form == Form::Bf16 => run!(bf16_pairs(pairs)),
         NumberFormat::Bf16 => run!(bf16(floats)),
         NumberFormat::Fp8 { group } => run!(fp8(floats, group)),
         NumberFormat::Q8 => run!(levels::<Q8>(levels, 0)),
@@ -162,21 +173,18 @@ impl<I: Instructions, const ROWS: usize, const PANELS: usize> Tile<'_, I, ROWS, 
     #[inline(always)]
     unsafe fn bf16(mut self, input: &[f32]) -> Sums<I, ROWS, PANELS> {
         let cpu = self.cpu;
-        // Rows 0 to 7 are the even words of a column, and the others its odd ones.
-        let to_floats = cpu.load(words!(|at| if at % 2 == 0 {
-            ZERO
-        } else {
-            bytes_from(at / 2 * 4 + at / 16 * 2)
-        }));
         let mut sums = [[cpu.splat(0); ROWS]; PANELS];
         for pair in 0..self.columns / 2 {
             self.ahead.advance(self.panels);
             for column in [2 * pair, 2 * pair + 1] {
                 for (panel, sums) in self.panels.iter().zip(&mut sums) {
-                    // SAFETY: the panel has 32 bytes for each column.
+                    // SAFETY: the panel has 64 bytes for each pair of columns.
                     unsafe {
-                        let weights =
-                            cpu.shuffle_bytes(cpu.twice(read(panel, 32 * column)), to_floats);
+                        let both = cpu.load(read(panel, 64 * pair));
+                        let weights = match column % 2 {
+                            0 => cpu.and(both, cpu.splat(!0xffff)),
+                            _ => cpu.shift_lanes_left(both, cpu.splat(16)),
+                        };
                         self.add_column(sums, weights, input, column);
                     }
                 }
@@ -185,18 +193,18 @@ impl<I: Instructions, const ROWS: usize, const PANELS: usize> Tile<'_, I, ROWS, 
         sums
     }
 
-    /// The input is in BF16 too, and the processor multiplies that.
+    /// The processor adds the upper half's product and then the lower's, rounding after each. So this
+    /// gives the bits of `bf16`, except that it takes a number below 2^-126 for zero.
     #[inline(always)]
     unsafe fn bf16_pairs(mut self, input: &[i16]) -> Sums<I, ROWS, PANELS> {
         let cpu = self.cpu;
-        let by_row = cpu.load(words!(|at| at % 2 * 16 + at / 2 % 8 * 2 + at / 16));
         let mut sums = [[cpu.splat(0); ROWS]; PANELS];
         for pair in 0..self.columns / 2 {
             self.ahead.advance(self.panels);
             for (panel, sums) in self.panels.iter().zip(&mut sums) {
                 // SAFETY: the panel and each row have this pair of columns.
                 unsafe {
-                    let weights = cpu.permute_words(cpu.load(read(panel, 64 * pair)), by_row);
+                    let weights = cpu.load(read(panel, 64 * pair));
                     for (row, sum) in sums.iter_mut().enumerate() {
                         let values = cpu.splat(read(input, row * self.columns + 2 * pair));
                         *sum = cpu.add_bf16_products(*sum, weights, values);
@@ -352,46 +360,5 @@ unsafe fn level_scales<I: Instructions, const FORMAT: u8>(
             }
             _ => cpu.halves_to_floats(cpu.twice(read(panel, at))),
         }
-    }
-}
-
-pub fn accumulate<I: Instructions>(
-    cpu: I,
-    strips: &[Strip],
-    rows: usize,
-    input: Strided<&[f32]>,
-    out: Strided<&mut [f32]>,
-) {
-    with_height!(rows, ROWS => cpu.enter(#[inline(always)] || half_tile::<I, ROWS>(cpu, strips, input, out)));
-}
-
-#[inline(always)]
-fn half_tile<I: Instructions, const ROWS: usize>(
-    cpu: I,
-    strips: &[Strip],
-    input: Strided<&[f32]>,
-    out: Strided<&mut [f32]>,
-) {
-    let (mut sums, mut first) = ([cpu.splat(0); ROWS], 0);
-    for (row, sum) in sums.iter_mut().enumerate() {
-        *sum = cpu.load(bytemuck::pod_read_unaligned(bytemuck::cast_slice(
-            &out.values[row * out.stride..][..PANEL],
-        )));
-    }
-    for strip in strips {
-        let values = &input.values[first..][..(ROWS - 1) * input.stride + strip.columns.len()];
-        for (index, &column) in strip.columns.iter().enumerate() {
-            prefetch(strip.upcoming.as_ptr().wrapping_add(index).cast());
-            let column = cpu.halves_to_floats(cpu.twice(bytemuck::cast(column)));
-            for (row, sum) in sums.iter_mut().enumerate() {
-                // SAFETY: `values` reaches to the last column of the last row.
-                let value = cpu.splat(unsafe { read(values, row * input.stride + index) });
-                *sum = cpu.add_product(*sum, column, value);
-            }
-        }
-        first += strip.columns.len();
-    }
-    for (row, &sum) in sums.iter().enumerate() {
-        out.values[row * out.stride..][..PANEL].copy_from_slice(&cpu.store(sum));
     }
 }

@@ -49,6 +49,10 @@ impl Instructions for Model {
         [lane; 16]
     }
 
+    fn load_splat(self, lane: &u32) -> Lanes {
+        [*lane; 16]
+    }
+
     fn twice(self, bytes: [u8; 32]) -> Lanes {
         cast([bytes; 2])
     }
@@ -74,8 +78,29 @@ impl Instructions for Model {
         from_fn(|at| a[at] & b[at])
     }
 
+    #[inline(never)]
+    fn add_words(self, a: Lanes, b: Lanes) -> Lanes {
+        of_words(|at| words(a)[at].wrapping_add(words(b)[at]))
+    }
+
+    fn subtract_lanes(self, a: Lanes, b: Lanes) -> Lanes {
+        from_fn(|at| a[at].wrapping_sub(b[at]))
+    }
+
     fn subtract_words(self, a: Lanes, b: Lanes) -> Lanes {
         of_words(|at| words(a)[at].wrapping_sub(words(b)[at]))
+    }
+
+    fn clamp_words(self, lanes: Lanes, reach: i16) -> Lanes {
+        of_words(|at| words(lanes)[at].clamp(-reach, reach))
+    }
+
+    fn unequal_words(self, a: Lanes, b: Lanes) -> u32 {
+        (0..32).map(|at| u32::from(words(a)[at] != words(b)[at]) << at).sum()
+    }
+
+    fn sum_lanes(self, lanes: Lanes) -> u32 {
+        lanes.into_iter().fold(0, u32::wrapping_add)
     }
 
     fn shift_lanes_left(self, lanes: Lanes, counts: Lanes) -> Lanes {
@@ -118,7 +143,7 @@ impl Instructions for Model {
 
     /// The upper pair goes first, and subnormal numbers count as zero.
     #[inline(never)]
-    unsafe fn add_bf16_products(self, sums: Lanes, a: Lanes, b: Lanes) -> Lanes {
+    fn add_bf16_products(self, sums: Lanes, a: Lanes, b: Lanes) -> Lanes {
         let flush = |value: f32| if value.is_subnormal() { 0f32.copysign(value) } else { value };
         of_floats(|at| {
             [16, 0].into_iter().fold(flush(floats(sums)[at]), |sum, shift| {
@@ -128,7 +153,7 @@ impl Instructions for Model {
         })
     }
 
-    fn has_bf16(self) -> bool {
+    fn has_spare_adders(self) -> bool {
         true
     }
 }
