@@ -47,10 +47,8 @@ fn run_confined(role: Role) -> io::Result<()> {
     if matches!(role, Role::Cell | Role::Engine) {
         anchorite_wipe::wipe_freed_memory();
     }
-    match role {
-        Role::Vault => anchorite_sys::reuse_freed_memory(32 << 20),
-        Role::Engine => anchorite_sys::reuse_freed_memory(4 << 20),
-        _ => {}
+    if role == Role::Vault {
+        anchorite_sys::reuse_freed_memory(32 << 20);
     }
     let control = anchorite_sandbox::enter(role)?;
     match role {

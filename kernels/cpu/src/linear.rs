@@ -73,7 +73,7 @@ impl<'w> Linear<'w> {
         threads.rows(rows, |row| {
             let start = row * columns;
             // Floats that only become levels share a place, which then stays in the cache.
-            let place = if form == Form::Levels { row - row % ROWS_TOGETHER } else { row };
+            let place = if form == Form::Levels { row / ROWS_TOGETHER } else { row };
             // SAFETY: each row is visited once, and shares a place only with rows of its own thread.
             let (floats, levels, step) = unsafe {
                 (
