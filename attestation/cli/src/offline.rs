@@ -125,6 +125,10 @@ pub struct Digest {
 impl Digest {
     /// `check` can refuse the model before its weights are fetched.
     pub fn run(self, check: Check) -> Result<()> {
+        ensure!(
+            !self.bf16_inputs || self.precision == Precision::Bf16,
+            "bf16_inputs is only for a chat model in the precision bf16"
+        );
         let switches =
             Switches { sampling_defaults: self.sampling_defaults, bf16_inputs: self.bf16_inputs };
         say!(

@@ -90,9 +90,10 @@ impl<'w> Linear<'w> {
                     // SAFETY: as above.
                     unsafe { isa.pack_levels(levels, row, rows, &packed) };
                 }
-                // SAFETY: as above.
                 Form::Bf16 => {
-                    vector::round_to_bf16(floats, unsafe { packed.part(start / 2, columns / 2) })
+                    // SAFETY: as above.
+                    let pairs = unsafe { packed.part(start / 2, columns / 2) };
+                    vector::round_to_bf16(floats, pairs);
                 }
             }
         });
