@@ -20,7 +20,6 @@ use clap::{CommandFactory, Parser};
 /// Confidential LLM inference, with a cell for each tenant.
 #[derive(Parser)]
 #[command(name = "anchorite", version, after_help = "Example:\n  anchorite demo")]
-#[expect(clippy::large_enum_variant, reason = "a process has one")]
 enum Command {
     /// Run the appliance on the simulated platform, with a tour
     #[command(after_help = "Example:\n  anchorite demo --precision q8 --dir demo")]

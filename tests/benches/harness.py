@@ -79,11 +79,12 @@ def demo(*flags: str | Path) -> Iterator[tuple[int, list[Tenant]]]:
 
 
 @contextmanager
-def appliance(folder: Path, model: str, tenants: Sequence[str]) -> Iterator[list[Tenant]]:
-    """`serve` at q8, with these config lines for each tenant, and a proxy for each."""
-    config = (
-        f"platform = 'simulated'\nlisten = 'localhost:0'\nprecision = 'q8'\nmodel = '{model}'\n"
-    )
+def appliance(
+    folder: Path, model: str, tenants: Sequence[str], precision: str = "q8", *flags: str
+) -> Iterator[list[Tenant]]:
+    """`serve`, with these config lines for each tenant, and for each a proxy with these flags."""
+    config = "platform = 'simulated'\nlisten = 'localhost:0'\n"
+    config += f"precision = '{precision}'\nmodel = '{model}'\n"
     keys = [folder / f"{number}.key" for number in range(len(tenants))]
     for key, lines in zip(keys, tenants, strict=True):
         public = subprocess.check_output([PROGRAM, "keygen", "--out", key], text=True).split()[2]
@@ -93,6 +94,7 @@ def appliance(folder: Path, model: str, tenants: Sequence[str]) -> Iterator[list
     with ExitStack() as stack:
         _, ready = stack.enter_context(serving("serve", "--config", path, "--write-policy", policy))
         proxy = ["proxy", ready["endpoint"], "--policy", policy, "--listen", "localhost:0"]
+        proxy += flags
         proxies = [stack.enter_context(serving(*proxy, "--host-storage", "--key", k)) for k in keys]
         yield [Tenant(up["base_url"], up["api_key"], up["model"]) for _, up in proxies]
 

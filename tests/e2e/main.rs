@@ -1,5 +1,6 @@
 //! The whole appliance, as the real program, with a tiny random model.
 
+mod adapters;
 mod api;
 mod audit;
 mod bucket;

@@ -3,7 +3,7 @@
 use std::{fs, process::Command, time::Duration};
 
 use anchorite_client::Error;
-use anchorite_loader::testing::{random_model, tiny_config};
+use anchorite_loader::testing::{random_model, tiny_adapter, tiny_config};
 use anchorite_protocol::{Device, Isolation, WeightPlacement};
 use anchorite_verify::Refusal;
 use serde_json::{Value, json};
@@ -252,4 +252,25 @@ fn the_demo_and_the_benchmark_run_on_cuda() {
     let bench = "bench --shared-weights --rounds 1 --prompt-tokens 8 --max-tokens 2 --json";
     let figures: Value = serde_json::from_str(&run(bench)).unwrap();
     assert!(figures["output_tokens_per_second"][0].as_f64().unwrap() > 0.0);
+}
+
+#[tokio::test]
+#[ignore = "needs the emulator"]
+async fn an_adapter_runs_on_the_gpu_as_on_the_cpu_once_the_operator_has_given_it_room() {
+    let rig =
+        Machine { tenants: &["quota.adapter_memory = '1MiB'", ""], ..Machine::default() }.start();
+    tiny_adapter(8, 1).write(rig.path("tuned")).unwrap();
+    let request = with(prompt("high water", 6), json!({"model": "tuned"}));
+    let tuned = async |client: std::sync::Arc<anchorite_client::Client>| {
+        client
+            .add_adapter("tuned", anchorite_client::Adapter::open(rig.path("tuned")).unwrap())
+            .unwrap();
+        call(&client, &request).await
+    };
+    let (on_gpu, on_cpu) = (tuned(rig.client(0)).await.1, tuned(Rig::new("").client(0)).await.1);
+    assert!((first_logprob(&on_gpu) - first_logprob(&on_cpu)).abs() < 0.05, "{on_gpu} {on_cpu}");
+    let base = ask(&rig.client(0), &prompt("high water", 6)).await;
+    assert!((first_logprob(&on_gpu) - first_logprob(&base)).abs() > 0.05, "the control: {base}");
+    let (status, refusal) = tuned(rig.client(1)).await;
+    assert!(status == 413 && refusal.to_string().contains("`adapter_memory` is 0"), "{refusal}");
 }

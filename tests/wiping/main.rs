@@ -25,7 +25,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::{
-    search::{MARKER, Needles, needles, search},
+    search::{MARKER, Needles, adapter_needles, needles, search},
     support::{
         Plan, Rig, ask, call,
         direct::Direct,
@@ -54,6 +54,8 @@ fn main() -> ExitCode {
         control_with_a_long_wipe_delay_a_busy_engine_keeps_it,
         the_other_routes_leave_nothing_after_the_wipe_delay,
         the_key_is_in_its_cell_alone_and_gone_when_the_lease_expires,
+        an_adapter_is_only_in_its_tenants_processes_and_nowhere_after_the_wipe_delay,
+        control_with_a_long_wipe_delay_the_adapter_is_still_there,
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
@@ -254,4 +256,40 @@ async fn the_key_is_in_its_cell_alone_and_gone_when_the_lease_expires() {
     lend(2).await;
     tokio::time::sleep(Duration::from_secs(3)).await;
     assert_eq!(search(&rig, &store, &needles).await, BTreeSet::new());
+}
+
+/// Where an adapter is while it runs, and two seconds after it was last sent, restored or refused.
+/// The tenant's engine stays busy with the base model throughout.
+async fn places_of_an_adapter(tenant: &'static str) -> [BTreeSet<String>; 2] {
+    let (rig, store) = readable_rig("timers.cell_idle = '10m'\ntimers.hang = '10m'", tenant);
+    let needles = adapter_needles(&rig);
+    let client = rig.client_with_adapters(0, &["tuned", "damaged"]);
+    ask(&rig.client(1), &prompt("a neighbour", 4)).await;
+    let mut busy = stream(&client, &with(endless(), json!({"n": 24}))).await;
+    let busy = tokio::spawn(async move { while let Ok(Some(_)) = busy.next().await {} });
+    let engine = rig.process("engine", Some(0));
+
+    let running = stream(&client, &with(endless(), json!({"model": "tuned", "n": 1}))).await;
+    let during = search(&rig, &store, &needles).await;
+    drop(running);
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    ask(&client, &with(prompt("again", 4), json!({"model": "tuned"}))).await;
+    assert_eq!(call(&client, &with(prompt("never", 4), json!({"model": "damaged"}))).await.0, 400);
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    let after = search(&rig, &store, &needles).await;
+    assert!(!busy.is_finished() && engine.is_some() && engine == rig.process("engine", Some(0)));
+    assert!(list(&store).await.iter().any(|object| object.size > 1 << 20), "it is stored");
+    [during, after]
+}
+
+async fn an_adapter_is_only_in_its_tenants_processes_and_nowhere_after_the_wipe_delay() {
+    let [during, after] = places_of_an_adapter("").await;
+    assert!(during.iter().all(|place| place.contains(" in its ")), "{during:?}");
+    assert!(during.contains("packed in its cell") && during.contains("packed in its engine"));
+    assert_eq!(after, BTreeSet::new());
+}
+
+async fn control_with_a_long_wipe_delay_the_adapter_is_still_there() {
+    let [_, after] = places_of_an_adapter("wipe_delay = '10m'").await;
+    assert!(after.contains("packed in its cell") && after.contains("packed in its engine"));
 }

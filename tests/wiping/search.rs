@@ -79,6 +79,28 @@ pub fn needles(rig: &Rig, request: &Value) -> Needles {
     ]
 }
 
+/// Writes the adapter `tuned`, and as `damaged` one that is refused only at its last byte. The needles
+/// are from all over it, as it is saved and as it is packed.
+pub fn adapter_needles(rig: &Rig) -> Needles {
+    use anchorite_loader::testing::{layout_for_cuda, tiny_adapter, tiny_config};
+    let mut saved = tiny_adapter(64, 1);
+    saved.config["base_model_name_or_path"] = MARKER.into();
+    saved.write(rig.path("tuned")).unwrap();
+    let packed =
+        saved.pack(&layout_for_cuda(&tiny_config(), Precision::Bf16).description).unwrap().packed;
+    let mut needles = vec![("config", MARKER[8..32].into())];
+    for (name, bytes) in [("saved", &saved.safetensors), ("packed", &packed)] {
+        needles.extend(
+            bytes
+                .rchunks_exact(bytes.len() / 6)
+                .map(|part| (name, part[part.len() - 64..][..32].into())),
+        );
+    }
+    *saved.safetensors.last_chunk_mut().unwrap() = f32::NAN.to_le_bytes();
+    saved.write(rig.path("damaged")).unwrap();
+    needles
+}
+
 /// Where each needle is, as `"needle in role"`. A cell or engine of the first tenant is "its".
 pub async fn search(rig: &Rig, store: &dyn ObjectStore, needles: &Needles) -> BTreeSet<String> {
     let mut found = BTreeSet::new();

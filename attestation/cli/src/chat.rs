@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::task;
 
 use crate::{
-    connect::{Target, Usage},
+    connect::{Target, Usage, adapters::Adapters},
     keys::follow_key_file,
     say,
 };
@@ -21,7 +21,9 @@ pub struct Chat {
     target: Target,
     #[command(flatten)]
     usage: Usage,
-    /// Which of the tenant's models answers [default: the first that can]
+    #[command(flatten)]
+    adapters: Adapters,
+    /// Which of the tenant's models or adapters answers [default: the first adapter, or the first model that can]
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
     /// The longest reply, in tokens
@@ -33,9 +35,15 @@ impl Chat {
     pub async fn run(self) -> Result<()> {
         let client = self.target.client(&self.usage)?;
         client.join_lease();
+        self.adapters.add_to(&client, &[])?;
         let boot = client.verify().await?;
+        self.adapters.check(&client).await?;
         follow_key_file(&client, self.target.key);
-        let model = self.model.as_ref().unwrap_or(&boot.claims().model.name);
+        let model = self
+            .model
+            .as_deref()
+            .or(self.adapters.names().next())
+            .unwrap_or(&boot.claims().model.name);
         let at_terminal = io::stdin().is_terminal();
         if at_terminal {
             note!("Verified {}, which serves {model}. Ctrl-D ends the chat.", self.target.url);

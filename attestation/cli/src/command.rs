@@ -24,7 +24,7 @@ pub enum Command {
         after_help = "Example:\n  anchorite policy init --image image --out policy.toml"
     )]
     Policy(PolicyCommand),
-    /// Print the digest that an appliance serving this model will claim
+    /// Print the digest that an appliance serving this model will claim, or that of an adapter
     #[command(
         after_help = "Example:\n  anchorite digest HuggingFaceTB/SmolLM2-135M-Instruct --precision q8"
     )]
@@ -38,7 +38,7 @@ pub enum Command {
     #[command(
         after_help = "Example:\n  anchorite proxy llm.example.com --key tenant.key --policy policy.toml"
     )]
-    Proxy(proxy::RunProxy),
+    Proxy(Box<proxy::RunProxy>),
     /// Talk to the model, one message to a line
     #[command(
         after_help = "Example:\n  anchorite chat llm.example.com --key tenant.key --policy policy.toml"

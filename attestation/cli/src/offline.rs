@@ -108,7 +108,7 @@ impl MakeToken {
 
 #[derive(clap::Args)]
 pub struct Digest {
-    /// A Hugging Face id, with or without @REVISION, or a folder
+    /// A Hugging Face id, with or without @REVISION, or the folder of a model or an adapter
     #[arg(value_name = "ID_OR_DIR")]
     model: String,
     /// How the appliance stores the weights
@@ -129,6 +129,11 @@ impl Digest {
             !self.bf16_inputs || self.precision == Precision::Bf16,
             "bf16_inputs is only for a chat model in the precision bf16"
         );
+        let folder = Path::new(&self.model);
+        if folder.join("adapter_config.json").exists() && !folder.join("config.json").exists() {
+            say!("{}", anchorite_client::Adapter::open(folder)?.digest());
+            return Ok(());
+        }
         let switches =
             Switches { sampling_defaults: self.sampling_defaults, bf16_inputs: self.bf16_inputs };
         say!(

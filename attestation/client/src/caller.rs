@@ -1,6 +1,6 @@
 //! On whose behalf a call is sent.
 
-use anchorite_protocol::{Claims, Grant, TenantKeys, Token};
+use anchorite_protocol::{Bearer, Claims, Grant, TenantKeys, Token};
 
 use crate::{DEFAULT_USER, wire::unix_now};
 
@@ -24,6 +24,17 @@ pub enum Caller {
 }
 
 impl Caller {
+    /// `None` for a token that the tenant has not signed.
+    pub(crate) fn user(&self, keys: &TenantKeys) -> Option<String> {
+        match (self, keys.credential().filter(|_| !keys.lends_key())) {
+            (Self::Token(token), _) => {
+                Some(Bearer::open(token, &keys.public_key()).ok()?.grant.user)
+            }
+            (Self::User(user), Some(member)) if user == DEFAULT_USER => Some(member.user.clone()),
+            (Self::User(user) | Self::SignedIn { user, .. }, _) => Some(user.clone()),
+        }
+    }
+
     /// The value for `Authorization`. A token that is signed here is short-lived, and good for the
     /// claims' boot alone.
     pub(crate) fn authorization(&self, keys: &TenantKeys, claims: &Claims) -> String {

@@ -1,6 +1,7 @@
 //! Keeps verified connections to the replicas behind one address, and the KV key lent while they are in use.
 
 use std::{
+    io,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -16,7 +17,10 @@ use hyper::{Response, body::Incoming};
 use tokio::time;
 
 use crate::{
-    Attested, Call, Caller, DEFAULT_USER, Endpoint, Error, Lease, Unverified, VerifiedBoot, lock,
+    Adapter, Attested, Call, Caller, DEFAULT_USER, Endpoint, Error, Lease, Unverified,
+    VerifiedBoot,
+    adapters::{self, Adapters, Sending},
+    lock,
     metrics::{self, Metrics},
     pool::Pool,
     retry::Attempts,
@@ -81,6 +85,7 @@ pub struct Client {
     /// The newest that it has seen, which it carries to every cell.
     access_list: Mutex<Option<RootSigned<AccessList>>>,
     latest_keys: Mutex<Box<dyn Fn() -> Option<TenantKeys> + Send>>,
+    adapters: Mutex<Arc<Adapters>>,
     joins_lease: AtomicBool,
     lease_checked: Mutex<Option<Instant>>,
     idle: Pool<Ready>,
@@ -108,6 +113,7 @@ impl Client {
             access_list: Mutex::new(keys.access_list().cloned()),
             keys: Mutex::new(Arc::new(keys)),
             latest_keys: Mutex::new(Box::new(|| None)),
+            adapters: Mutex::default(),
             joins_lease: AtomicBool::new(false),
             lease_checked: Mutex::new(None),
             idle: Pool::new(),
@@ -121,6 +127,26 @@ impl Client {
     /// The keys of another tenant are ignored.
     pub fn follow_keys(&self, latest: impl Fn() -> Option<TenantKeys> + Send + 'static) {
         *lock(&self.latest_keys) = Box::new(latest);
+    }
+
+    /// Has each call whose `model` is `name` run with this adapter, in place of any that had the name.
+    pub fn add_adapter(&self, name: &str, adapter: Adapter) -> io::Result<()> {
+        let added = Arc::make_mut(&mut lock(&self.adapters)).add(name, adapter);
+        added.map_err(|cause| io::Error::new(io::ErrorKind::InvalidInput, cause))
+    }
+
+    /// Has a cell judge that adapter now, so that a refusal shows before the first call.
+    pub async fn check_adapter(&self, name: &str) -> Result<(), Error> {
+        let (all, caller) = (lock(&self.adapters).clone(), self.own_caller());
+        let adapter = all.get(name).ok_or(Error::AdapterNotAllowed)?;
+        let call = Call::post("/tokenize", &serde_json::json!({"prompt": ""}));
+        let check = async |name_index| {
+            let Ready { mut connection, keys, .. } = self.open(name_index).await?;
+            let sending = Sending { keys: &keys, caller: &caller, series: None, call: &call };
+            let response = adapters::send_under(name, adapter, &mut connection, &sending).await?;
+            Error::unless_success(response).await.map(drop)
+        };
+        self.persist(&check).await
     }
 
     /// Tells `listener` each time that a replica failed the policy and another took its place.
@@ -271,7 +297,11 @@ impl Client {
         // After a restart, a cell takes no token of the root's until it has been given the list key.
         self.make_ready(&mut ready, !matches!(caller, Caller::User(_))).await?;
         let call = Call { clock: call.clock.or(self.options.clock), ..call.clone() };
-        let sending = ready.connection.send_as(&ready.keys, caller, series, &call);
+        let (adapters, sending) = (
+            lock(&self.adapters).clone(),
+            Sending { keys: &ready.keys, caller, series, call: &call },
+        );
+        let sending = adapters.send(&mut ready.connection, &sending);
         let mut response = self.renewing(ready.name_index, sending).await?;
         if response.headers().contains_key(DRAINING_HEADER) {
             response = Error::unless_success(response).await?;

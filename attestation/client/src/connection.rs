@@ -13,7 +13,7 @@ use anchorite_protocol::{
 };
 use anchorite_verify::{Appraisal, Attestation, Expected, Policy, Refusal, Verified};
 use bytes::Bytes;
-use hyper::{Method, Request, Response, body::Incoming, header};
+use hyper::{Method, Request, Response, body::Incoming, header, http::request::Builder};
 use rustls::AlertDescription::UnrecognisedName;
 use tokio::time::{sleep, timeout};
 
@@ -279,21 +279,30 @@ impl Attested {
         user: &str,
         call: &Call,
     ) -> Result<Response<Incoming>, Error> {
-        self.send_as(keys, &Caller::User(user.into()), None, call).await
+        self.send_with(
+            keys,
+            &Caller::User(user.into()),
+            None,
+            call,
+            Request::builder().uri(&call.path),
+        )
+        .await
     }
 
-    /// With a `series`, a reply that has a receipt is numbered in it.
-    pub(crate) async fn send_as(
+    pub(crate) fn authorized(&self, keys: &TenantKeys, caller: &Caller, head: Builder) -> Builder {
+        head.header(header::AUTHORIZATION, caller.authorization(keys, self.boot.claims()))
+    }
+
+    /// `head` has the path. With a `series`, a reply that has a receipt is numbered in it.
+    pub(crate) async fn send_with(
         &mut self,
         keys: &TenantKeys,
         caller: &Caller,
         series: Option<Hex<16>>,
         call: &Call,
+        head: Builder,
     ) -> Result<Response<Incoming>, Error> {
-        let mut head = Request::builder()
-            .method(&call.method)
-            .uri(&call.path)
-            .header(header::AUTHORIZATION, caller.authorization(keys, self.boot.claims()));
+        let mut head = self.authorized(keys, caller, head.method(&call.method));
         if let Some(series) = series {
             head = head.header(SERIES_HEADER, series.to_string());
         }

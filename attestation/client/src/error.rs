@@ -44,6 +44,10 @@ pub enum Error {
     Timeout,
     #[error("the appliance's reply was cut short")]
     Truncated,
+    #[error("this user may not use that adapter")]
+    AdapterNotAllowed,
+    #[error("the adapter's base model must be named as one of the tenant's chat models: {0}")]
+    AdapterBase(String),
 }
 
 fn reasons(appraisal: &Appraisal) -> String {

@@ -48,6 +48,8 @@
 
 #![warn(missing_docs)]
 
+mod adapter;
+mod adapters;
 mod caller;
 mod client;
 mod connection;
@@ -71,6 +73,7 @@ mod wire;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use adapter::Adapter;
 pub use anchorite_protocol::TenantKeys;
 pub use anchorite_verify::Policy;
 pub use caller::Caller;

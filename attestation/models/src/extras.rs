@@ -20,7 +20,7 @@ pub fn extra_files(folder: &Path) -> Result<Vec<&'static str>> {
     ensure!(
         !folder.join(ADAPTER_CONFIG).exists(),
         "{} holds an adapter ({ADAPTER_CONFIG}), which would not be applied; merge it into the \
-         weights, or move it away",
+         weights, or move it away. A tenant can give it to `anchorite proxy --adapter`",
         folder.display()
     );
     let model = Folder(folder);

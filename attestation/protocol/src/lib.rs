@@ -3,6 +3,7 @@
 //! Nothing here does I/O or reads a clock.
 
 mod access;
+pub mod adapter;
 mod binding;
 mod claims;
 mod claims_v2;

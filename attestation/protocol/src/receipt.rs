@@ -11,12 +11,12 @@ use aws_lc_rs::{
 use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
 
-use crate::{TenantId, framed, random, sha256, usage::Totals};
+use crate::{TenantId, adapter, framed, random, sha256, usage::Totals};
 
 /// The version of a receipt for a [`Route`].
 pub const RECEIPT_VERSION: u32 = 1;
-/// The version of a receipt for any other route. Nothing else differs.
-pub const NEWEST_RECEIPT_VERSION: u32 = 2;
+/// The version of a receipt for an adapter's route. Any other route's is 2. Nothing else differs.
+pub const NEWEST_RECEIPT_VERSION: u32 = 3;
 /// The request header that asks for a receipt, with the value `true`.
 pub const RECEIPT_HEADER: &str = "anchorite-receipt";
 /// Precedes the receipt in a reply that is not streamed, where it is the last member.
@@ -80,6 +80,39 @@ pub enum AnyRoute {
     Detokenize,
     #[serde(untagged)]
     V1(Route),
+    #[serde(untagged)]
+    Adapted(AdaptedRoute),
+}
+
+/// One of the other routes, under an adapter's [path](adapter::path).
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct AdaptedRoute(Hex<32>, &'static AnyRoute);
+
+const ADAPTABLE: &[AnyRoute] = &[
+    AnyRoute::V1(Route::Chat),
+    AnyRoute::V1(Route::Completions),
+    AnyRoute::Responses,
+    AnyRoute::Messages,
+    AnyRoute::CountTokens,
+    AnyRoute::Tokenize,
+    AnyRoute::Detokenize,
+];
+
+impl From<AdaptedRoute> for String {
+    fn from(AdaptedRoute(digest, route): AdaptedRoute) -> Self {
+        adapter::path(&digest, serde_json::json!(route).as_str().unwrap_or_default())
+    }
+}
+
+impl TryFrom<String> for AdaptedRoute {
+    type Error = &'static str;
+
+    fn try_from(path: String) -> Result<Self, Self::Error> {
+        let (digest, _) = adapter::split_path(&path).ok_or("no such route")?;
+        let mut known = ADAPTABLE.iter().map(|route| Self(digest, route));
+        known.find(|&route| String::from(route) == path).ok_or("no such route")
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -178,13 +211,28 @@ impl From<Route> for AnyRoute {
 impl AnyRoute {
     /// The version that a receipt for this route must have.
     pub fn version(self) -> u32 {
-        if matches!(self, Self::V1(_)) { RECEIPT_VERSION } else { NEWEST_RECEIPT_VERSION }
+        match self {
+            Self::V1(_) => RECEIPT_VERSION,
+            Self::Adapted(_) => NEWEST_RECEIPT_VERSION,
+            _ => 2,
+        }
+    }
+
+    /// This route under the adapter with this digest, if it can take one.
+    pub fn with_adapter(self, digest: Hex<32>) -> Option<Self> {
+        ADAPTABLE.iter().find(|&&it| it == self).map(|it| Self::Adapted(AdaptedRoute(digest, it)))
+    }
+
+    /// The digest of the adapter that answered.
+    pub fn adapter(self) -> Option<Hex<32>> {
+        if let Self::Adapted(AdaptedRoute(digest, _)) = self { Some(digest) } else { None }
     }
 
     /// As [`Route::reply_id`].
     pub fn reply_id(self, id: Hex<16>) -> String {
         match self {
             Self::V1(route) => route.reply_id(id),
+            Self::Adapted(AdaptedRoute(_, route)) => route.reply_id(id),
             Self::Responses => format!("resp_{id}"),
             Self::Messages => format!("msg_{id}"),
             Self::Embeddings => format!("embd-{id}"),

@@ -1,18 +1,40 @@
 //! The models of one tenant, and which of them a request means.
 
-use anchorite_protocol::ModelKind;
+use anchorite_protocol::{ModelKind, adapter::Listed};
 use anchorite_wire::model::Listing;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{ApiError, Model, Route, json::Field};
 
-pub struct Catalog(Vec<Listing>);
+/// The second are the adapters that one request's client offers.
+#[derive(Clone)]
+pub struct Catalog(Vec<Listing>, Vec<Listed>);
 
 impl Catalog {
     /// There is at least one.
     pub fn new(models: Vec<Listing>) -> Self {
-        Self(models)
+        Self(models, Vec::new())
+    }
+
+    pub fn with_adapters(&self, adapters: Vec<Listed>) -> Self {
+        Self(self.0.clone(), adapters)
+    }
+
+    fn adapter_entries(&self) -> impl Iterator<Item = Value> {
+        self.1.iter().filter_map(|Listed { name, base, digest }| {
+            let base = self.0.iter().find(|model| model.digest == *base)?;
+            let own = Listing {
+                name: name.clone(),
+                aliases: Vec::new(),
+                digest: *digest,
+                ..base.clone()
+            };
+            let mut entry = entry(&own);
+            // vLLM's word.
+            entry["parent"] = base.name.clone().into();
+            Some(entry)
+        })
     }
 
     /// The place of the model that is to read this body. Whatever else is wrong with it, that model says.
@@ -41,12 +63,14 @@ impl Catalog {
 
     /// The body of `GET /v1/models`.
     pub(crate) fn list(&self) -> Value {
-        json!({"object": "list", "data": Vec::from_iter(self.0.iter().map(entry))})
+        let models = self.0.iter().filter(|model| self.1.iter().all(|it| it.name != model.name));
+        json!({"object": "list", "data": Vec::from_iter(models.map(entry).chain(self.adapter_entries()))})
     }
 
     /// The body of `GET /v1/models/{name}`.
     pub(crate) fn describe(&self, name: &str) -> Result<Value, ApiError> {
-        Ok(entry(&self.0[self.find(name)?]))
+        let adapter = self.adapter_entries().find(|entry| entry["id"] == name);
+        adapter.map_or_else(|| Ok(entry(&self.0[self.find(name)?])), Ok)
     }
 }
 
@@ -65,13 +89,19 @@ fn not_found<'a>(served: impl Iterator<Item = &'a String>) -> ApiError {
     ApiError::new(404, "model_not_found", message).at("model")
 }
 
-/// Whether the request is for this model, and the model for this route.
-pub fn check_model(model: &Model, route: Route, body: &Field) -> Result<(), ApiError> {
+/// Whether the request is for this model or the adapter on it, and the model for this route.
+pub fn check_model(
+    model: &Model,
+    adapter: Option<&str>,
+    route: Route,
+    body: &Field,
+) -> Result<(), ApiError> {
     let field = body.get("model");
-    if field
-        .string()?
-        .is_some_and(|name| model.name != name && model.aliases.iter().all(|it| it != name))
-    {
+    let is_own = |name: &str| match adapter {
+        Some(adapter) => adapter == name,
+        None => model.name == name || model.aliases.iter().any(|it| it == name),
+    };
+    if field.string()?.is_some_and(|name| !is_own(name)) {
         return Err(not_found([&model.name].into_iter()));
     }
     let own_route = match model.task.kind() {

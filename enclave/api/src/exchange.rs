@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::{
     ApiError, Context, Model, Route, ServerEvent, catalog,
     dialect::{
-        Dialect, Renderer, messages::Messages, openai, responses::Responses, tokens, vectors,
+        Dialect, Names, Renderer, messages::Messages, openai, responses::Responses, tokens, vectors,
     },
     encoding::Batch,
     generation::Generation,
@@ -54,6 +54,17 @@ impl Exchange {
         body: &[u8],
         context: Context,
     ) -> Result<Self, ApiError> {
+        Self::begin_with(model, None, route, body, context)
+    }
+
+    /// `adapter` is the name of the one that is to run on the model, if any.
+    pub fn begin_with(
+        model: &Arc<Model>,
+        adapter: Option<&str>,
+        route: Route,
+        body: &[u8],
+        context: Context,
+    ) -> Result<Self, ApiError> {
         if body.len() > MAX_BODY_BYTES {
             let message = format!("The body is over the limit of {MAX_BODY_BYTES} bytes.");
             return Err(ApiError::new(413, "request_too_large", message));
@@ -61,10 +72,11 @@ impl Exchange {
         let mut budget = Budget::default();
         let body = json::parse_body(body, &mut budget)?;
         let (body, budget) = (&Field::root(&body), &mut budget);
-        catalog::check_model(model, route, body)?;
+        catalog::check_model(model, adapter, route, body)?;
         let id = route.in_receipts().reply_id(Hex(context.id));
         let mut generate = |dialect: &dyn Dialect| {
-            let (request, renderer) = dialect.parse(body, budget, model, context, id.clone())?;
+            let names = Names { reply: id.clone(), model: adapter.unwrap_or(&model.name).into() };
+            let (request, renderer) = dialect.parse(body, budget, model, context, names)?;
             Ok(Work::Generate(Generation::new(model, request, context.created)?.into(), renderer))
         };
         let encode = |(batch, reply)| Work::Encode(batch, reply);

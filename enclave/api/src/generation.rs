@@ -104,6 +104,7 @@ impl Generation {
         let options = &self.options;
         let room = self.model.context_tokens - prompt.tokens.len() as u32;
         let job = JobSpec {
+            adapter: None,
             prompt: prompt.tokens.clone(),
             max_tokens: options.max_tokens.min(room),
             stop_tokens: options.stop_tokens.clone(),

@@ -11,7 +11,7 @@ use std::{
 
 use anchorite_protocol::BlockCounts;
 use anchorite_wire::{
-    blocks::{FromVault, Slot, ToVault},
+    blocks::{BlockName, FromVault, Slot, StorageReach, ToVault},
     engine::{BlockKey, JobId, ToEngine},
     link::{Inbox, Link, Outbox},
     socket::Packet,
@@ -66,6 +66,33 @@ impl Blocks {
         let mut inbox = self.inbox.lock().await;
         self.ask(|request| ToVault::Forget { request }).await;
         matches!(self.reply(&mut inbox, DELETE_WAIT).await, Reply::Done { failed: false })
+    }
+
+    /// Waits until the vault has it, so that KV blocks never queue behind many of these.
+    pub async fn put(&self, name: BlockName, reach: StorageReach, sealed: Vec<u8>) -> Option<()> {
+        let put = async {
+            self.outbox
+                .send(Packet::with_payload(ToVault::Put { name, reach }, sealed))
+                .await
+                .ok()?;
+            self.flush().await;
+            Some(())
+        };
+        time::timeout(READ_WAIT, put).await.ok()?
+    }
+
+    /// Gives `take` these blocks, up to the first that is missing.
+    pub async fn read(
+        &self,
+        names: Vec<BlockName>,
+        reach: StorageReach,
+        mut take: impl FnMut(Bytes),
+    ) {
+        let mut inbox = self.inbox.lock().await;
+        self.ask(|request| ToVault::Get { request, names, reach }).await;
+        while let Reply::Block(sealed) = self.reply(&mut inbox, READ_WAIT).await {
+            take(sealed);
+        }
     }
 
     /// `None` unless it was kept.

@@ -1,7 +1,12 @@
 //! Asks for an engine when there is work, and gives it back when there is none.
 //! An engine is never reused, so ending it wipes all that it has not yet wiped by itself.
 
-use std::{collections::HashMap, io, rc::Rc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    rc::Rc,
+    time::Duration,
+};
 
 use anchorite_wire::{
     control::{FromCell, Urgency},
@@ -16,30 +21,48 @@ use tokio::{
 };
 
 use crate::{
-    CellState, blocks,
+    CellState,
+    adapters::Adapter,
+    blocks,
     jobs::{Command, Listener},
 };
 
-/// Jobs that wait for an engine, each with its first mask if that has come.
+/// The engine may have 256 of these on their way in.
+const ADAPTER_PIECE_BYTES: usize = 128 << 10;
+
+struct WaitingJob {
+    job: Box<Job>,
+    adapter: Option<Rc<Adapter>>,
+    listener: Listener,
+    /// Its first, if that has come.
+    mask: Option<Vec<u32>>,
+}
+
+/// Jobs that wait for an engine.
 #[derive(Default)]
-struct Waiting(Vec<(Box<Job>, Listener, Option<Vec<u32>>)>);
+struct Waiting(Vec<WaitingJob>);
 
 impl Waiting {
     fn apply(&mut self, command: Command) {
         match command {
-            Command::Submit(job, listener) => self.0.push((job, listener, None)),
+            Command::Submit(job, adapter, listener) => {
+                self.0.push(WaitingJob { job, adapter, listener, mask: None })
+            }
             Command::Mask(id, allowed) => {
-                if let Some((_, _, mask)) = self.0.iter_mut().find(|(job, ..)| job.id == id) {
-                    *mask = Some(allowed);
+                if let Some(waiting) = self.0.iter_mut().find(|it| it.job.id == id) {
+                    waiting.mask = Some(allowed);
                 }
             }
             Command::Cancel(id) => {
-                for (_, listener, _) in self.0.extract_if(.., |(job, ..)| job.id == id) {
+                for WaitingJob { listener, .. } in self.0.extract_if(.., |it| it.job.id == id) {
                     let _ = listener.send((id, Some(Event::Finished(Finish::Cancelled))));
                 }
             }
             Command::AbandonJobs => self.0.clear(),
-            Command::Granted(_) | Command::Wanted(_) | Command::Retire => {}
+            Command::EraseAdapter(_)
+            | Command::Granted(_)
+            | Command::Wanted(_)
+            | Command::Retire => {}
         }
     }
 }
@@ -67,7 +90,7 @@ pub async fn drive(
             Some(link) => {
                 Box::pin(Session::run(&cell, model, link, &mut commands, &mut waiting)).await
             }
-            None => waiting.0.drain(..).map(|(job, listener, _)| (job.id, listener)).collect(),
+            None => waiting.0.drain(..).map(|it| (it.job.id, it.listener)).collect(),
         };
         for (job, listener) in lost {
             let _ = listener.send((job, None));
@@ -95,6 +118,8 @@ struct Session<'a> {
     model: usize,
     engine: Outbox<ToEngine>,
     running: HashMap<JobId, Listener>,
+    /// Those that the engine has been sent.
+    adapters: HashSet<u64>,
     /// How many jobs the engine has been sent, and how many it had when it last had exported all.
     submitted: u64,
     exported: u64,
@@ -121,6 +146,7 @@ impl<'a> Session<'a> {
             model,
             engine,
             running: HashMap::new(),
+            adapters: HashSet::new(),
             submitted: 0,
             exported: 0,
             wanted: None,
@@ -176,7 +202,14 @@ impl<'a> Session<'a> {
 
     /// If the engine has gone, the next read from it says so.
     fn start(&mut self, waiting: &mut Waiting) {
-        for (job, listener, mask) in waiting.0.drain(..) {
+        for WaitingJob { job, adapter, listener, mask } in waiting.0.drain(..) {
+            if let Some(adapter) = adapter.filter(|it| self.adapters.insert(it.number)) {
+                for piece in adapter.packed.chunks(ADAPTER_PIECE_BYTES) {
+                    let (message, piece) =
+                        (ToEngine::Adapter(adapter.number), adapter.packed.slice_ref(piece));
+                    let _ = self.engine.try_send(Packet::with_payload(message, piece));
+                }
+            }
             if self.running.is_empty() {
                 self.last_work = Instant::now();
             }
@@ -205,6 +238,9 @@ impl<'a> Session<'a> {
                     let _ = self.engine.try_send(ToEngine::Cancel(job));
                     self.last_work = Instant::now();
                 }
+            }
+            Command::EraseAdapter(number) if self.adapters.remove(&number) => {
+                self.engine.try_send(ToEngine::EraseAdapter(number))?;
             }
             Command::Wanted(urgency) => self.wanted = urgency,
             Command::Retire => self.retiring = true,

@@ -14,6 +14,7 @@ use tokio::{
 
 use crate::{
     CellState,
+    adapters::Choice,
     connection::Running,
     failure::Failure,
     http::{self, Request, Response, Writer},
@@ -50,6 +51,7 @@ struct InFlight {
 pub async fn answer(
     cell: &Rc<CellState>,
     route: Route,
+    choice: Option<Choice>,
     request: Request,
     bearer: &Bearer,
     running: Running,
@@ -58,10 +60,11 @@ pub async fn answer(
     let admitted = Admission::request(cell, user)?;
     let clock = shaping::requested_clock(request.headers())?;
     let number = cell.quotas.number_of(user);
-    let Prepared { model, exchange, jobs, masks, receipt_builder, permits, bytes } =
-        prepare(cell, route, request, number, admitted).await?;
-    let scope = lease::scope(cell, model, &bearer.grant, &exchange);
-    let jobs = cell.models.served[model].engine.submit(number, scope, jobs);
+    let digest = choice.as_ref().map(|choice| choice.id.digest);
+    let Prepared { model, adapter, exchange, jobs, masks, receipt_builder, permits, bytes } =
+        prepare(cell, route, choice, request, number, admitted).await?;
+    let scope = lease::scope(cell, model, digest, &bearer.grant, &exchange);
+    let jobs = cell.models.served[model].engine.submit(number, scope, adapter, jobs);
     let counted = Totals::default();
     let mut in_flight = InFlight {
         cell: cell.clone(),

@@ -26,7 +26,7 @@ use crate::{
 pub type Request = hyper::Request<Incoming>;
 pub type Response = hyper::Response<Body>;
 
-const BODY_WAIT: Duration = Duration::from_secs(60);
+pub const BODY_WAIT: Duration = Duration::from_secs(60);
 /// A client that takes nothing of its reply for this long has left.
 pub const WRITE_WAIT: Duration = Duration::from_secs(15);
 

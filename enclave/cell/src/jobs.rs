@@ -1,6 +1,6 @@
 //! How requests reach the task that drives the engine, and hear back from it.
 
-use std::{cell::Cell, os::fd::OwnedFd};
+use std::{cell::Cell, os::fd::OwnedFd, rc::Rc};
 
 use anchorite_wire::{
     control::Urgency,
@@ -11,13 +11,16 @@ use tokio::sync::{
     watch,
 };
 
+use crate::adapters::Adapter;
+
 /// `None` says that the engine was lost.
 pub type Listener = UnboundedSender<(JobId, Option<Event>)>;
 
 pub enum Command {
-    Submit(Box<Job>, Listener),
+    Submit(Box<Job>, Option<Rc<Adapter>>, Listener),
     Mask(JobId, Vec<u32>),
     Cancel(JobId),
+    EraseAdapter(u64),
     Granted(Option<OwnedFd>),
     Wanted(Option<Urgency>),
     Retire,
@@ -36,16 +39,27 @@ impl EngineHandle {
         (Self { commands, next_job: Cell::new(0), leased: watch::Sender::new(false) }, receiver)
     }
 
-    pub fn submit(&self, user: u64, scope: [u8; 32], specs: Vec<JobSpec>) -> Jobs {
+    pub fn commands(&self) -> UnboundedSender<Command> {
+        self.commands.clone()
+    }
+
+    pub fn submit(
+        &self,
+        user: u64,
+        scope: [u8; 32],
+        adapter: Option<Rc<Adapter>>,
+        specs: Vec<JobSpec>,
+    ) -> Jobs {
         let (listener, events) = mpsc::unbounded_channel();
         let (first, count) = (self.next_job.get(), specs.len() as u64);
         self.next_job.set(first + count);
         let owner = Owner { user, request: first };
         for (id, spec) in (first..).zip(specs) {
+            let spec = JobSpec { adapter: adapter.as_ref().map(|it| it.number), ..spec };
             let job = Box::new(Job { id, scope, owner, spec });
-            let _ = self.commands.send(Command::Submit(job, listener.clone()));
+            let _ = self.commands.send(Command::Submit(job, adapter.clone(), listener.clone()));
         }
-        Jobs { commands: self.commands.clone(), first, count, events }
+        Jobs { commands: self.commands.clone(), first, count, events, _adapter: adapter }
     }
 
     pub fn granted(&self, link: Option<OwnedFd>) {
@@ -78,6 +92,8 @@ pub struct Jobs {
     first: JobId,
     count: u64,
     events: UnboundedReceiver<(JobId, Option<Event>)>,
+    /// Kept until they have been cancelled.
+    _adapter: Option<Rc<Adapter>>,
 }
 
 impl Jobs {

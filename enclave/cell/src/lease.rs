@@ -4,7 +4,7 @@ use std::{cell::RefCell, io, rc::Rc, time::Duration};
 
 use anchorite_api::Exchange;
 use anchorite_protocol::{
-    AccessList, Grant, KeyLease, KeyStatus, MAX_LEASE_SECONDS, Role, framed, random, sha256,
+    AccessList, Grant, Hex, KeyLease, KeyStatus, MAX_LEASE_SECONDS, Role, framed, random, sha256,
 };
 use anchorite_sys::LockedKey;
 use anchorite_wire::blocks::StorageReach;
@@ -63,30 +63,45 @@ impl KvKeyLease {
     }
 }
 
-/// The only way to the key. It is borrowed, so nothing made from it outlives the lease.
+/// For a model's KV blocks.
 pub fn with_sealer<T>(cell: &CellState, model: usize, work: impl FnOnce(&Sealer) -> T) -> T {
-    let model = &cell.models.served[model];
-    let origin = Origin {
-        tenant: cell.tenant,
-        model_digest: model.digest,
-        kv_layout: model.tokenizer.kv_layout(),
-    };
+    with_sealer_for(cell, model, cell.models.served[model].tokenizer.kv_layout(), work)
+}
+
+/// The only way to the key. It is borrowed, so nothing made from it outlives the lease.
+pub fn with_sealer_for<T>(
+    cell: &CellState,
+    model: usize,
+    kv_layout: &str,
+    work: impl FnOnce(&Sealer) -> T,
+) -> T {
+    let origin =
+        Origin { tenant: cell.tenant, model_digest: cell.models.served[model].digest, kv_layout };
     work(&Sealer::new(cell.lease.held.borrow().key.expose(), &origin))
 }
 
-/// The cache scope of a request.
-pub fn scope(cell: &CellState, model: usize, grant: &Grant, exchange: &Exchange) -> [u8; 32] {
+/// The host can hold the cell's clock back, but not the user's. Nothing is sealed under the key of a
+/// gateway that has expired by that one.
+pub fn may_seal(cell: &CellState, grant: &Grant) -> bool {
+    cell.lease.held.borrow().lender.as_ref().is_none_or(|lender| grant.issued < lender.expires)
+}
+
+/// The cache scope of a request, which may name an adapter by its digest.
+pub fn scope(
+    cell: &CellState,
+    model: usize,
+    adapter: Option<Hex<32>>,
+    grant: &Grant,
+    exchange: &Exchange,
+) -> [u8; 32] {
     let scope = with_sealer(cell, model, |sealer| {
         let scope = sealer.scope(&grant.user, exchange.cache_salt().unwrap_or_default());
-        exchange.end_user().map_or(scope, |end_user| sealer.narrowed(scope, end_user))
+        let scope = exchange.end_user().map_or(scope, |end_user| sealer.narrowed(scope, end_user));
+        adapter.map_or(scope, |digest| sealer.adapted(scope, &digest))
     });
-    // The host can hold the cell's clock back, but not the user's. Nothing is sealed under the key
-    // of a gateway that has expired by that one.
-    match &cell.lease.held.borrow().lender {
-        Some(lender) if grant.issued >= lender.expires => {
-            sha256(&framed("anchorite unsealed scope v1", &[&cell.lease.salt, &scope])).0
-        }
-        _ => scope,
+    match may_seal(cell, grant) {
+        true => scope,
+        false => sha256(&framed("anchorite unsealed scope v1", &[&cell.lease.salt, &scope])).0,
     }
 }
 
@@ -134,6 +149,7 @@ pub async fn answer(
         }
         Method::DELETE => {
             cell.lease.forget();
+            cell.adapters.forget();
             cell.models.engines().for_each(EngineHandle::retire);
             if !cell.blocks.delete_all().await {
                 let message = "the key is wiped, but the host did not confirm that it deleted the sealed blocks";

@@ -2,6 +2,7 @@
 //! ever enters this process.
 
 mod access;
+mod adapters;
 mod attest;
 mod auth;
 mod blocking;
@@ -50,10 +51,10 @@ use anchorite_wire::{
 use tokio::{sync::Notify, task, time};
 
 use crate::{
-    access::Access, attest::Attestations, blocks::Blocks, clock::Clock, connection::Connections,
-    failure::Failure, jobs::EngineHandle, lease::KvKeyLease, list_reply::ListReplies,
-    models::Models, quota::Quotas, receipt::Series, shaping::Padding, tally::UnreportedCounts,
-    tls::Identity, user_quota::UserQuotas, user_totals::TotalsByUser,
+    access::Access, adapters::Adapters, attest::Attestations, blocks::Blocks, clock::Clock,
+    connection::Connections, failure::Failure, jobs::EngineHandle, lease::KvKeyLease,
+    list_reply::ListReplies, models::Models, quota::Quotas, receipt::Series, shaping::Padding,
+    tally::UnreportedCounts, tls::Identity, user_quota::UserQuotas, user_totals::TotalsByUser,
 };
 
 /// What all the cell's tasks share.
@@ -76,6 +77,7 @@ struct CellState {
     list_replies: ListReplies,
     tally: UnreportedCounts,
     models: Models,
+    adapters: Adapters,
     lease: KvKeyLease,
     blocks: Blocks,
     /// Notified when plaintext or a key may be left on this thread's stack.
@@ -129,6 +131,7 @@ pub fn run(control: Control) -> io::Result<()> {
             list_replies: ListReplies::default(),
             tally: UnreportedCounts::default(),
             models,
+            adapters: Adapters::default(),
             lease: KvKeyLease::new()?,
             blocks: Blocks::new(vault)?,
             stack_used: Notify::new(),

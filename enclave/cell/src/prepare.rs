@@ -10,6 +10,7 @@ use tokio::task;
 
 use crate::{
     CellState,
+    adapters::{self, Adapter, Choice},
     blocking::run_blocking_and_scrub,
     failure::Failure,
     http::{self, Request},
@@ -23,6 +24,7 @@ use crate::{
 pub struct Prepared {
     /// Its place among the tenant's models.
     pub model: usize,
+    pub adapter: Option<Rc<Adapter>>,
     pub exchange: Exchange,
     pub jobs: Vec<JobSpec>,
     pub masks: Vec<Action>,
@@ -79,6 +81,7 @@ fn working_bytes(body_bytes: usize) -> usize {
 pub async fn prepare(
     cell: &Rc<CellState>,
     route: Route,
+    choice: Option<Choice>,
     request: Request,
     user: u64,
     admitted: Admission,
@@ -86,7 +89,10 @@ pub async fn prepare(
     let wanted = receipt::wanted(request.headers())?;
     let mut body_memory = cell.quotas.room_for_body();
     let body = http::read_body(request, MAX_BODY_BYTES, Some(&mut body_memory)).await?;
-    let number = cell.models.catalog.choose(route, &body)?;
+    let (number, adapter) = match &choice {
+        Some(Choice { id, .. }) => (id.model, Some(adapters::find(cell, *id).await?)),
+        None => (cell.models.catalog.choose(route, &body)?, None),
+    };
     let model = cell.models.served[number].tokenizer.model().await?;
     let permit =
         cell.unless_draining(cell.quotas.queue.acquire(user, working_bytes(body.len()))).await?;
@@ -96,7 +102,11 @@ pub async fn prepare(
     let text_bytes = body.trim_ascii().len();
     let work = move || {
         heap_growth(|| {
-            let mut exchange = Exchange::begin(&model, route, &body, context)?;
+            let name = choice.as_ref().map(|choice| &*choice.name);
+            let mut exchange = Exchange::begin_with(&model, name, route, &body, context)?;
+            let route = route.in_receipts();
+            let route =
+                choice.and_then(|choice| route.with_adapter(choice.id.digest)).unwrap_or(route);
             let receipt_builder =
                 wanted.map(|wanted| ReceiptBuilder::new(wanted, route, context, &body));
             exchange.first_masks().map(|masks| (exchange, masks, receipt_builder))
@@ -114,5 +124,5 @@ pub async fn prepare(
     let bytes = grown.max(0) as usize + 16 * tokens;
     permits.permit.hold(bytes)?;
     permits.permit.enter(Stage::Prepared);
-    Ok(Prepared { model: number, exchange, jobs, masks, receipt_builder, permits, bytes })
+    Ok(Prepared { model: number, adapter, exchange, jobs, masks, receipt_builder, permits, bytes })
 }

@@ -142,6 +142,7 @@ mod tests {
             kv_bytes: 0,
             engine_bytes: None,
             sealed_bytes: 0,
+            adapter_bytes: 0,
         }
     }
 

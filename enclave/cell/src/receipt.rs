@@ -2,10 +2,10 @@
 
 use std::{cell::RefCell, collections::VecDeque};
 
-use anchorite_api::{Context, Route};
+use anchorite_api::Context;
 use anchorite_protocol::{
     Hex, random,
-    receipt::{Commitment, Committer, RECEIPT_HEADER, Salts, Statement},
+    receipt::{AnyRoute, Commitment, Committer, RECEIPT_HEADER, Salts, Statement},
     receipt_start::{SERIES_HEADER, START_HEADER, Start, StartStatement},
     usage::Totals,
 };
@@ -58,7 +58,7 @@ impl Series {
 
 pub struct ReceiptBuilder {
     wanted: Wanted,
-    route: Route,
+    route: AnyRoute,
     context: Context,
     salts: Salts,
     request: Commitment,
@@ -66,7 +66,7 @@ pub struct ReceiptBuilder {
 }
 
 impl ReceiptBuilder {
-    pub fn new(wanted: Wanted, route: Route, context: Context, body: &[u8]) -> Self {
+    pub fn new(wanted: Wanted, route: AnyRoute, context: Context, body: &[u8]) -> Self {
         let salts = Salts::generate();
         let (request, reply) = (salts.commit_to_request(body), salts.reply_committer());
         Self { wanted, route, context, salts, request, reply }
@@ -83,7 +83,7 @@ impl ReceiptBuilder {
         let (series, number) = cell.series.next(self.wanted.series?);
         let statement = StartStatement {
             id: Hex(self.context.id),
-            route: self.route.in_receipts(),
+            route: self.route,
             time: self.context.created,
             tenant: cell.tenant,
             boot_ca: cell.boot_ca,
@@ -108,7 +108,7 @@ impl ReceiptBuilder {
     pub fn sign(self, cell: &CellState, model: usize, usage: Totals) -> String {
         let statement = Statement {
             id: Hex(self.context.id),
-            route: self.route.in_receipts(),
+            route: self.route,
             time: self.context.created,
             tenant: cell.tenant,
             boot_ca: cell.boot_ca,

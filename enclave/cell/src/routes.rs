@@ -5,12 +5,13 @@ use std::rc::Rc;
 
 use anchorite_api::Endpoint;
 use anchorite_protocol::{
-    ACCESS_HEADER, ACCESS_PATH, ATTEST_PATH, Hex, KEY_PATH, usage::USERS_PATH,
+    ACCESS_HEADER, ACCESS_PATH, ATTEST_PATH, Hex, KEY_PATH, adapter, usage::USERS_PATH,
 };
 use hyper::Method;
 
 use crate::{
     access,
+    adapters::{self, Choice},
     attest::{self, Asker},
     auth,
     clock::Clock,
@@ -23,13 +24,14 @@ use crate::{
 
 pub async fn answer(connection: Rc<Connection>, exporter: Hex<32>, request: Request) -> Response {
     let (padding, uri) = (connection.cell.padding(), request.uri().clone());
+    let path = adapter::split_path(uri.path()).map_or(uri.path(), |(_, route)| route);
     let mut response = dispatch(&connection, exporter, request)
         .await
         .inspect_err(|failure| connection.cell.tally.refuse(failure))
         .unwrap_or_else(|failure| {
             http::refusal(
                 &failure,
-                padding.body(anchorite_api::error_body(uri.path(), &failure.error), None),
+                padding.body(anchorite_api::error_body(path, &failure.error), None),
             )
         });
     let list = Some(connection.cell.access.number()).filter(|number| *number > 0);
@@ -84,19 +86,31 @@ async fn dispatch(
     let bearer = auth::token(cell, request.headers()).await?;
     let running = connection.begin_request()?;
     connection.has_served();
-    match Endpoint::at(&path, &cell.models.catalog)? {
-        Endpoint::Exchange(route) => {
-            allow(&method, Method::POST)?;
-            tokio::select! {
-                biased;
-                () = cell.access.revoked(&bearer) => Err(Failure::revoked()),
-                answer = generate::answer(cell, route, request, &bearer, running) => answer,
+    let (digest, path) = adapter::split_path(&path).map_or((None, &*path), |it| (Some(it.0), it.1));
+    let choice = digest.map(|digest| Choice::read(cell, digest, request.headers())).transpose()?;
+    let answer = async {
+        if let Some(choice) = choice.as_ref().filter(|_| path.is_empty()) {
+            allow(&method, Method::PUT)?;
+            return adapters::answer(cell, choice.id, request, &bearer.grant).await;
+        }
+        match Endpoint::at(
+            path,
+            &cell.models.catalog.with_adapters(adapters::listed(request.headers())?),
+        )? {
+            Endpoint::Exchange(route) => {
+                allow(&method, Method::POST)?;
+                generate::answer(cell, route, choice, request, &bearer, running).await
+            }
+            Endpoint::Fixed(json) => {
+                allow(&method, Method::GET)?;
+                Ok(http::json(cell.padding().body(json?, None)))
             }
         }
-        Endpoint::Fixed(json) => {
-            allow(&method, Method::GET)?;
-            Ok(http::json(cell.padding().body(json?, None)))
-        }
+    };
+    tokio::select! {
+        biased;
+        () = cell.access.revoked(&bearer) => Err(Failure::revoked()),
+        answer = answer => answer,
     }
 }
 

@@ -48,8 +48,17 @@ impl<'a> Sealer<'a> {
     }
 
     /// The part of a scope that belongs to one of an application's end users.
-    pub fn narrowed(&self, mut scope: [u8; 32], end_user: &str) -> [u8; 32] {
-        let part = self.derive(&[], "anchorite kv end user v1", &[&scope, end_user.as_bytes()]);
+    pub fn narrowed(&self, scope: [u8; 32], end_user: &str) -> [u8; 32] {
+        self.part_of(scope, "anchorite kv end user v1", end_user.as_bytes())
+    }
+
+    /// The part of a scope that the adapter with this digest has computed.
+    pub fn adapted(&self, scope: [u8; 32], adapter: &Hex<32>) -> [u8; 32] {
+        self.part_of(scope, "anchorite kv adapter v1", &adapter.0)
+    }
+
+    fn part_of(&self, mut scope: [u8; 32], label: &str, name: &[u8]) -> [u8; 32] {
+        let part = self.derive(&[], label, &[&scope, name]);
         scope[KEY_MARK_BYTES..].copy_from_slice(&part[KEY_MARK_BYTES..]);
         scope
     }

@@ -3,6 +3,7 @@
 use std::{error::Error, io, os::fd::OwnedFd, rc::Rc, sync::Arc};
 
 use anchorite_api::Model;
+use anchorite_model::adapter::Shape;
 use anchorite_sys::SealedMap;
 use anchorite_wire::{
     frame,
@@ -15,6 +16,7 @@ use crate::{blocking::run_blocking_and_scrub, failure::Failure};
 struct Loaded {
     model: Arc<Model>,
     kv_layout: String,
+    projections: Vec<Shape>,
 }
 
 struct Source {
@@ -54,6 +56,14 @@ impl LazyTokenizer {
     }
 
     pub async fn model(&self) -> Result<Arc<Model>, Failure> {
+        Ok(self.load().await?.model.clone())
+    }
+
+    pub async fn projections(&self) -> Result<Vec<Shape>, Failure> {
+        Ok(self.load().await?.projections.clone())
+    }
+
+    async fn load(&self) -> Result<&Loaded, Failure> {
         // The cause comes from the model's files, and holds no tenant's text.
         let broken = |cause: &dyn Error| {
             Failure::new(
@@ -71,13 +81,14 @@ impl LazyTokenizer {
                 start: self.0.file.len() - rest.len(),
             });
             let Listing { name, aliases, .. } = self.0.listing.clone();
-            let kv_layout = metadata.kv_layout.clone();
+            let (kv_layout, projections) =
+                (metadata.kv_layout.clone(), metadata.projections.clone());
             let model =
                 run_blocking_and_scrub(move || Model::open(&name, &metadata, tables)).await?;
             let model = model.map_err(|cause| broken(&cause))?.with_aliases(aliases);
-            Ok::<_, Failure>(Loaded { model: Arc::new(model), kv_layout })
+            Ok::<_, Failure>(Loaded { model: Arc::new(model), kv_layout, projections })
         };
-        Ok(self.0.loaded.get_or_try_init(load).await?.model.clone())
+        self.0.loaded.get_or_try_init(load).await
     }
 
     /// Known before any job starts, and so before any block exists.

@@ -118,7 +118,7 @@ impl Lanes<'_> {
         while !self.waiting.is_empty()
             && let Some(part) =
                 (0..self.parts).find(|&part| self.lanes.iter().all(|lane| lane.part != part))
-            && let Some(Member { stream, kv_bytes, export_blocks, retention }) =
+            && let Some(Member { stream, kv_bytes, adapter_bytes, export_blocks, retention }) =
                 self.waiting.pop_front()
         {
             let (each, block_bytes) =
@@ -127,7 +127,8 @@ impl Lanes<'_> {
             let jobs = lane_jobs(self.backend.limits().outputs, self.parts);
             let saved_logits = (part * jobs) as u32..((part + 1) * jobs) as u32;
             let blocks = first as u32..(first + count) as u32;
-            let scheduler = Scheduler::new(blocks, saved_logits, export_blocks, retention);
+            let scheduler =
+                Scheduler::new(blocks, saved_logits, adapter_bytes, export_blocks, retention);
             self.links_opened += 1;
             let link = Link::open(self.links_opened, stream, inbound, block_bytes)?;
             self.lanes.push_back(Lane { part, link, scheduler });
@@ -142,8 +143,9 @@ impl Lanes<'_> {
         pace: &mut impl Pace,
     ) -> io::Result<()> {
         let index = self.lanes.iter().position(|lane| lane.link.number == link);
-        if let Some(lane) = index.and_then(|index| self.lanes.remove(index)) {
+        if let Some(mut lane) = index.and_then(|index| self.lanes.remove(index)) {
             self.catch_up(pace)?;
+            lane.scheduler.adapters.erase_all(self.backend)?;
             self.backend.wipe(lane.scheduler.used_blocks(), lane.scheduler.saved_logits.clone())?;
             self.batch = Batch::default();
             drop(lane);

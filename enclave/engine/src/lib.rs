@@ -1,5 +1,6 @@
 //! The scheduler, KV pool and sampler of one tenant, or of each tenant of the `pooled` level.
 
+mod adapters;
 mod blocks;
 mod encoding;
 mod lanes;
@@ -41,6 +42,7 @@ pub struct Member {
     pub stream: UnixStream,
     /// Its own KV quota, if that is less than a lane holds.
     pub kv_bytes: u64,
+    pub adapter_bytes: u64,
     pub export_blocks: bool,
     pub retention: Duration,
 }

@@ -1,6 +1,9 @@
 //! One job's tokens and blocks, and what it asks about logits.
 
-use anchorite_model::sampling::{self, Action};
+use anchorite_model::{
+    adapter::AdapterId,
+    sampling::{self, Action},
+};
 use anchorite_wire::engine::{
     BLOCK_TOKENS, BlockKey, Event, Finish, Job, JobId, JobSpec, Owner, Scored,
 };
@@ -105,6 +108,10 @@ impl Sequence {
         };
         sequence.name_blocks();
         sequence
+    }
+
+    pub fn adapter(&self) -> Option<AdapterId> {
+        self.spec.adapter
     }
 
     /// Tokens that have no KV yet.

@@ -34,6 +34,7 @@ pub fn serve(
     pace: impl Pace,
 ) -> io::Result<()> {
     let Settings { kv_bytes, threads, export_blocks, retention } = settings;
-    let member = Member { stream: cell, kv_bytes, export_blocks, retention };
+    let member =
+        Member { stream: cell, kv_bytes, adapter_bytes: 1 << 30, export_blocks, retention };
     serve_many(weights, threads, (1, kv_bytes), [member].into_iter(), pace)
 }

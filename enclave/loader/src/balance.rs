@@ -18,6 +18,8 @@ const MAX_FACTOR: f32 = 8.0;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SharedNorm {
     pub norm_weight: Vector,
+    /// Where the factors are kept.
+    pub balance: Vector,
     pub rows: usize,
 }
 
@@ -25,7 +27,7 @@ pub struct SharedNorm {
 pub struct Balancer {
     /// Tensors wait here for the others that share their norm. Files keep those close together.
     waiting: BTreeMap<SharedNorm, Vec<(Slab, Vec<u8>)>>,
-    factors: Vec<(Vector, Vec<f32>)>,
+    factors: Vec<(SharedNorm, Vec<f32>)>,
 }
 
 impl Balancer {
@@ -56,14 +58,15 @@ impl Balancer {
         };
         let factors: Vec<f32> = squares.into_iter().map(factor).collect();
         let is_packed = parts.iter().all(|(part, bytes)| part.pack(bytes, &factors, weights));
-        self.factors.push((norm.norm_weight, factors));
+        self.factors.push((norm, factors));
         is_packed.then_some(())
     }
 
     /// Call once every tensor is in place.
     pub fn finish(self, weights: &mut [u8]) {
-        for (norm_weight, factors) in self.factors {
-            norm_weight.scale(weights, &factors);
+        for (norm, factors) in self.factors {
+            norm.norm_weight.scale(weights, &factors);
+            norm.balance.write(weights, &factors);
         }
     }
 }

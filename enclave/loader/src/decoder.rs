@@ -36,17 +36,21 @@ const UNUSED_WHEN_QUANTISED: [&str; 8] = [
     "kv_scale",
 ];
 
+/// A name within the language model, or `None` for one of a multimodal model's other parts.
+pub fn bare_name(mut name: &str) -> Option<&str> {
+    // A model that was saved without its head has no prefix, and a multimodal one has more.
+    for prefix in ["model.", "language_model.", "model."] {
+        name = name.strip_prefix(prefix).unwrap_or(name);
+    }
+    NOT_FOR_TEXT.iter().all(|part| !name.starts_with(part)).then_some(name)
+}
+
 impl Decoder {
     /// A tensor's name in [`Self::places`], or `None` for one that is not used.
     pub fn place_name(&self, name: &str) -> Option<String> {
-        // A model that was saved without its head has no prefix, and a multimodal one has more.
-        let mut name = name;
-        for prefix in ["model.", "language_model.", "model."] {
-            name = name.strip_prefix(prefix).unwrap_or(name);
-        }
+        let name = bare_name(name)?;
         let last = name.rsplit('.').next().unwrap_or_default();
         let is_unused = last == "inv_freq"
-            || NOT_FOR_TEXT.iter().any(|part| name.starts_with(part))
             || (self.quantisation.is_used() && UNUSED_WHEN_QUANTISED.contains(&last));
         // Despite its name, this scale multiplies too.
         let name = if last == "weight_scale_inv" { name.trim_end_matches("_inv") } else { name };
@@ -196,7 +200,6 @@ impl LayerPlaces<'_> {
         match self.decoder.family.experts {
             ExpertTensors::Apart => {
                 self.add("mlp.gate.weight", router);
-                // The router and all experts read one norm, so none can rescale it for itself.
                 for index in 0..count {
                     self.mlp(&format!("mlp.experts.{index}"), &mlp.expert(index), None);
                 }
@@ -245,8 +248,10 @@ impl LayerPlaces<'_> {
         rows: usize,
         norm: Option<Norm>,
     ) {
-        let norm = norm.filter(|_| whole.format.number == NumberFormat::Q4);
-        let norm = norm.map(|norm| SharedNorm { norm_weight: norm.weight, rows: whole.rows });
+        let norm =
+            norm.filter(|norm| norm.balance.len > 0).map(|Norm { weight, balance, .. }| {
+                SharedNorm { norm_weight: weight, balance, rows: whole.rows }
+            });
         let tensors = match self.decoder.scheme(self.layer, module) {
             Some(scheme) => Place::quantised(whole.part(start, rows), scheme),
             None => vec![("weight", Place::balanced(whole.part(start, rows), norm))],

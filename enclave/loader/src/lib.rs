@@ -1,5 +1,7 @@
 //! Turns a model's files into packed weights, in one pass over an untrusted archive.
+//! A tenant's own cell does the same for an [`adapter`].
 
+pub mod adapter;
 mod balance;
 mod config;
 mod decoder;

@@ -2,7 +2,7 @@
 
 use anchorite_cpu::Isa;
 use anchorite_model::{
-    Description, Format, NumberFormat, Packing, encoder::EncoderLayout, layout::Layout,
+    Description, Format, NumberFormat, Packing, adapter, encoder::EncoderLayout, layout::Layout,
 };
 use anchorite_protocol::{
     Device, Precision,
@@ -86,6 +86,7 @@ pub fn plan(
             vocab_size: model.vocab as u32,
             block_bytes: model.block_bytes() as u32,
             kv_layout: kv_layout(model, precision, device),
+            projections: adapter::shapes(model),
             ..metadata
         };
         let layout = decoder.layout(format_for(precision, device))?;

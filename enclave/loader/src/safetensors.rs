@@ -40,8 +40,11 @@ pub fn read_header(archive: &mut impl Read, file: &Entry) -> Result<Vec<Tensor>,
     }
     let mut json = vec![0; length as usize];
     read_exact(archive, &file.name, &mut json)?;
+    // Serde's own messages quote values, and an adapter's file is a tenant's.
     let mut header: BTreeMap<String, Option<Fields>> =
-        serde_json::from_slice(&json).map_err(|error| corrupt(&error.to_string()))?;
+        serde_json::from_slice(&json).map_err(|error| {
+            corrupt(&format!("its header is malformed at column {}", error.column()))
+        })?;
     header.remove("__metadata__");
 
     let mut header: Vec<_> =

@@ -130,7 +130,7 @@ fn check(tensor: &Tensor, place: &Place) -> Result<Source, String> {
 }
 
 /// By plain reads: `io::copy` may try system calls that the sandbox forbids.
-fn skip(archive: &mut impl Read, file: &str, mut left: u64) -> Result<(), LoadError> {
+pub fn skip(archive: &mut impl Read, file: &str, mut left: u64) -> Result<(), LoadError> {
     let mut bytes = vec![0; 1 << 16];
     while left > 0 {
         bytes.truncate(left as usize);

@@ -3,6 +3,7 @@
 //! A weight is a function of the seed, its tensor's name and its index, which
 //! `tests/reference/make_expected.py` repeats. No weights need storing to compare the two.
 
+mod adapters;
 mod encoders;
 mod packed;
 mod reference;
@@ -21,10 +22,11 @@ use anchorite_protocol::{
 use half::{bf16, f16};
 use serde_json::{Map, Value, json};
 
+pub use self::adapters::{SavedAdapter, tiny_adapter};
 pub use self::encoders::{random_encoder, tiny_encoder_config, tiny_reranker_config, with_pooling};
 pub use self::packed::{Uniform, random_weights, varied_layers};
-pub use self::reference::{Checkpoint, logits_at};
-use crate::{family, place::Place};
+pub use self::reference::{Checkpoint, adapted_logits_at, logits_at};
+use crate::family;
 
 /// Names and contents, in the order of an archive.
 pub type Files = Vec<(String, Vec<u8>)>;
@@ -89,20 +91,21 @@ pub fn random_model(config: &Value, seed: u64, dtype: &str, shards: usize) -> Fi
             1 => "model.safetensors".into(),
             _ => format!("model-{:05}-of-{shards:05}.safetensors", shard + 1),
         };
-        files.push((name, safetensors(places.iter().skip(shard).step_by(shards), seed, dtype)));
+        let shapes = places.iter().skip(shard).step_by(shards).map(|(name, it)| (name, &it.shape));
+        files.push((name, safetensors(shapes, seed, dtype)));
     }
     files
 }
 
 fn safetensors<'a>(
-    places: impl Iterator<Item = (&'a String, &'a Place)>,
+    shapes: impl Iterator<Item = (&'a String, &'a Vec<usize>)>,
     seed: u64,
     dtype: &str,
 ) -> Vec<u8> {
     let (mut header, mut data) = (Map::new(), Vec::new());
     header.insert("__metadata__".into(), json!({"format": "pt"}));
-    for (name, place) in places {
-        let (shape, start) = (&place.shape, data.len());
+    for (name, shape) in shapes {
+        let start = data.len();
         for value in weights(seed, name).take(shape.iter().product()) {
             match dtype {
                 "BF16" => data.extend(bf16::from_f32(value).to_le_bytes()),

@@ -22,19 +22,25 @@ const FAULT_BYTES: usize = 64 << 10;
 
 pub fn run(control: Control) -> io::Result<()> {
     let Packet { message, mut descriptors, .. } = socket::receive(&control)?;
-    let EngineStart { kind, device, threads, lanes, lane_bytes, is_spare } = message;
+    let EngineStart { kind, device, threads, lanes, lane_bytes, is_spare, .. } = message;
     let weights = descriptors.split_off(descriptors.len().min(1));
     let [join_socket] = socket::exactly(descriptors)?;
     let mut members = std::iter::from_fn(move || {
         let Packet {
-            message: Join { kv_bytes, export_blocks, retention, label },
+            message: Join { kv_bytes, adapter_bytes, export_blocks, retention, label },
             mut descriptors,
             ..
         } = socket::receive(&join_socket).ok()?;
         if is_spare {
             anchorite_sys::replace_last_argument(&label);
         }
-        Some(Member { stream: descriptors.pop()?.into(), kv_bytes, export_blocks, retention })
+        Some(Member {
+            stream: descriptors.pop()?.into(),
+            kv_bytes,
+            adapter_bytes,
+            export_blocks,
+            retention,
+        })
     });
     match device {
         Device::Cpu => {
@@ -60,7 +66,7 @@ pub fn run(control: Control) -> io::Result<()> {
         }
         #[cfg(feature = "cuda")]
         Device::Cuda => {
-            let mut backend = crate::gpu::start_engine(&control, weights, lanes, lane_bytes)?;
+            let mut backend = crate::gpu::start_engine(&control, weights, &message)?;
             // The supervisor sends no grants, so this one stands, and the reports are only a heartbeat.
             let pace = Supervised::new(control, CoreGrant { cores: 1, ..CoreGrant::default() });
             let outcome = anchorite_engine::serve_on(&mut backend, lanes.into(), members, pace);

@@ -5,10 +5,11 @@ use std::{
     os::fd::{AsFd, OwnedFd},
 };
 
-use anchorite_cuda::{Cuda, Footprint, Gpu, SharedWeights, Weights};
+use anchorite_cuda::{Cuda, Footprint, Gpu, Room, SharedWeights, Weights};
 use anchorite_sandbox::Control;
 use anchorite_sys::SealedMap;
 use anchorite_wire::{
+    control::EngineStart,
     gpu::{Compare, Compared, Found, Hold, Memory, Probe, Started},
     socket::{self, Packet},
 };
@@ -62,12 +63,12 @@ impl Source {
         Ok(Self { sealed: SealedMap::new(sealed)?, shared_copy })
     }
 
-    fn backend(self, gpu: &Gpu, lanes: u16, lane_bytes: u64) -> io::Result<Cuda> {
+    fn backend(self, gpu: &Gpu, room: Room) -> io::Result<Cuda> {
         let weights = match &self.shared_copy {
             Some(copy) => Weights::import(gpu, &self.sealed, copy.as_fd())?,
             None => Weights::upload(gpu, &self.sealed)?,
         };
-        Cuda::start(weights, lanes.into(), lane_bytes)
+        Cuda::start(weights, room)
     }
 
     fn bytes(&self, lanes: u16, lane_bytes: u64) -> io::Result<u64> {
@@ -79,12 +80,12 @@ impl Source {
 pub fn start_engine(
     control: &Control,
     weights: Vec<OwnedFd>,
-    lanes: u16,
-    lane_bytes: u64,
+    &EngineStart { lanes, lane_bytes, adapter_bytes, .. }: &EngineStart,
 ) -> io::Result<Cuda> {
+    let room = Room { lanes: lanes.into(), lane_bytes, adapter_bytes };
     start(
         control,
-        |gpu| Source::new(weights)?.backend(gpu, lanes, lane_bytes),
+        |gpu| Source::new(weights)?.backend(gpu, room),
         |_, mut backend| backend.exercise().map(|()| (backend, News::default())),
     )
 }
@@ -97,7 +98,8 @@ pub fn probe(control: Control) -> io::Result<()> {
     let set_up = |gpu: &Gpu| {
         let (source, free) = (Source::new(descriptors)?, gpu.memory()?.free);
         let (one, pooled) = (source.bytes(1, lane_bytes)?, source.bytes(pooled_lanes, lane_bytes)?);
-        let trial = (one <= free).then(|| source.backend(gpu, 1, lane_bytes)).transpose()?;
+        let trial =
+            (one <= free).then(|| source.backend(gpu, Room::for_kv(1, lane_bytes))).transpose()?;
         Ok((trial, free, one, pooled))
     };
     let _context = start(&control, set_up, |gpu, (mut trial, free, one, pooled)| {

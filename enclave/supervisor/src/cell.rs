@@ -128,10 +128,11 @@ async fn start(
 ) -> Result<(Child, Link, ClaimsV2)> {
     let id = tenant.public_key.tenant_id();
     let models: Vec<_> = record.model_indices().map(|index| &appliance.models[index]).collect();
+    let memory = CELL_MEMORY + TOKENIZER_MEMORY * (models.len() as u64 - 1);
     let spec = ChildSpec {
         role: Role::Cell,
         label: Some(id.to_string()),
-        memory_bytes: Some(CELL_MEMORY + TOKENIZER_MEMORY * (models.len() as u64 - 1)),
+        memory_bytes: Some(memory.saturating_add(tenant.quota.adapter_bytes)),
         resident_bytes: None,
         weight: tenant.quota.weight,
         gpu: None,

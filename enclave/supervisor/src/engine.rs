@@ -40,6 +40,7 @@ const GPU_EXIT_WAIT: Duration = Duration::from_secs(5);
 pub struct EngineSize {
     lanes: u16,
     lane_bytes: u64,
+    adapter_bytes: u64,
     resident_bytes: Option<u64>,
     pub gpu_bytes: Option<u64>,
 }
@@ -47,12 +48,12 @@ pub struct EngineSize {
 impl EngineSize {
     pub fn of(appliance: &Appliance, tenant: &Tenant, model: &SealedModel) -> Self {
         let (setup, quota) = (&appliance.setup, tenant.quota);
-        let (lanes, lane_bytes, resident_bytes) = match model.is_pooled_for(tenant) {
-            true => (setup.pooled_lanes, setup.pooled_lane_bytes, None),
-            false => (1, quota.kv_bytes, quota.engine_bytes),
+        let (lanes, lane_bytes, adapter_bytes, resident_bytes) = match model.is_pooled_for(tenant) {
+            true => (setup.pooled_lanes, setup.pooled_lane_bytes, 0, None),
+            false => (1, quota.kv_bytes, quota.adapter_bytes, quota.engine_bytes),
         };
         let gpu_bytes = appliance.gpu.as_ref().and_then(|gpu| gpu.bytes_for(tenant, model));
-        Self { lanes, lane_bytes, resident_bytes, gpu_bytes }
+        Self { lanes, lane_bytes, adapter_bytes, resident_bytes, gpu_bytes }
     }
 }
 
@@ -108,16 +109,17 @@ impl EngineProcess {
     pub async fn start(
         appliance: &Rc<Appliance>,
         model: &SealedModel,
-        EngineSize { lanes, lane_bytes, resident_bytes, .. }: EngineSize,
+        EngineSize { lanes, lane_bytes, adapter_bytes, resident_bytes, .. }: EngineSize,
         reservation: Option<GpuReservation>,
         owner: Option<Owner>,
     ) -> Result<Rc<Self>> {
         let threads = appliance.setup.threads;
         let working =
             model.weight_bytes + WORKING_MEMORY + THREAD_MEMORY * u64::from(threads + 2 * lanes);
+        let quotas = lane_bytes.saturating_mul(lanes.into()).saturating_add(adapter_bytes);
         let mut spec = ChildSpec {
             label: owner.map_or(Some(SPARE_LABEL.into()), Owner::label),
-            memory_bytes: Some(lane_bytes.saturating_mul(lanes.into()).saturating_add(working)),
+            memory_bytes: Some(quotas.saturating_add(working)),
             resident_bytes,
             ..Role::Engine.into()
         };
@@ -135,6 +137,7 @@ impl EngineProcess {
             threads,
             lanes,
             lane_bytes,
+            adapter_bytes,
             is_spare: owner.is_none(),
         };
         link.send(Packet::with_descriptors(start, descriptors)).await?;
@@ -160,6 +163,7 @@ impl EngineProcess {
         let Tenant { quota, terms, .. } = tenant;
         let join = Join {
             kv_bytes: quota.kv_bytes,
+            adapter_bytes: owner.0.map_or(0, |_| quota.adapter_bytes),
             export_blocks: quota.sealed_bytes > 0,
             retention: terms.retention(),
             label: owner.label().unwrap_or_default(),

@@ -240,8 +240,9 @@ impl EngineLease<'_> {
     ) -> Result<(), Fault> {
         let (timers, started) = (self.appliance.setup.timers, Instant::now());
         let (mut asked, mut next_demand) = (None, started);
-        let fixed_for_an_engine =
-            |quota: Quota| (quota.kv_bytes, quota.engine_bytes, quota.sealed_bytes > 0);
+        let fixed_for_an_engine = |quota: Quota| {
+            (quota.kv_bytes, quota.adapter_bytes, quota.engine_bytes, quota.sealed_bytes > 0)
+        };
         let mut outdated = false;
         loop {
             tokio::select! {

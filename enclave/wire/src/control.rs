@@ -38,7 +38,7 @@ bounds! {
     ToCell: 128, 8 << 20, 1;
     FromCell: 256, PADDED_LIST_BYTES, 0;
     EngineStart: 64, 0, 3;
-    Join: 96, 0, 1;
+    Join: 112, 0, 1;
     CoreGrant: 16, 0, 0;
     EngineActivity: 8, 0, 0;
 }
@@ -209,6 +209,7 @@ pub struct EngineStart {
     /// How many cells it serves at once: one, unless it is the pooled engine.
     pub lanes: u16,
     pub lane_bytes: u64,
+    pub adapter_bytes: u64,
     /// No cell waits for it yet.
     pub is_spare: bool,
 }
@@ -220,6 +221,7 @@ pub const SPARE_LABEL: &str = "spare                           ";
 #[derive(Serialize, Deserialize)]
 pub struct Join {
     pub kv_bytes: u64,
+    pub adapter_bytes: u64,
     /// Whether any tier would keep a sealed block.
     pub export_blocks: bool,
     /// How long the engine may keep anything of a job that has ended.

@@ -33,6 +33,10 @@ pub enum ToEngine {
     Restored(JobId),
     /// No more blocks are coming for this job; the engine computes the rest.
     RestoreEnded(JobId),
+    /// The payload is the next piece of a packed adapter. One is sent whole before another begins.
+    Adapter(u64),
+    /// Any job that still has it fails.
+    EraseAdapter(u64),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -103,6 +107,8 @@ pub struct JobSpec {
     pub constrained: bool,
     /// For a model that gives a vector and no tokens. Only the prompt counts beside it.
     pub encoding: Option<Encoding>,
+    /// One that the engine has been sent.
+    pub adapter: Option<u64>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -271,6 +271,8 @@ pub struct Quota {
     pub engine_bytes: Option<u64>,
     /// Sealed blocks, in guest memory.
     pub sealed_bytes: u64,
+    /// Adapters that are in use, in the cell and again in the engine.
+    pub adapter_bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

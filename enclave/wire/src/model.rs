@@ -49,6 +49,8 @@ pub struct ModelMetadata {
     pub block_bytes: u32,
     /// Changes whenever the same tokens would give other bytes in a KV block.
     pub kv_layout: String,
+    /// The rows and columns of each that an adapter may add to.
+    pub projections: Vec<(u32, u32)>,
     /// How much of the memory that the loader took holds the weights.
     pub weight_bytes: u64,
 }

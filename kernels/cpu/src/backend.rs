@@ -4,12 +4,14 @@ use std::{collections::BTreeMap, io, ops::Range};
 
 use anchorite_model::{
     Backend, Batch, Checkpoint, Description, LEAST_OUTPUTS, Limits, Packing,
+    adapter::{Adapter, AdapterId},
     layout::Layout,
     sampling::{Action, Logits, LogitsRequest, Scored},
 };
 
 use crate::{
     Isa, MAX_ROWS,
+    adapters::Adapters,
     operations::{Buffers, Goal, Step},
     paced::PacedPool,
     pool::Pool,
@@ -28,6 +30,7 @@ pub struct Cpu<'w> {
     buffers: Buffers<'w>,
     saved_logits: BTreeMap<u32, Vec<f32>>,
     scratch: Scratch,
+    adapters: Adapters,
 }
 
 impl<'w> Cpu<'w> {
@@ -47,6 +50,7 @@ impl<'w> Cpu<'w> {
             buffers: Buffers::new(isa, weights, &layout, blocks.max(1))?,
             saved_logits: BTreeMap::new(),
             scratch: Scratch::default(),
+            adapters: Adapters::new(),
             layout,
         })
     }
@@ -70,14 +74,16 @@ impl<'w> Cpu<'w> {
     }
 
     fn run(&mut self, batch: &Batch, goal: Goal, checkpoint: Checkpoint) -> io::Result<()> {
-        if !batch.fits(self.layout.description.vocab, self.blocks, MAX_ROWS, LEAST_OUTPUTS) {
+        if !batch.fits(self.layout.description.vocab, self.blocks, MAX_ROWS, LEAST_OUTPUTS)
+            || !batch.adapters().all(|id| self.adapters.contains_key(&id))
+        {
             return Err(invalid("malformed batch"));
         }
-        let Self { weights, layout, pool, buffers, .. } = self;
+        let Self { weights, layout, pool, buffers, adapters, .. } = self;
         let threads = PacedPool::new(pool, checkpoint);
         anchorite_model::forward(
             layout,
-            &mut Step::new(weights, layout, batch, threads, buffers, goal),
+            &mut Step::new(weights, layout, batch, threads, buffers, adapters, goal),
         )
     }
 }
@@ -162,12 +168,23 @@ impl Backend for Cpu<'_> {
         Ok(())
     }
 
+    fn add_adapter(&mut self, id: AdapterId, adapter: Adapter) -> io::Result<()> {
+        self.adapters.insert(id, adapter);
+        Ok(())
+    }
+
+    fn erase_adapter(&mut self, id: AdapterId) -> io::Result<()> {
+        self.adapters.remove(&id);
+        Ok(())
+    }
+
     fn wipe(&mut self, blocks: Range<u32>, saved_logits: Range<u32>) -> io::Result<()> {
-        // Working memory is wiped by unmapping it: all but the threads and the cache are made anew.
+        // Working memory is wiped by unmapping it: all but the threads, adapters and cache are made anew.
         let mut fresh = Self::new(self.weights, self.isa, 1, 0)?;
         fresh
             .saved_logits
             .extend(self.saved_logits.extract_if(.., |slot, _| !saved_logits.contains(slot)));
+        std::mem::swap(&mut fresh.adapters, &mut self.adapters);
         std::mem::swap(&mut fresh.pool, &mut self.pool);
         std::mem::swap(&mut fresh.buffers.attention.cache, &mut self.buffers.attention.cache);
         *self = Self { blocks: self.blocks, ..fresh };

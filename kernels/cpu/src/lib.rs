@@ -3,6 +3,7 @@
 //! Every result is a function of one sequence's tokens alone: each sum runs in an order that no
 //! batch, chunk or thread count changes.
 
+mod adapters;
 mod attention;
 #[cfg(target_arch = "x86_64")]
 mod avx2;

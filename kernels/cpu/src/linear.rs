@@ -99,6 +99,25 @@ impl<'w> Linear<'w> {
         });
     }
 
+    /// As `load`, and keeps the rows in `copy` too, as they were before any rounding.
+    pub fn load_and_copy(
+        &mut self,
+        threads: &mut PacedPool,
+        matrix: &Matrix,
+        rows: usize,
+        copy: Option<&mut Buffer<f32>>,
+        fill: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
+        let copy = copy.map(Buffer::split);
+        self.load(threads, matrix, rows, |row, out| {
+            fill(row, out);
+            if let Some(copy) = &copy {
+                // SAFETY: each row is visited once.
+                unsafe { copy.part(row * out.len(), out.len()) }.copy_from_slice(out);
+            }
+        });
+    }
+
     /// Multiplies the loaded rows into the rows of `out`.
     pub fn apply(
         &self,
@@ -106,6 +125,19 @@ impl<'w> Linear<'w> {
         matrix: &Matrix,
         output: Output,
         out: &mut Buffer<f32>,
+    ) {
+        self.apply_beside(threads, matrix, output, out, 0, |_| ());
+    }
+
+    /// As `apply`, in one task with so many items of other `work`.
+    pub fn apply_beside(
+        &self,
+        threads: &mut PacedPool,
+        matrix: &Matrix,
+        output: Output,
+        out: &mut Buffer<f32>,
+        others: usize,
+        work: impl Fn(usize) + Sync,
     ) {
         let Self { isa, weights, rows, .. } = *self;
         let (floats, levels, steps) = (&*self.floats, &*self.levels, &*self.steps);
@@ -125,7 +157,8 @@ impl<'w> Linear<'w> {
         let cost = (matrix.panel_bytes() * BYTE_COST).max(rows * PANEL * matrix.columns);
         let width = matrix.rows / parts;
         let out = out.split();
-        threads.run(items, cost * streams, |item| {
+        threads.run(others + items, cost * streams, |item| {
+            let Some(item) = item.checked_sub(others) else { return work(item) };
             let mut panels = [&weights[..0]; MAX_STREAMS];
             for (stream, panel) in panels[..streams].iter_mut().enumerate() {
                 *panel = &weights[matrix.panel(stream * items + item)];

@@ -4,12 +4,14 @@ use std::io;
 
 use anchorite_model::{
     Batch, Head, LEAST_OUTPUTS, Operations,
+    adapter::Site,
     format::PANEL,
     layout::{AttentionWeights, DenseMlp, ExpertMlp, Join, Layout, Matrix, Norm},
 };
 
 use crate::{
     Isa, MAX_ROWS,
+    adapters::{self, Adapters, LowRank, Tile},
     attention::Attention,
     buffer::Buffer,
     experts::Mixture,
@@ -26,9 +28,10 @@ pub struct Buffers<'w> {
     residual: Buffer<f32>,
     /// Of attention or of the MLP, until it joins the residual stream.
     results: Buffer<f32>,
-    /// The QKV projections, and later the MLP's inner layer.
+    /// The QKV projections, and later the MLP's inner layer or, with adapters, both its halves.
     inner: Buffer<f32>,
     mixture: Mixture,
+    low_rank: LowRank,
 }
 
 impl<'w> Buffers<'w> {
@@ -42,7 +45,8 @@ impl<'w> Buffers<'w> {
             linear: Linear::new(isa, weights, widest)?,
             residual: Buffer::new(MAX_ROWS * model.hidden)?,
             results: Buffer::new(MAX_ROWS * model.hidden)?,
-            inner: Buffer::new(MAX_ROWS * widest)?,
+            inner: Buffer::new(MAX_ROWS * 2 * widest)?,
+            low_rank: LowRank::new(isa, widest)?,
             mixture: Mixture::new(model)?,
         })
     }
@@ -70,6 +74,9 @@ pub struct Step<'a, 'w> {
     batch: &'a Batch,
     threads: PacedPool<'a>,
     buffers: &'a mut Buffers<'w>,
+    adapters: &'a Adapters,
+    /// Of the rows that have an adapter.
+    tiles: Vec<Tile<'a>>,
     rows: Rows,
     goal: Goal,
 }
@@ -81,9 +88,11 @@ impl<'a, 'w> Step<'a, 'w> {
         batch: &'a Batch,
         threads: PacedPool<'a>,
         buffers: &'a mut Buffers<'w>,
+        adapters: &'a Adapters,
         goal: Goal,
     ) -> Self {
-        Self { weights, layout, batch, threads, buffers, rows: Rows::All, goal }
+        let tiles = adapters::tiles(adapters, batch.rows().iter().copied());
+        Self { weights, layout, batch, threads, buffers, adapters, tiles, rows: Rows::All, goal }
     }
 
     fn row_count(&self) -> usize {
@@ -96,11 +105,26 @@ impl<'a, 'w> Step<'a, 'w> {
     /// Makes the norm of the residual stream the input of the next product.
     fn load_normed(&mut self, norm: Norm, matrix: &Matrix) {
         let (rows, weight) = (self.row_count(), norm.weight.of(self.weights));
-        let Buffers { linear, residual, .. } = self.buffers;
-        linear.load(&mut self.threads, matrix, rows, |row, out| {
+        let Buffers { linear, low_rank, residual, .. } = self.buffers;
+        let copy = (!self.tiles.is_empty()).then_some(&mut low_rank.inputs);
+        linear.load_and_copy(&mut self.threads, matrix, rows, copy, |row, out| {
             out.copy_from_slice(&residual[row * weight.len()..][..weight.len()]);
             vector::rms_norm(out, weight, norm.epsilon);
         });
+    }
+
+    /// Leaves the product of the norm with `matrix`, and with any adapters, in `inner`.
+    fn project(&mut self, norm: Norm, matrix: &Matrix, site: Site) {
+        self.load_normed(norm, matrix);
+        let Buffers { linear, low_rank, inner, .. } = self.buffers;
+        let balance = norm.balance.of(self.weights);
+        low_rank.apply(&mut self.threads, &self.tiles, (linear, matrix, site), balance, inner);
+    }
+
+    /// Leaves the product of the loaded rows with `matrix`, and with any adapters, in `results`.
+    fn finish(&mut self, matrix: &Matrix, site: Site) {
+        let Buffers { linear, low_rank, results, .. } = self.buffers;
+        low_rank.apply(&mut self.threads, &self.tiles, (linear, matrix, site), &[], results);
     }
 }
 
@@ -117,10 +141,9 @@ impl Operations for Step<'_, '_> {
         Ok(())
     }
 
-    fn project_qkv(&mut self, norm: Norm, qkv: &Matrix) -> io::Result<()> {
+    fn project_qkv(&mut self, norm: Norm, qkv: &Matrix, site: Site) -> io::Result<()> {
         self.threads.checkpoint();
-        self.load_normed(norm, qkv);
-        self.buffers.linear.apply(&mut self.threads, qkv, Output::Store, &mut self.buffers.inner);
+        self.project(norm, qkv, site);
         Ok(())
     }
 
@@ -136,26 +159,53 @@ impl Operations for Step<'_, '_> {
             self.buffers.residual.copy_within(from..from + hidden, to * hidden);
         }
         self.rows = Rows::Outputs;
+        let rows = outputs.iter().map(|&row| self.batch.rows()[row as usize]);
+        self.tiles = adapters::tiles(self.adapters, rows);
         !outputs.is_empty()
     }
 
-    fn attend(&mut self, layer: &AttentionWeights) -> io::Result<()> {
+    fn attend(&mut self, layer: &AttentionWeights, site: Site) -> io::Result<()> {
         let (count, rows, batch) = (self.row_count(), self.rows, self.batch);
-        let Buffers { attention, linear, results, .. } = self.buffers;
+        let Buffers { attention, linear, low_rank, .. } = self.buffers;
         let sinks = layer.sinks.of(self.weights);
         attention.attend(&mut self.threads, batch, layer);
-        linear.load(&mut self.threads, &layer.out, count, |row, out| {
+        let copy = (!self.tiles.is_empty()).then_some(&mut low_rank.inputs);
+        linear.load_and_copy(&mut self.threads, &layer.out, count, copy, |row, out| {
             let row = if matches!(rows, Rows::All) { row } else { batch.outputs()[row] as usize };
             attention.merge(batch, layer, sinks, row, out);
         });
-        linear.apply(&mut self.threads, &layer.out, Output::Store, results);
+        self.finish(&layer.out, site);
         Ok(())
     }
 
-    fn dense_mlp(&mut self, norm: Norm, mlp: &DenseMlp) -> io::Result<()> {
-        self.load_normed(norm, &mlp.gate_up);
-        let Buffers { linear, inner, results, .. } = self.buffers;
-        linear.apply_mlp(&mut self.threads, mlp, inner, results);
+    fn dense_mlp(
+        &mut self,
+        norm: Norm,
+        mlp: &DenseMlp,
+        [gate_up, down]: [Site; 2],
+    ) -> io::Result<()> {
+        if self.tiles.is_empty() {
+            self.load_normed(norm, &mlp.gate_up);
+            let Buffers { linear, inner, results, .. } = self.buffers;
+            linear.apply_mlp(&mut self.threads, mlp, inner, results);
+            return Ok(());
+        }
+        // Adapters add before the gate, so it is not fused into the product. Its bits are the same.
+        self.project(norm, &mlp.gate_up, gate_up);
+        let (rows, Buffers { linear, low_rank, inner, .. }) =
+            (self.row_count(), &mut *self.buffers);
+        linear.load_and_copy(
+            &mut self.threads,
+            &mlp.down,
+            rows,
+            Some(&mut low_rank.inputs),
+            |row, out| {
+                let (gates, ups) = inner[2 * row * out.len()..].split_at(out.len());
+                out.copy_from_slice(gates);
+                vector::gate(mlp.gate, out, ups);
+            },
+        );
+        self.finish(&mlp.down, down);
         Ok(())
     }
 

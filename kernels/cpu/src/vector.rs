@@ -210,6 +210,12 @@ vectorised! {
 }
 
 vectorised! {
+    pub(crate) fn divide(values: &mut [f32], divisors: &[f32]) {
+        values.iter_mut().zip(divisors).for_each(|(value, divisor)| *value /= divisor);
+    }
+}
+
+vectorised! {
     pub fn add_scaled(sums: &mut [f32], values: &[f32], scale: f32) {
         for (sum, value) in sums.iter_mut().zip(values) {
             *sum += value * scale;

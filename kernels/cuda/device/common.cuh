@@ -40,6 +40,8 @@ struct EngineParams {
     float* values;
     u32* shortlists;
     u32* answers;
+    const u16* adapters;
+    float* shrunk;  // For each row and each of three projections, A times its input.
 };
 
 // In these, a vector that the layer lacks is null. kernels/model/src/layout.rs explains the rest.
@@ -83,12 +85,19 @@ struct MlpOp {
     float alpha, limit;
 };
 
+// The projections that the last product joins. `second` and `third` are where those start in a row.
+struct AdapterOp {
+    const float* balance;
+    u32 first, parts, columns, second, third, width;
+};
+
 // What differs from one operation to the next. A kernel reads only its own part.
 struct OpParams {
     NormOp norm;
     AttentionOp attention;
     ProductOp product;
     MlpOp mlp;
+    AdapterOp adapter;
     float logit_scale, logit_cap;  // A cap of 0 is none.
 };
 
@@ -102,8 +111,9 @@ struct List {
 
 struct Row {
     u32 token, position;
-    u32 table;  // Where its sequence's blocks start in the input.
-    u32 last;   // Whether its sequence has no later row.
+    u32 table;    // Where its sequence's blocks start in the input.
+    u32 last;     // Whether its sequence has no later row.
+    u32 adapter;  // Where it starts among the engine's, in 32 bytes, or NONE.
 };
 
 // Queries of one sequence, and pages that they read. Among the heads that share one KV head,

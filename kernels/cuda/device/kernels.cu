@@ -3,5 +3,6 @@
 #include "rows.cuh"
 #include "attention.cuh"
 #include "products.cuh"
+#include "adapters.cuh"
 #include "experts.cuh"
 #include "sampling.cuh"

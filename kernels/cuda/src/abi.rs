@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 pub const NONE: u32 = u32::MAX;
 pub const WARP: usize = 32;
 pub const ATTENTION_THREADS: usize = 128;
+pub const ADAPTER_THREADS: usize = 128;
 pub const WARP_QUERIES: usize = 16;
 pub const TRAILER: usize = 2;
 pub const BUNDLE: usize = 32;
@@ -43,6 +44,7 @@ plain! {
         hidden, vocab, rope_pairs, block_halves: u32;
         frequencies, input, residual, operand, product, rope_cos_sin, queries, cache, partials: u64;
         picks, grouped, bundles, picked, logits, saved_logits, values, shortlists, answers: u64;
+        adapters, shrunk: u64;
     }
     struct NormOp {
         weight, bias, result_weight, stream_scale: u64;
@@ -62,15 +64,20 @@ plain! {
         intermediate, experts, active, softmax_of_all, bundles, gate: u32;
         alpha, limit: f32;
     }
+    struct AdapterOp {
+        balance: u64;
+        first, parts, columns, second, third, width: u32;
+    }
     struct OpParams {
         norm: NormOp;
         attention: AttentionOp;
         product: ProductOp;
         mlp: MlpOp;
+        adapter: AdapterOp;
         logit_scale, logit_cap: f32;
     }
     struct List { at, count: u32; }
-    struct Row { token, position, table, last: u32; }
+    struct Row { token, position, table, last, adapter: u32; }
     struct Tile { first_query, queries, first_page, pages: u32; }
     struct Split { row, first_tile, spans: u32; }
     struct Tiling { prefill, decode, splits: List; }

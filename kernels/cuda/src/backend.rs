@@ -4,11 +4,13 @@ use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 
 use anchorite_model::{
     BLOCK_TOKENS, Backend, Batch, Checkpoint, Description, LEAST_OUTPUTS, Limits,
+    adapter::{Adapter, AdapterId},
     sampling::{Action, Logits, LogitsRequest, Scored},
 };
 
 use crate::{
-    Weights,
+    Room, Weights,
+    adapters::Adapters,
     model::DeviceModel,
     operations::launch_step,
     plan::{MAX_OUTPUTS, MAX_ROWS, PREFILL_ROWS, Packed, Shape},
@@ -26,25 +28,30 @@ pub struct Cuda {
     pub(crate) stream: Arc<Stream>,
     /// Blocks that are written but not yet on the device, and their bytes.
     arriving: (Vec<u32>, Vec<u8>),
+    adapters: Adapters,
 }
 
 impl Cuda {
     /// Loads, allocates and captures all that serving will need, and tries it on an empty step.
     /// From then on the driver is asked only to copy, zero, launch a graph and wait.
-    pub fn start(weights: Weights, lanes: usize, lane_bytes: u64) -> io::Result<Self> {
+    pub fn start(weights: Weights, room: Room) -> io::Result<Self> {
         let stream = Arc::new(Stream::new(&weights.gpu)?);
-        let model = DeviceModel::new(&stream, weights, lanes, lane_bytes)?;
+        let model = DeviceModel::new(&stream, weights, room)?;
         let steps = Steps::new(&stream, model.weights.layout.description.vocab)?;
         let side = Arc::new(Stream::new(&stream.gpu)?);
-        let (side, (graphs, arriving)) = ((Worker::spawn(&side)?, side), Default::default());
-        let mut cuda = Self { graphs, steps, side, model, stream, arriving };
+        let (side, (graphs, arriving, adapters)) =
+            ((Worker::spawn(&side)?, side), Default::default());
+        let mut cuda = Self { graphs, steps, side, model, stream, arriving, adapters };
         // Zeros are also an empty plan.
         cuda.wipe(0..0, 0..1)?;
         // Outside a capture first, since the driver loads each kernel on its first use.
-        let smallest = Shape { prefill: true, rows: PREFILL_ROWS[0] };
+        let smallest =
+            Shape { prefill: true, rows: PREFILL_ROWS[0], adapted: room.adapter_bytes > 0 };
         launch_step(&mut cuda.model, smallest)?;
-        for shape in Shape::all() {
-            cuda.model.select_algorithms(shape)?;
+        for shape in Shape::all().filter(|shape| smallest.adapted || !shape.adapted) {
+            if !shape.adapted {
+                cuda.model.select_algorithms(shape)?;
+            }
             let graph = cuda.stream.capture(|| launch_step(&mut cuda.model, shape))?;
             cuda.graphs.insert(shape, graph.into());
         }
@@ -151,6 +158,7 @@ impl Backend for Cuda {
         let vocab = self.description().vocab;
         let saved_logits = self.model.buffers.saved_logits.bytes / (4 * vocab);
         if !(batch.fits(vocab, self.blocks(), MAX_ROWS, MAX_OUTPUTS)
+            && batch.adapters().all(|id| self.adapters.start(id).is_some())
             && requests.len() <= MAX_OUTPUTS
             && requests
                 .iter()
@@ -161,7 +169,8 @@ impl Backend for Cuda {
         self.deliver_blocks()?;
         let DeviceModel { weights, kernels, buffers, .. } = &self.model;
         let mut packed = Packed::default();
-        let shape = packed.pack(&weights.layout, kernels.decode_warps(), batch, requests);
+        let shape =
+            packed.pack(&weights.layout, kernels.decode_warps(), &self.adapters, batch, requests);
         self.steps.begin(batch, packed, self.graphs[&shape].clone(), buffers)
     }
 
@@ -225,6 +234,15 @@ impl Backend for Cuda {
     fn erase_saved_logits(&mut self, slot: u32) -> io::Result<()> {
         let each = 4 * self.description().vocab;
         self.steps.erase(self.model.buffers.saved_logits.part(slot as usize * each, each)?)
+    }
+
+    fn add_adapter(&mut self, id: AdapterId, adapter: Adapter) -> io::Result<()> {
+        self.steps.settle()?;
+        self.adapters.add(&self.stream, self.model.buffers.adapters, id, adapter.packed)
+    }
+
+    fn erase_adapter(&mut self, id: AdapterId) -> io::Result<()> {
+        self.steps.erase(self.adapters.remove(self.model.buffers.adapters, id)?)
     }
 
     fn wipe(&mut self, blocks: Range<u32>, saved_logits: Range<u32>) -> io::Result<()> {

@@ -2,7 +2,9 @@
 
 use std::io;
 
-use anchorite_model::{Description, MAX_EXPERTS, Mlp, format::PANEL, lane_jobs, layout::Layout};
+use anchorite_model::{
+    Description, MAX_EXPERTS, Mlp, adapter::MAX_RANK, format::PANEL, lane_jobs, layout::Layout,
+};
 
 use crate::{
     abi::{TRAILER, WARP_QUERIES},
@@ -20,6 +22,24 @@ const COPY_BYTES: usize = 16 << 20;
 const MAX_BLOCKS_IN_A_COPY: usize = 64;
 /// More than any device has, and little enough that no size overflows.
 const MAX_KV_BYTES: u64 = 1 << 40;
+/// A row has 32 bits for where its adapter starts.
+const MAX_ADAPTER_BYTES: u64 = 1 << 36;
+
+/// What an engine is to have room for.
+#[derive(Debug, Clone, Copy)]
+pub struct Room {
+    pub lanes: usize,
+    /// Of KV, in each lane.
+    pub lane_bytes: u64,
+    pub adapter_bytes: u64,
+}
+
+impl Room {
+    /// With no room for adapters.
+    pub fn for_kv(lanes: usize, lane_bytes: u64) -> Self {
+        Self { lanes, lane_bytes, adapter_bytes: 0 }
+    }
+}
 
 /// Bytes of device memory.
 #[derive(Debug, Clone, Copy)]
@@ -37,7 +57,7 @@ impl Footprint {
 
     pub(crate) fn of_layout(layout: &Layout, lanes: usize, lane_bytes: u64) -> io::Result<Self> {
         let mut engine = CONTEXT_BYTES;
-        Buffers::new(layout, lanes, lane_bytes, |_, bytes| {
+        Buffers::new(layout, Room::for_kv(lanes, lane_bytes), |_, bytes| {
             engine += bytes as u64;
             Ok(Span { address: 0, bytes })
         })?;
@@ -49,6 +69,7 @@ impl Footprint {
 pub struct Buffers {
     pub cache: Span,
     pub saved_logits: Span,
+    pub adapters: Span,
     pub input: Span,
     pub residual: Span,
     pub operand: Span,
@@ -64,20 +85,20 @@ pub struct Buffers {
     pub values: Span,
     pub shortlists: Span,
     pub answers: Span,
+    pub shrunk: Span,
     pub workspace: Span,
     /// KV blocks, side by side for one copy.
     pub transit: Span,
     /// The same, for blocks that leave beside a step. A wipe may come meanwhile, and must spare it.
     pub leaving: Span,
-    /// Every other buffer but the cache and the saved logits: nothing in these outlasts a step.
+    /// Every other buffer but the cache, the saved logits and the adapters: nothing in these outlasts a step.
     pub working: Vec<Span>,
 }
 
 impl Buffers {
     pub fn new(
         layout: &Layout,
-        lanes: usize,
-        lane_bytes: u64,
+        Room { lanes, lane_bytes, adapter_bytes }: Room,
         mut allocate: impl FnMut(&str, usize) -> io::Result<Span>,
     ) -> io::Result<Self> {
         let description @ &Description { hidden, vocab, .. } = &layout.description;
@@ -103,12 +124,14 @@ impl Buffers {
         });
         let copy_bytes = (COPY_BYTES / block_bytes).clamp(1, MAX_BLOCKS_IN_A_COPY) * block_bytes;
         let leaving = allocate("working memory", copy_bytes)?;
+        let adapters = allocate("adapters", adapter_bytes.min(MAX_ADAPTER_BYTES) as usize)?;
         let mut working = Vec::new();
         let mut take =
             |bytes| allocate("working memory", bytes).inspect(|&span| working.push(span));
         Ok(Self {
             cache,
             saved_logits,
+            adapters,
             input: take(plan::max_input_bytes(layout, lanes, lane_blocks))?,
             residual: take(MAX_ROWS * hidden * 4)?,
             operand: take(MAX_ROWS * hidden.max(inner).max(queries) * 2)?,
@@ -124,6 +147,7 @@ impl Buffers {
             values: take(MAX_OUTPUTS * vocab * 4)?,
             shortlists: take(MAX_OUTPUTS * vocab * 4)?,
             answers: take(MAX_ANSWER_WORDS * 4)?,
+            shrunk: take(MAX_ROWS * 3 * MAX_RANK * 4)?,
             workspace: take(WORKSPACE_BYTES)?,
             transit: take(copy_bytes)?,
             leaving,

@@ -6,7 +6,8 @@ use anchorite_model::{Heads, MAX_EXPERTS, MAX_HEAD_DIM};
 
 use crate::{
     abi::{
-        self, ATTENTION_THREADS, BUNDLE, EngineParams, OpParams, PRODUCT_WARPS, ProductOp, WARP,
+        self, ADAPTER_THREADS, ATTENTION_THREADS, BUNDLE, EngineParams, OpParams, PRODUCT_WARPS,
+        ProductOp, WARP,
     },
     module::Module,
     plan::{self, MAX_DECODE_WARPS, MAX_OUTPUTS, Shape},
@@ -23,6 +24,8 @@ pub enum Kernel {
     Decode,
     MergeSpans,
     Multiply,
+    Shrink,
+    Expand,
     Route,
     GroupPicks,
     Gate,
@@ -97,6 +100,11 @@ impl Kernels {
                     blocks,
                     PRODUCT_WARPS * WARP,
                 )
+            }
+            Kernel::Shrink => ("shrink".into(), [rows, op.adapter.parts as usize], ADAPTER_THREADS),
+            Kernel::Expand => {
+                let blocks = (op.adapter.width as usize).div_ceil(ADAPTER_THREADS);
+                ("expand".into(), [rows, blocks], ADAPTER_THREADS)
             }
             Kernel::Route => ("route".into(), [rows, 1], WARP),
             Kernel::GroupPicks => ("group_picks".into(), [1, 1], MAX_EXPERTS),

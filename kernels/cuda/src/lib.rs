@@ -3,6 +3,7 @@
 //! It has run only on the emulator in `kernels/emulator`, and not on hardware.
 
 mod abi;
+mod adapters;
 mod backend;
 mod blas;
 mod buffers;
@@ -23,6 +24,6 @@ mod weights;
 mod worker;
 
 pub use backend::Cuda;
-pub use buffers::Footprint;
+pub use buffers::{Footprint, Room};
 pub use gpu::{Gpu, Memory};
 pub use weights::{SharedWeights, Weights};

@@ -8,7 +8,7 @@ use anchorite_model::{
 };
 
 use crate::{
-    Weights,
+    Room, Weights,
     abi::{EngineParams, OpParams},
     blas::{Blas, Operands},
     buffers::Buffers,
@@ -27,14 +27,9 @@ pub struct DeviceModel {
 }
 
 impl DeviceModel {
-    pub fn new(
-        stream: &Arc<Stream>,
-        weights: Weights,
-        lanes: usize,
-        lane_bytes: u64,
-    ) -> io::Result<Self> {
+    pub fn new(stream: &Arc<Stream>, weights: Weights, room: Room) -> io::Result<Self> {
         let (description, mut allocations) = (&weights.layout.description, Vec::new());
-        let buffers = Buffers::new(&weights.layout, lanes, lane_bytes, |what, bytes| {
+        let buffers = Buffers::new(&weights.layout, room, |what, bytes| {
             Ok(allocations.push_mut(Buffer::new(&stream.gpu, what, bytes)?).span)
         })?;
         let engine = EngineParams {
@@ -60,6 +55,8 @@ impl DeviceModel {
             values: buffers.values.address,
             shortlists: buffers.shortlists.address,
             answers: buffers.answers.address,
+            adapters: buffers.adapters.address,
+            shrunk: buffers.shrunk.address,
         };
         let kernels = Kernels::load(stream.clone(), engine)?;
         let blas = Blas::new(stream.clone(), buffers.workspace)?;

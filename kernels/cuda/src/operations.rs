@@ -7,6 +7,7 @@ use std::io;
 
 use anchorite_model::{
     Experts, Head, Operations,
+    adapter::Site,
     layout::{AttentionWeights, DenseMlp, ExpertMlp, Join, Matrix, Norm, Vector},
 };
 
@@ -34,8 +35,15 @@ impl Step<'_> {
         self.model.kernels.launch(kernel, self.shape, op)
     }
 
-    fn multiply(&mut self, matrix: &Matrix) -> io::Result<()> {
-        self.model.multiply(matrix, self.shape, Tokens::Rows)
+    /// `balance` is that of the norm which gave the operand.
+    fn multiply(&mut self, matrix: &Matrix, site: Site, balance: Vector) -> io::Result<()> {
+        self.model.multiply(matrix, self.shape, Tokens::Rows)?;
+        if self.shape.adapted {
+            let op = OpParams::adapter(&self.model.weights, site, balance);
+            self.launch(Kernel::Shrink, op)?;
+            self.launch(Kernel::Expand, op)?;
+        }
+        Ok(())
     }
 
     fn norm(&self, kernel: Kernel, norm: Norm) -> io::Result<()> {
@@ -53,9 +61,9 @@ impl Operations for Step<'_> {
         )
     }
 
-    fn project_qkv(&mut self, norm: Norm, qkv: &Matrix) -> io::Result<()> {
+    fn project_qkv(&mut self, norm: Norm, qkv: &Matrix, site: Site) -> io::Result<()> {
         self.norm(Kernel::AddNorm, norm)?;
-        self.multiply(qkv)
+        self.multiply(qkv, site, norm.balance)
     }
 
     fn store_kv(&mut self, layer: &AttentionWeights) -> io::Result<()> {
@@ -67,21 +75,26 @@ impl Operations for Step<'_> {
         true
     }
 
-    fn attend(&mut self, layer: &AttentionWeights) -> io::Result<()> {
+    fn attend(&mut self, layer: &AttentionWeights, site: Site) -> io::Result<()> {
         let op = OpParams::attention(&self.model.weights, layer);
         if self.shape.prefill {
             self.launch(Kernel::Prefill, op)?;
         }
         self.launch(Kernel::Decode, op)?;
         self.launch(Kernel::MergeSpans, op)?;
-        self.multiply(&layer.out)
+        self.multiply(&layer.out, site, Vector::NONE)
     }
 
-    fn dense_mlp(&mut self, norm: Norm, mlp: &DenseMlp) -> io::Result<()> {
+    fn dense_mlp(
+        &mut self,
+        norm: Norm,
+        mlp: &DenseMlp,
+        [gate_up, down]: [Site; 2],
+    ) -> io::Result<()> {
         self.norm(Kernel::AddNorm, norm)?;
-        self.multiply(&mlp.gate_up)?;
+        self.multiply(&mlp.gate_up, gate_up, norm.balance)?;
         self.launch(Kernel::Gate, OpParams::dense(mlp))?;
-        self.multiply(&mlp.down)
+        self.multiply(&mlp.down, down, Vector::NONE)
     }
 
     fn expert_mlp(&mut self, norm: Norm, mlp: &ExpertMlp) -> io::Result<()> {

@@ -2,12 +2,15 @@
 
 use anchorite_model::{
     Gate, Head, Heads, NumberFormat,
+    adapter::Site,
     format::RUN,
     layout::{AttentionWeights, DenseMlp, ExpertMlp, Join, Matrix, Norm, Vector},
 };
 
 use crate::{
-    abi::{self, AttentionOp, BUNDLE, MlpOp, NormOp, OpParams, PRODUCT_WARPS, ProductOp},
+    abi::{
+        self, AdapterOp, AttentionOp, BUNDLE, MlpOp, NormOp, OpParams, PRODUCT_WARPS, ProductOp,
+    },
     stream::Span,
     weights::Weights,
 };
@@ -107,6 +110,20 @@ impl OpParams {
             tokens_per_input: if share_input { active as u32 } else { 1 },
         };
         Self { product, ..Self::default() }
+    }
+
+    pub fn adapter(weights: &Weights, site: Site, balance: Vector) -> Self {
+        let [first, second, _] = site.rows.map(|rows| rows as u32);
+        let adapter = AdapterOp {
+            balance: weights.vector(balance),
+            first: site.first as u32,
+            parts: site.parts() as u32,
+            columns: site.columns as u32,
+            second: first,
+            third: first + second,
+            width: site.width() as u32,
+        };
+        Self { adapter, ..Self::default() }
     }
 
     pub fn dense(mlp: &DenseMlp) -> Self {

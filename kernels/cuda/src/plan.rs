@@ -9,8 +9,11 @@ use anchorite_model::{
 };
 use bytemuck::Pod;
 
-use crate::abi::{
-    self, ATTENTION_THREADS, List, NONE, Plan, Row, Split, Tile, Tiling, WARP, WARP_QUERIES,
+use crate::{
+    abi::{
+        self, ATTENTION_THREADS, List, NONE, Plan, Row, Split, Tile, Tiling, WARP, WARP_QUERIES,
+    },
+    adapters::Adapters,
 };
 
 /// The rows of the graphs for steps that only decode, and for those that hold a prompt. A step is
@@ -31,12 +34,17 @@ pub struct Shape {
     pub prefill: bool,
     /// With none, the graph only samples.
     pub rows: usize,
+    /// Whether any row has an adapter. Other steps then pay nothing for them.
+    pub adapted: bool,
 }
 
 impl Shape {
     pub fn all() -> impl Iterator<Item = Self> {
-        let decode = DECODE_ROWS.into_iter().map(|rows| Self { prefill: false, rows });
-        decode.chain(PREFILL_ROWS.map(|rows| Self { prefill: true, rows }))
+        let decode = DECODE_ROWS.into_iter().map(|rows| (false, rows));
+        let sizes = decode.chain(PREFILL_ROWS.map(|rows| (true, rows)));
+        sizes.flat_map(|(prefill, rows)| {
+            [false, true].map(|adapted| Self { prefill, rows, adapted })
+        })
     }
 
     /// The most rows that get logits, and the most that take the decoding kernel.
@@ -122,6 +130,7 @@ impl Packed {
         &mut self,
         layout: &Layout,
         warps: usize,
+        adapters: &Adapters,
         batch: &Batch,
         requests: &[LogitsRequest],
     ) -> Shape {
@@ -139,6 +148,7 @@ impl Packed {
                 position: row.position,
                 table: tables.at + row.table,
                 last: (index + 1 == sequence.len()).into(),
+                adapter: row.adapter.and_then(|id| adapters.start(id)).unwrap_or(NONE),
             }));
             if sequence.len() == 1 && decoding.len() < MAX_OUTPUTS {
                 decoding.push(start);
@@ -171,6 +181,7 @@ impl Packed {
         let sizes = if prefill { &PREFILL_ROWS[..] } else { &DECODE_ROWS };
         Shape {
             prefill,
+            adapted: batch.adapters().next().is_some(),
             rows: sizes.iter().copied().find(|&rows| rows >= needed).unwrap_or(MAX_ROWS),
         }
     }
@@ -311,7 +322,7 @@ mod tests {
                 batch.push(&vec![1; rows], start, table, 0);
             }
             let (mut packed, warps) = (Packed::default(), rng.usize(1..=MAX_DECODE_WARPS));
-            let shape = packed.pack(&layout, warps, &batch, &[]);
+            let shape = packed.pack(&layout, warps, &Adapters::default(), &batch, &[]);
             let plan: &Plan = bytemuck::from_bytes(&packed.bytes()[..size_of::<Plan>()]);
             assert!(Shape::all().any(|known| known == shape) && shape.rows >= batch.rows().len());
             let tilings =

@@ -9,7 +9,7 @@ use std::{
     process::Command,
 };
 
-use anchorite_cuda::{Cuda, Footprint, Gpu, SharedWeights, Weights};
+use anchorite_cuda::{Cuda, Footprint, Gpu, Room, SharedWeights, Weights};
 use anchorite_loader::testing;
 use anchorite_model::{
     Backend, Batch,
@@ -51,7 +51,7 @@ fn sealed() -> Vec<u8> {
 }
 
 fn start(kv_bytes: u64) -> io::Result<Cuda> {
-    Cuda::start(Weights::upload(&Gpu::open()?, &sealed())?, 1, kv_bytes)
+    Cuda::start(Weights::upload(&Gpu::open()?, &sealed())?, Room::for_kv(1, kv_bytes))
 }
 
 fn step(cuda: &mut Cuda, tokens: &[u32]) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 use std::{io, ops::Range, time::Duration};
 
+use crate::adapter::{Adapter, AdapterId};
 use crate::sampling::{LogitsRequest, Scored};
 use crate::{BLOCK_TOKENS, Description};
 
@@ -89,6 +90,12 @@ pub trait Backend {
 
     fn erase_saved_logits(&mut self, slot: u32) -> io::Result<()>;
 
+    /// Lets batches name this adapter. Together they must be within the quota that the engine started with.
+    fn add_adapter(&mut self, id: AdapterId, adapter: Adapter) -> io::Result<()>;
+
+    /// Erases it, after the steps that have begun.
+    fn erase_adapter(&mut self, id: AdapterId) -> io::Result<()>;
+
     /// Erases these blocks and saved logits, and all that earlier steps left in working memory.
     fn wipe(&mut self, blocks: Range<u32>, saved_logits: Range<u32>) -> io::Result<()>;
 }
@@ -100,6 +107,7 @@ pub struct Row {
     pub position: u32,
     /// Where its sequence's blocks start in [`Batch::tables`].
     pub table: u32,
+    pub adapter: Option<AdapterId>,
 }
 
 /// The work of one step, in flat arrays that a device can take in one copy.
@@ -125,7 +133,7 @@ impl Batch {
     pub fn push(&mut self, tokens: &[u32], start: usize, blocks: &[u32], outputs: usize) {
         let table = self.tables.len() as u32;
         self.tables.extend_from_slice(blocks);
-        let row = |(&token, position)| Row { token, position, table };
+        let row = |(&token, position)| Row { token, position, table, adapter: None };
         self.rows.extend(tokens.iter().zip(start as u32..).map(row));
         self.outputs.extend((self.rows.len() - outputs) as u32..self.rows.len() as u32);
     }
@@ -137,13 +145,24 @@ impl Batch {
         self.push(&[0], position, blocks, 1);
     }
 
-    /// Each such row, and its request.
+    /// Has the sequence that was added last run with this adapter.
+    pub fn adapt(&mut self, adapter: Option<AdapterId>) {
+        let sequence = self.rows.chunk_by_mut(|a, b| a.table == b.table).next_back();
+        sequence.into_iter().flatten().for_each(|row| row.adapter = adapter);
+    }
+
+    /// Each row that `follow` added, and its request.
     pub fn followers(&self) -> &[(usize, usize)] {
         &self.followers
     }
 
     pub fn rows(&self) -> &[Row] {
         &self.rows
+    }
+
+    /// That of each row which has one.
+    pub fn adapters(&self) -> impl Iterator<Item = AdapterId> {
+        self.rows.iter().filter_map(|row| row.adapter)
     }
 
     pub fn tables(&self) -> &[u32] {

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use crate::adapter::Site;
 use crate::tensor::Places;
 pub use crate::tensor::{Matrix, Vector};
 use crate::{
@@ -15,6 +16,9 @@ const MAGIC: &[u8] = b"anchorite weights 3\n";
 pub struct Norm {
     pub weight: Vector,
     pub epsilon: f32,
+    /// What the loader has multiplied the weight by, to suit a `q4` matrix, or empty. An adapter
+    /// divides its input by the same.
+    pub balance: Vector,
 }
 
 #[derive(Debug, Clone)]
@@ -25,6 +29,7 @@ pub struct LayerWeights {
     pub mlp: MlpWeights,
     /// For the result of attention, and for that of the MLP.
     pub joins: [Join; 2],
+    pub sites: [Site; 4],
 }
 
 /// How a result joins the residual stream: in the order of these fields.
@@ -158,8 +163,8 @@ impl Layout {
         let (reaches, rope_tables, kv_at) = Default::default();
         let mut next = Cursor { places, model: &description, reaches, rope_tables, kv_at };
 
-        let layers = description.layers.iter().zip(&formats.layers);
-        let layers = layers.map(|(layer, formats)| next.layer(layer, formats)).collect();
+        let layers = description.layers.iter().zip(&formats.layers).enumerate();
+        let layers = layers.map(|(at, (layer, formats))| next.layer(at, layer, formats)).collect();
         let Description { hidden, vocab, head, .. } = description;
         let frequencies = next.places.vector(pairs(&next.rope_tables));
         let final_norm = next.norm(head.norm, hidden);
@@ -223,12 +228,15 @@ struct Cursor<'a> {
 }
 
 impl Cursor<'_> {
-    fn layer(&mut self, layer: &Layer, formats: &LayerFormats) -> LayerWeights {
-        let hidden = self.model.hidden;
+    fn layer(&mut self, index: usize, layer: &Layer, formats: &LayerFormats) -> LayerWeights {
+        let (hidden, is_dense) = (self.model.hidden, matches!(layer.mlp, Mlp::Dense { .. }));
+        let is_q4 = |format| format == NumberFormat::Q4;
         LayerWeights {
-            attention_norm: self.norm(layer.attention_norm, hidden),
+            sites: Site::of(hidden, index, layer),
+            attention_norm: self.input_norm(layer.attention_norm, is_q4(formats.qkv)),
             attention: self.attention(layer, formats),
-            mlp_norm: self.norm(layer.mlp_norm, hidden),
+            // The router and all experts read one norm, so none can rescale it for itself.
+            mlp_norm: self.input_norm(layer.mlp_norm, is_dense && is_q4(formats.gate_up)),
             mlp: match layer.mlp {
                 Mlp::Dense { .. } => MlpWeights::Dense(self.mlps(layer, formats, 1, false)),
                 Mlp::Experts(experts @ Experts { count, bias, .. }) => {
@@ -297,6 +305,11 @@ impl Cursor<'_> {
     }
 
     fn norm(&mut self, norm: RmsNorm, len: usize) -> Norm {
-        Norm { weight: self.places.vector(len), epsilon: norm.epsilon }
+        Norm { weight: self.places.vector(len), epsilon: norm.epsilon, balance: Vector::NONE }
+    }
+
+    fn input_norm(&mut self, norm: RmsNorm, is_balanced: bool) -> Norm {
+        let hidden = self.model.hidden;
+        Norm { balance: self.vector_if(is_balanced, hidden), ..self.norm(norm, hidden) }
     }
 }

@@ -3,6 +3,7 @@
 //! [`Operations`], and each offers an engine a [`Backend`]. An [`encoder`] has no KV cache, and runs
 //! on the CPU alone.
 
+pub mod adapter;
 mod backend;
 mod description;
 pub mod encoder;

@@ -142,3 +142,28 @@ async fn a_gateway_goes_through_https_proxy_unless_no_proxy_names_the_appliance(
         assert_eq!(asked.try_recv().is_ok_and(|head| head.starts_with(&connect)), tunnels);
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_gateway_limits_an_adapter_to_some_users_and_a_member_can_bring_its_own() {
+    let organisation = Organisation::new("", &["ann", "bob"]);
+    anchorite_loader::testing::tiny_adapter(4, 1).write(organisation.rig.path("tuned")).unwrap();
+    let flags = "--adapter legal=tuned --adapter-users legal=ann,cy";
+    let gateway = Gateway::start(&organisation, flags, &[]).await;
+    let request = with(note(), json!({"model": "legal"}));
+    let path = format!("/v1/adapters/{}/chat/completions", organisation.ok("digest tuned").trim());
+    for (user, status) in [("ann", 200), ("bob", 403)] {
+        let token = organisation.token(user, user);
+        assert_eq!(gateway.call(&token, &request).await.0, status);
+        let listed = gateway.request(Method::GET, "/v1/models").bearer_auth(&token).send();
+        assert_eq!(listed.await.unwrap().text().await.unwrap().contains("legal"), status == 200);
+        let by_digest =
+            gateway.request(Method::POST, &path).bearer_auth(&token).body(note().to_string());
+        assert_eq!(by_digest.send().await.unwrap().status(), 400);
+    }
+    let own = RunningProxy::start(
+        &organisation.rig,
+        &format!("{} --adapter legal=tuned", organisation.target("bob")),
+    )
+    .await;
+    assert_eq!(own.post(CHAT, &request).send().await.unwrap().status(), 200);
+}

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anchorite_client::{
-    Attested, Client, Endpoint, Lease, Options, Policy, TenantKeys, Unverified,
+    Adapter, Attested, Client, Endpoint, Lease, Options, Policy, TenantKeys, Unverified,
 };
 use anchorite_files::Readers;
 use anchorite_loader::testing;
@@ -259,6 +259,15 @@ impl Rig {
                 ..Options::default()
             },
         )
+    }
+
+    /// As `client`, with the adapter in each of these folders under that folder's name.
+    pub fn client_with_adapters(&self, tenant: usize, names: &[&str]) -> Arc<Client> {
+        let client = self.client(tenant);
+        for name in names {
+            client.add_adapter(name, Adapter::open(self.path(name)).unwrap()).unwrap();
+        }
+        client
     }
 
     pub fn client_with(&self, tenant: usize, options: Options) -> Arc<Client> {

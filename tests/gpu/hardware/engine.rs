@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anchorite_cuda::{Cuda, Gpu, Weights};
+use anchorite_cuda::{Cuda, Gpu, Room, Weights};
 use anchorite_loader::testing::Uniform;
 use anchorite_model::{
     BLOCK_TOKENS, Backend, Batch, Format, NumberFormat, Packing,
@@ -112,7 +112,7 @@ fn random_weights(config: Uniform) -> Result<File> {
 }
 
 fn start(gpu: &Gpu, sealed: &[u8], kv_bytes: u64) -> Result<Cuda> {
-    Ok(Cuda::start(Weights::upload(gpu, sealed)?, 1, kv_bytes)?)
+    Ok(Cuda::start(Weights::upload(gpu, sealed)?, Room::for_kv(1, kv_bytes))?)
 }
 
 fn say(name: String, figures: Value) {
@@ -125,7 +125,7 @@ fn all(gpu: &Gpu, weights: &File, sizes: &Sizes) -> Result<()> {
     let (upload, began) = (began.elapsed().as_secs_f64(), Instant::now());
     let most = if sizes.each.is_zero() { 1 << 20 } else { 40 << 30 };
     let kv_bytes = gpu.memory()?.free.saturating_sub(SPARE_BYTES).min(most);
-    let mut cuda = Cuda::start(uploaded, 1, kv_bytes)?;
+    let mut cuda = Cuda::start(uploaded, Room::for_kv(1, kv_bytes))?;
     say(
         "start".into(),
         json!({"upload_seconds": upload, "start_seconds": began.elapsed().as_secs_f64()}),

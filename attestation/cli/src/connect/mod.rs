@@ -1,5 +1,6 @@
 //! The arguments of every command that talks to an appliance.
 
+pub mod adapters;
 pub mod log;
 pub mod visit;
 

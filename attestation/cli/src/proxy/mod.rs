@@ -21,7 +21,11 @@ use self::{
     reload::PolicyFile,
 };
 use crate::{
-    connect::{Target, Usage, log},
+    connect::{
+        Target, Usage,
+        adapters::{self, Adapters},
+        log,
+    },
     keys::{follow_key_file, load_keys},
     say,
     signals::Stop,
@@ -35,6 +39,11 @@ pub struct RunProxy {
     target: Option<Target>,
     #[command(flatten)]
     usage: Usage,
+    #[command(flatten)]
+    adapters: Adapters,
+    /// Offer an adapter only to these users, such as legal=ann,bob
+    #[arg(long, value_name = "NAME=USERS", value_parser = adapters::pair::<String>)]
+    adapter_users: Vec<(String, String)>,
     /// A loopback address, unix:PATH, or with TLS any address. Clients need a user's token, the API key in ANCHORITE_PROXY_KEY, or the one that is printed
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080")]
     listen: Listen,
@@ -75,6 +84,7 @@ impl RunProxy {
         let (mut stop, policy) = (Stop::listen()?, PolicyFile::watch(target.policy.as_deref())?);
         let work = async {
             let client = self.client(target)?;
+            self.adapters.add_to(&client, &self.adapter_users)?;
             follow_key_file(&client, target.key.clone());
             tokio::select! {
                 failure = self.serve(target, &client) => failure,
@@ -105,6 +115,7 @@ impl RunProxy {
         let mut proxy = self.listen.bind(tls, given.clone()).await?;
         let monitor = self.configure(&mut proxy).await?;
         let boot = verify_within_quota(client).await?;
+        self.adapters.check(client).await?;
         let (model, has_key) = (&boot.claims().model.name, !proxy.api_key().is_empty());
         let made_key = (has_key && given.is_none()).then(|| proxy.api_key());
         let listed = boot
@@ -114,7 +125,8 @@ impl RunProxy {
             .flat_map(|claims| &claims.models)
             .map(|it| &*it.name)
             .collect::<Vec<_>>();
-        let models = if listed.is_empty() { vec![&**model] } else { listed };
+        let mut models = if listed.is_empty() { vec![&**model] } else { listed };
+        models.extend(self.adapters.names());
         if self.json {
             let socket = self.listen.socket().map(|path| path.to_string_lossy());
             let ready = json!({

@@ -29,6 +29,8 @@ pub fn failure(error: &Error) -> Reply {
         _ if error.is_distrust() => (StatusCode::BAD_GATEWAY, "attestation_refused"),
         Error::Interrupted(_) => (StatusCode::BAD_GATEWAY, "request_interrupted"),
         Error::UnknownTenant(_) => (StatusCode::BAD_GATEWAY, "tenant_not_served"),
+        Error::AdapterNotAllowed => (StatusCode::FORBIDDEN, "permission_denied"),
+        Error::AdapterBase(_) => (StatusCode::NOT_FOUND, "model_not_found"),
         Error::Status { status: 429, .. } => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
         Error::Status { status: 401, .. } => (StatusCode::UNAUTHORIZED, "credential_refused"),
         _ => (StatusCode::BAD_GATEWAY, "appliance_unreachable"),

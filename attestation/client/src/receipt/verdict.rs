@@ -109,6 +109,14 @@ impl Verdict {
         self.receipt().map(|receipt| receipt.usage)
     }
 
+    /// The digest of the adapter that answered, if one did.
+    pub fn adapter(&self) -> Option<Hex<32>> {
+        match &self.checked {
+            Checked::Receipt(receipt, _) => receipt.route.adapter(),
+            Checked::Start(start) => start.route.adapter(),
+        }
+    }
+
     fn receipt(&self) -> Option<&Statement<AnyRoute>> {
         if let Checked::Receipt(receipt, _) = &self.checked { Some(receipt) } else { None }
     }
@@ -120,6 +128,7 @@ impl Verdict {
         json["accepted"] = self.accepted().into();
         json["reasons"] = refusals.chain(self.flaws.iter().map(Flaw::to_string)).collect();
         json["receipt"] = json!(self.receipt());
+        json["adapter"] = json!(self.adapter());
         json["start"] = json!(self.start());
         json["texts_checked"] = json!({"request": self.request_given, "reply": self.reply_given});
         json
@@ -138,6 +147,9 @@ impl Verdict {
         let models = self.appraisal.all_claims().map_or(&[][..], |claims| &claims.models);
         if let Some(model) = models.iter().find(|it| it.digest == model_digest) {
             writeln!(f, "  ok         model: {} ({})", model.name.escape_debug(), model.digest)?;
+        }
+        if let Some(digest) = self.adapter() {
+            writeln!(f, "  ok         adapter: {digest}")?;
         }
         match self.usage() {
             Some(usage) => writeln!(

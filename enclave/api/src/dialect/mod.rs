@@ -28,6 +28,12 @@ pub struct Context {
     pub seed: u64,
 }
 
+/// What a reply calls itself, and the model or adapter that gave it.
+pub struct Names {
+    pub reply: String,
+    pub model: String,
+}
+
 /// One server-sent event. The cell frames and pads it.
 #[derive(Clone)]
 pub struct ServerEvent {
@@ -74,7 +80,7 @@ pub trait Dialect {
         budget: &mut Budget,
         model: &Arc<Model>,
         context: Context,
-        reply_id: String,
+        names: Names,
     ) -> Result<(Request<'a>, Box<dyn Renderer>), ApiError>;
 }
 

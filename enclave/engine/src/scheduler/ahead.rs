@@ -33,6 +33,7 @@ impl Scheduler {
         }
         for job in self.running.iter_mut().filter(|job| !job.is_ending()) {
             batch.follow(job.first_request, job.tokens.len(), &job.blocks);
+            batch.adapt(job.adapter());
             job.request_ahead = Some(requests.len());
             let logits = Logits::Output(requests.len() as u32);
             requests.extend(job.action_ahead().map(|action| LogitsRequest { logits, action }));

@@ -21,6 +21,7 @@ use anchorite_wire::engine::{BLOCK_TOKENS, Event, Finish, FromEngine, JobId, ToE
 
 use crate::{
     Pace,
+    adapters::Adapters,
     blocks::{Blocks, Contents, Export},
     outbox::Outbox,
     prefill::PrefillOrder,
@@ -38,6 +39,7 @@ pub struct Scheduler {
     retention: Duration,
     pool: Blocks,
     pub saved_logits: Range<u32>,
+    pub adapters: Adapters,
     /// Oldest first.
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,
@@ -57,12 +59,14 @@ impl Scheduler {
     pub fn new(
         blocks: Range<u32>,
         saved_logits: Range<u32>,
+        adapter_bytes: u64,
         export_blocks: bool,
         retention: Duration,
     ) -> Self {
         Self {
             pool: Blocks::new(blocks),
             saved_logits,
+            adapters: Adapters::new(adapter_bytes),
             export_blocks,
             retention,
             running: Vec::new(),
@@ -115,7 +119,8 @@ impl Scheduler {
                 let (model, pool_tokens) =
                     (backend.description(), self.pool.capacity() * BLOCK_TOKENS);
                 let mut sequence = Sequence::new(*job, model.vocab, model.context, pool_tokens);
-                if self.waiting.len() >= MAX_WAITING {
+                let lacks_adapter = sequence.adapter().is_some_and(|id| !self.adapters.has(id));
+                if lacks_adapter || self.waiting.len() >= MAX_WAITING {
                     sequence.phase = Phase::Finished(Finish::Failed);
                 }
                 self.waiting.push_back(sequence);
@@ -129,6 +134,12 @@ impl Scheduler {
                 if let Some(sequence) = find(job) {
                     sequence.phase = Phase::Finished(Finish::Cancelled);
                 }
+            }
+            ToEngine::Adapter(id) => self.adapters.receive(backend, id, payload)?,
+            ToEngine::EraseAdapter(id) => {
+                let users = sequences.filter(|sequence| sequence.adapter() == Some(id));
+                users.for_each(|sequence| sequence.phase = Phase::Finished(Finish::Failed));
+                self.adapters.erase(backend, id)?;
             }
             ToEngine::Restored(job) => self.restore(backend, job, payload)?,
             ToEngine::RestoreEnded(job) => {

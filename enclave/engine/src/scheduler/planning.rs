@@ -61,9 +61,10 @@ impl Scheduler {
                 None => self.preempt(self.shares().first_to_preempt().unwrap_or(index)),
             }
         }
-        for Sequence { chunk, tokens, computed, blocks, .. } in &self.running {
+        for job @ Sequence { chunk, tokens, computed, blocks, .. } in &self.running {
             if let Some(Chunk { rows, outputs }) = *chunk {
                 batch.push(&tokens[*computed..][..rows], *computed, blocks, outputs);
+                batch.adapt(job.adapter());
             }
         }
         Ok(())

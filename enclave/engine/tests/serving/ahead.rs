@@ -51,6 +51,7 @@ impl Backend for Queued<'_> {
         for &(row, request) in batch.followers() {
             let (row, token) = (batch.rows()[row], self.last_tokens[request]);
             known.push(&[token], row.position as usize, &batch.tables()[row.table as usize..], 1);
+            known.adapt(row.adapter);
         }
         let is_ahead = !known.rows().is_empty();
         assert_eq!(self.results.len(), usize::from(is_ahead));
@@ -94,6 +95,18 @@ impl Backend for Queued<'_> {
         self.cpu.erase_saved_logits(slot)
     }
 
+    fn add_adapter(
+        &mut self,
+        id: u64,
+        adapter: anchorite_model::adapter::Adapter,
+    ) -> io::Result<()> {
+        self.cpu.add_adapter(id, adapter)
+    }
+
+    fn erase_adapter(&mut self, id: u64) -> io::Result<()> {
+        self.cpu.erase_adapter(id)
+    }
+
     fn wipe(&mut self, blocks: Range<u32>, saved_logits: Range<u32>) -> io::Result<()> {
         assert!(self.results.is_empty(), "a wipe would miss the step that has begun");
         self.last_tokens.clear();
@@ -115,7 +128,9 @@ fn with_two_cells<T>(
         (Queued { cpu, results, last_tokens, leaving, steps_ahead: 0 }, Vec::new());
     let cells = [(); 2].map(|()| {
         let (ours, stream) = UnixStream::pair().unwrap();
-        members.push(Member { stream, kv_bytes, export_blocks: true, retention });
+        // The second is as a lane of the pooled engine.
+        let adapter_bytes = if members.is_empty() { 1 << 30 } else { 0 };
+        members.push(Member { stream, kv_bytes, adapter_bytes, export_blocks: true, retention });
         Cell::new(ours)
     });
     let value = thread::scope(|scope| {
@@ -166,4 +181,20 @@ fn a_penalty_waits_for_the_token_before() {
     let spec = JobSpec { sampling, ..greedy(prompt(1, 5), 30) };
     let expected = with_engine(&weights, ROOMY, |cell| cell.run(spec.clone()));
     assert_eq!(with_two_cells(&weights, 20, HOUR, |[mut cell, _]| cell.run(spec)), (expected, 0));
+}
+
+#[test]
+fn a_step_that_is_planned_ahead_keeps_each_row_s_adapter_and_a_lane_without_a_quota_has_none() {
+    use crate::adapters::{send_adapters, submit_under};
+    let weights = tiny(crate::Bf16);
+    let run = |cell: &mut Cell| {
+        send_adapters(cell, &weights);
+        (0..4).for_each(|adapter| _ = submit_under(cell, adapter, greedy(prompt(1, 9), 20)));
+        cell.settle();
+        cell.replies.clone()
+    };
+    let ([own, pooled], ahead) =
+        with_two_cells(&weights, 64, HOUR, |cells| cells.map(|mut it| run(&mut it)));
+    assert!(ahead > 10 && own == with_engine(&weights, ROOMY, run));
+    assert!(pooled[0] == own[0] && pooled[1..].iter().all(|it| it.finish == Some(Finish::Failed)));
 }

@@ -1,5 +1,6 @@
 //! The engine's side of its contract with the cell, on a tiny model.
 
+mod adapters;
 mod ahead;
 mod sharing;
 #[path = "../support/mod.rs"]

@@ -49,6 +49,7 @@ pub fn greedy(prompt: Vec<u32>, max_tokens: u32) -> JobSpec {
         score_prompt: false,
         constrained: false,
         encoding: None,
+        adapter: None,
     }
 }
 
@@ -124,6 +125,11 @@ impl Cell {
 
     pub fn send(&mut self, message: ToEngine, payload: &[u8]) {
         frame::write(self.stream.get_mut(), &message, payload).unwrap();
+    }
+
+    /// Jobs then name it by this number.
+    pub fn send_adapter(&mut self, number: u64, packed: &[u8]) {
+        packed.chunks(5000).for_each(|piece| self.send(ToEngine::Adapter(number), piece));
     }
 
     pub fn submit(&mut self, spec: JobSpec) -> usize {

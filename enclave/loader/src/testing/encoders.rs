@@ -40,7 +40,14 @@ pub fn random_encoder(config: &Value, seed: u64) -> Files {
     vec![
         ("config.json".into(), config),
         ("tokenizer.json".into(), tokenizer.to_string().into()),
-        ("model.safetensors".into(), safetensors(encoder::places(&layout).iter(), seed, "BF16")),
+        (
+            "model.safetensors".into(),
+            safetensors(
+                encoder::places(&layout).iter().map(|(name, it)| (name, &it.shape)),
+                seed,
+                "BF16",
+            ),
+        ),
     ]
 }
 

@@ -118,6 +118,9 @@ pub fn random_weights<M: DerefMut<Target = [u8]>>(
     let layout = Layout::new(model.clone(), formats).map_err(io::Error::other)?;
     let mut packed = allocate(layout.bytes)?;
     layout.write_header(&mut packed);
+    for norm in layout.layers.iter().flat_map(|layer| [layer.attention_norm, layer.mlp_norm]) {
+        norm.balance.write(&mut packed, &vec![1.0; norm.balance.len]);
+    }
     let decoder = Decoder {
         family: &LIKE_LLAMA,
         model,

@@ -94,6 +94,16 @@ pub fn logits_at(
     tokens: &[u32],
     positions: &[usize],
     chunk: usize,
+    forward: impl FnMut(&Batch) -> Vec<f32>,
+) -> Vec<f32> {
+    adapted_logits_at(None, tokens, positions, chunk, forward)
+}
+
+pub fn adapted_logits_at(
+    adapter: Option<u64>,
+    tokens: &[u32],
+    positions: &[usize],
+    chunk: usize,
     mut forward: impl FnMut(&Batch) -> Vec<f32>,
 ) -> Vec<f32> {
     let blocks: Vec<u32> = (0..151).map(|index| index * 7 % 151).collect();
@@ -103,6 +113,7 @@ pub fn logits_at(
             let (mut batch, end) = (Batch::default(), (start + chunk).min(position + 1));
             let blocks = &blocks[..end.div_ceil(BLOCK_TOKENS)];
             batch.push(&tokens[start..end], start, blocks, (end > position).into());
+            batch.adapt(adapter);
             logits.extend(forward(&batch));
             start = end;
         }

@@ -158,7 +158,10 @@ impl Gpu {
         let memory = &self.models.get(&model.index)?.memory;
         Some(match tenant.terms.isolation {
             Isolation::Pooled => memory.pooled_engine,
-            _ => memory.engine.saturating_add(tenant.quota.kv_bytes),
+            _ => memory
+                .engine
+                .saturating_add(tenant.quota.kv_bytes)
+                .saturating_add(tenant.quota.adapter_bytes),
         })
     }
 

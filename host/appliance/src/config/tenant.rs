@@ -45,6 +45,7 @@ pub struct Quotas {
     engine_memory: Option<Size>,
     sealed_memory: Option<Size>,
     host_storage: Option<Size>,
+    pub(super) adapter_memory: Option<Size>,
 }
 
 #[derive(Debug, Clone, Copy, Deserialize)]
@@ -117,6 +118,10 @@ impl TenantConfig {
                 .sealed_memory
                 .or(shared.sealed_memory)
                 .map_or(256 << 20, |size| size.0),
+            adapter_bytes: own
+                .adapter_memory
+                .or(shared.adapter_memory)
+                .map_or(1 << 30, |size| size.0),
         };
         Tenant { public_key: self.public_key, terms, quota }
     }

@@ -1,6 +1,7 @@
 //! The backend against the CPU's, on whichever driver loads: the emulator, or a real one.
 //! They need no files. Run them with `--ignored --test-threads=1`.
 
+mod adapters;
 mod attention;
 mod capacity;
 mod experts;
@@ -21,7 +22,7 @@ use anchorite_model::{
 use bytemuck::Pod;
 
 use crate::{
-    Cuda, Gpu, Weights,
+    Cuda, Gpu, Room, Weights,
     abi::OpParams,
     buffers::Buffers,
     kernels::Kernel,
@@ -126,10 +127,15 @@ struct Rig {
 
 impl Rig {
     fn new(weights: Vec<u8>) -> Self {
+        Self::with_adapters(weights, 0)
+    }
+
+    fn with_adapters(weights: Vec<u8>, adapter_bytes: u64) -> Self {
         let layout = Layout::read(&weights).unwrap();
         let uploaded = Weights::upload(&Gpu::open().unwrap(), &weights).unwrap();
         let kv_bytes = BLOCKS * layout.description.block_bytes();
-        Self { cuda: Cuda::start(uploaded, 1, kv_bytes as u64).unwrap(), weights, layout }
+        let room = Room { lanes: 1, lane_bytes: kv_bytes as u64, adapter_bytes };
+        Self { cuda: Cuda::start(uploaded, room).unwrap(), weights, layout }
     }
 
     fn each_shape() -> impl Iterator<Item = (Uniform, Self)> {
@@ -175,7 +181,8 @@ impl Rig {
 
     fn launch(&self, kernels: &[Kernel], batch: &Batch, op: OpParams) -> Shape {
         let (mut packed, loaded) = (Packed::default(), &self.cuda.model.kernels);
-        let shape = packed.pack(&self.layout, loaded.decode_warps(), batch, &[]);
+        let shape =
+            packed.pack(&self.layout, loaded.decode_warps(), &Default::default(), batch, &[]);
         self.put(self.buffers().input, packed.bytes());
         kernels.iter().for_each(|&kernel| loaded.launch(kernel, shape, op).unwrap());
         self.cuda.stream.wait().unwrap();

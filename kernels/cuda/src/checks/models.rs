@@ -216,7 +216,8 @@ fn shared_weights_give_the_same_logits_and_a_change_is_found() {
     let private = rig.forward(&batch);
     let holder = SharedWeights::upload(&gpu, &sealed).unwrap();
     let weights = Weights::import(&gpu, &sealed, holder.export().unwrap().as_fd()).unwrap();
-    rig.cuda = Cuda::start(weights, 1, (BLOCKS * SMALL.block_bytes()) as u64).unwrap();
+    rig.cuda =
+        Cuda::start(weights, Room::for_kv(1, (BLOCKS * SMALL.block_bytes()) as u64)).unwrap();
     assert_eq!(rig.forward(&batch), private);
     assert!(holder.matches(&sealed).unwrap());
     // A driver that refuses the write has kept the weights safe too.

@@ -15,10 +15,17 @@ use super::*;
 fn with_cells<T, const LANES: usize>(blocks: usize, test: impl FnOnce([Cell; LANES]) -> T) -> T {
     let kv_bytes = (blocks * SMALL.block_bytes()) as u64;
     let weights = Weights::upload(&Gpu::open().unwrap(), &random_weights(&SMALL)).unwrap();
-    let (mut cuda, mut members) = (Cuda::start(weights, LANES, kv_bytes).unwrap(), Vec::new());
+    let (mut cuda, mut members) =
+        (Cuda::start(weights, Room::for_kv(LANES, kv_bytes)).unwrap(), Vec::new());
     let cells = [(); LANES].map(|()| {
         let (ours, stream) = UnixStream::pair().unwrap();
-        members.push(Member { stream, kv_bytes, export_blocks: true, retention: HOUR });
+        members.push(Member {
+            stream,
+            kv_bytes,
+            adapter_bytes: 0,
+            export_blocks: true,
+            retention: HOUR,
+        });
         let mut cell = Cell::new(ours);
         cell.repeatable = false;
         cell

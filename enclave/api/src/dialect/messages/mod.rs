@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use self::render::Reply;
 use super::{
-    Context, Dialect, Renderer,
+    Context, Dialect, Names, Renderer,
     fields::{self, Table},
 };
 use crate::{
@@ -32,7 +32,7 @@ impl Dialect for Messages {
         _: &mut Budget,
         model: &Arc<Model>,
         context: Context,
-        reply_id: String,
+        names: Names,
     ) -> Result<(Request<'a>, Box<dyn Renderer>), ApiError> {
         let field = body.get("max_tokens");
         let max_tokens = field.integer(1..=u64::MAX)?.ok_or_else(|| field.missing())?;
@@ -48,7 +48,7 @@ impl Dialect for Messages {
             tools: "tools",
         };
         let request = Request { input: Input::Chat(chat(body)?), options, fields };
-        Ok((request, Box::new(Reply::new(context, reply_id, model.name.clone()))))
+        Ok((request, Box::new(Reply::new(context, names.reply, names.model))))
     }
 }
 

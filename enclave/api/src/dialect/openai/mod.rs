@@ -9,7 +9,7 @@ mod unsupported;
 use std::sync::Arc;
 
 use self::render::Envelope;
-use super::{Context, Dialect, Renderer};
+use super::{Context, Dialect, Names, Renderer};
 use crate::{
     ApiError, Model,
     json::{Budget, Field},
@@ -32,14 +32,14 @@ impl Dialect for Kind {
         budget: &mut Budget,
         model: &Arc<Model>,
         context: Context,
-        reply_id: String,
+        names: Names,
     ) -> Result<(Request<'a>, Box<dyn Renderer>), ApiError> {
         let options = options::read(body, *self, model, context.seed)?;
         let envelope = Envelope {
             model: Arc::clone(model),
             kind: *self,
             id: context.id,
-            reply_id,
+            names,
             created: context.created,
             stream: options.stream,
             include_usage: body.get("stream_options").get("include_usage").boolean()? == Some(true),

@@ -17,7 +17,7 @@ pub struct Envelope {
     pub model: Arc<Model>,
     pub kind: Kind,
     pub id: [u8; 16],
-    pub reply_id: String,
+    pub names: crate::dialect::Names,
     pub created: u64,
     pub stream: bool,
     pub include_usage: bool,
@@ -143,10 +143,10 @@ impl Envelope {
             })
         });
         Body {
-            id: &self.reply_id,
+            id: &self.names.reply,
             object,
             created: self.created,
-            model: &self.model.name,
+            model: &self.names.model,
             choices,
             usage: usage.or(self.include_usage.then_some(Value::Null)),
         }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use self::render::Response;
 use super::{
-    Context, Dialect, Renderer,
+    Context, Dialect, Names, Renderer,
     fields::{self, Table},
     merged,
 };
@@ -40,7 +40,7 @@ impl Dialect for Responses {
         budget: &mut Budget,
         model: &Arc<Model>,
         context: Context,
-        reply_id: String,
+        names: Names,
     ) -> Result<(Request<'a>, Box<dyn Renderer>), ApiError> {
         refuse_unsupported(body)?;
         let max_tokens = body.get("max_output_tokens").integer(1..=u64::MAX)?;
@@ -68,7 +68,7 @@ impl Dialect for Responses {
             sent(body.get(name), default.to_string().parse::<f64>().ok().into())
         };
         let settings = json!({
-            "id": reply_id, "object": "response", "created_at": context.created, "model": model.name,
+            "id": names.reply, "object": "response", "created_at": context.created, "model": names.model,
             "instructions": body.get("instructions").string()?, "previous_response_id": null,
             "tools": described, "tool_choice": sent(body.get("tool_choice"), "auto".into()),
             "parallel_tool_calls": parallel, "max_tool_calls": max_calls, "max_output_tokens": max_tokens,
