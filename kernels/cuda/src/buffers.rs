@@ -58,7 +58,8 @@ impl Footprint {
     pub(crate) fn of_layout(layout: &Layout, lanes: usize, lane_bytes: u64) -> io::Result<Self> {
         let mut engine = CONTEXT_BYTES;
         Buffers::new(layout, Room::for_kv(lanes, lane_bytes), |_, bytes| {
-            engine += bytes as u64;
+            // The driver takes no empty allocation.
+            engine += bytes.max(1) as u64;
             Ok(Span { address: 0, bytes })
         })?;
         Ok(Self { weights: layout.bytes as u64, engine })
