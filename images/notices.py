@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints the licences of the crates that are built into `anchorite`, for shipping beside it."""
+"""Prints the licences of the crates that are built into ours, by default `anchorite`."""
 
 import json
 import re
@@ -30,7 +30,8 @@ def licence_texts(crate: Path) -> set[str]:
 
 def main() -> None:
     # The metadata also lists crates that only tests and unused features need.
-    tree = cargo("tree", "-p=anchorite", "--edges=normal", "--prefix=none", f"--target={TARGET}")
+    ours = [f"-p={name}" for name in sys.argv[1:] or ["anchorite"]]
+    tree = cargo("tree", *ours, "--edges=normal", "--prefix=none", f"--target={TARGET}")
     linked = {tuple(line.split()[:2]) for line in tree.splitlines()}
     metadata = json.loads(cargo("metadata", "--format-version=1", f"--filter-platform={TARGET}"))
     lines = ["Anchorite is built with these crates. The texts of their licences follow.", ""]

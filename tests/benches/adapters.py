@@ -15,7 +15,7 @@ from pathlib import Path
 from harness import ROOT, Tenant, appliance, interleave, random_prompt, ratios, summary
 
 sys.path.append(str(ROOT / "tests/reference"))
-import seeded_adapter  # noqa: E402
+import seeded_adapter
 
 DECODED, PROMPT = 128, 512
 # Longer than the wipe delay.
@@ -60,7 +60,9 @@ def main() -> None:
                     (prefill, "tokens/s", arguments.rounds),
                     (first_token_after_a_pause, "ms", 3),
                 ]:
-                    runs = interleave({name: partial(work, it) for name, it in both.items()}, rounds)
+                    runs = interleave(
+                        {name: partial(work, it) for name, it in both.items()}, rounds
+                    )
                     ours, theirs = runs["adapter"], runs["base"]
                     print(
                         f"{precision} {work.__name__}: {summary(ours)} against {summary(theirs)}"

@@ -163,7 +163,9 @@ class Contest:
                 groups[f"{work}-{precision}"] = {
                     "Anchorite": self.ours(figure, precision, *flags)
                 } | rivals
-        groups["prefill-bf16"]["with bf16_inputs"] = self.ours("prefill", "bf16", *prefill, "--bf16-inputs")
+        groups["prefill-bf16"]["with bf16_inputs"] = self.ours(
+            "prefill", "bf16", *prefill, "--bf16-inputs"
+        )
         groups["overhead"] = {
             "Anchorite": self.ours("decode", "q8", *decode),
             "bare engine": self.bare("decode"),

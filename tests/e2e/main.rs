@@ -18,6 +18,7 @@ mod mistakes;
 mod models;
 mod operations;
 mod organisation;
+mod packages;
 mod policies;
 mod pooled;
 mod quotas;

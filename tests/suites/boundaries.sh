@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# what the guest and the tenant's program may link, read from `cargo tree`
+# what the guest and the tenant's program and packages may link, read from `cargo tree`
 
 # Lists the crates that a package links: each one's name, and the folder of those that are ours.
 linked() {
@@ -18,7 +18,7 @@ lacks() {
 
 # Of attestation/, the guest takes only the small, pure crates that it shares with the tenant.
 not_for_the_guest=('\((host|images|tests)/' '^anchorite-simulator ' '^toml$'
-    '^anchorite-(verify|client|tenant|files|models) ')
+    '^anchorite-(verify|client|tenant|bindings|files|models) ')
 # aws-lc-rs is the guest's one cryptography library.
 other_cryptography='^(ring|openssl|sha2|p256|p384|rsa|aes|ed25519-dalek)$'
 not_for_the_tenant=('\((host|enclave|kernels)/' '^(landlock|seccompiler)$')
@@ -34,7 +34,7 @@ linked anchorite-enclave >"$SCRATCH/cpu-guest"
 grep --quiet '^anchorite-cuda ' "$SCRATCH/guest"
 lacks cpu-guest '^anchorite-cuda '
 
-linked anchorite-tenant >"$SCRATCH/tenant"
+linked anchorite-tenant --package anchorite-python --package anchorite-node >"$SCRATCH/tenant"
 for pattern in "${not_for_the_tenant[@]}"; do lacks tenant "$pattern"; done
 
 # The control: `anchorite` has both sides in it, and its tests other cryptography, so every pattern

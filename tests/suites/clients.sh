@@ -4,4 +4,4 @@
 build
 python_tools
 node_tools
-python tests/clients/through_the_demo.py "$ANCHORITE" "$SMALL" "$TOOLS/node"
+python tests/clients/through_the_demo.py "$ANCHORITE" "$SMALL" "$TOOLS/node/tests/clients"

@@ -6,7 +6,8 @@
 export CARGO_TARGET_DIR=$PWD/target/install
 cargo clean --quiet --release --workspace
 archive=$(images/release "$SCRATCH/first")
-cmp "$archive" "$(umask 077 && TZ=Asia/Tokyo images/release "$SCRATCH/second")"
+(umask 077 && TZ=Asia/Tokyo images/release "$SCRATCH/second")
+diff --recursive "$SCRATCH"/{first,second}
 (cd "$SCRATCH/first" && sha256sum --check ./*.sha256)
 mkdir "$SCRATCH/archive"
 tar --extract --file "$archive" --directory "$SCRATCH/archive" --strip-components 1
@@ -28,5 +29,9 @@ done
 
 "$SCRATCH/archive/bin/anchorite-tenant" keygen --out "$SCRATCH/tenant.key"
 bash -c 'source "$0" && complete -p anchorite' "$SCRATCH/archive/share/bash-completion/completions/anchorite"
+python3 -m venv "$SCRATCH/venv"
+"$SCRATCH/venv/bin/pip" install --quiet "$SCRATCH"/first/*.whl
+npm install --silent --no-audit --no-fund --prefix "$SCRATCH/node" "$SCRATCH"/first/*.tgz
+(cd "$SCRATCH/node" && ../venv/bin/python -c 'import anchorite' && node --input-type module --eval 'import "anchorite"')
 conda_tool kubernetes-helm 4.2
 helm lint --quiet "$SCRATCH/archive/share/anchorite/images/helm/anchorite"

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# rustfmt, clippy, ruff, mypy, eslint and shellcheck
+# rustfmt, clippy, ruff, mypy, eslint, tsc and shellcheck
 
 cargo fmt --check
 # No `mod` line names these files, so cargo does not find them.
@@ -10,5 +10,5 @@ ruff check .
 ruff format --check .
 mypy
 node_tools
-(cd "$TOOLS/node" && npx eslint --max-warnings 0 .)
+(cd "$TOOLS/node" && npx eslint --config tests/eslint.config.mjs --max-warnings 0 . && npx tsc --project tests)
 git grep -lz --untracked '^#!/usr/bin/env bash' | xargs -0 shellcheck --external-sources tests/suites/*.sh

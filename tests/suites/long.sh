@@ -8,3 +8,5 @@ for model in ibm-granite/granite-3.3-2b-instruct HuggingFaceTB/SmolLM3-3B; do
 done
 python3 tests/benches/soak.py
 tests/fuzz/run 300
+node_tools
+FUZZ_SECONDS=300 node --test "$TOOLS/node/tests/page/markdown.test.mjs"

@@ -3,7 +3,7 @@
 
 debian_tools softhsm softhsm2 libsofthsm2 opensc
 node_tools
-export OIDC_PROVIDER=$TOOLS/node/oidc_provider.mjs
+export OIDC_PROVIDER=$TOOLS/node/tests/clients/oidc_provider.mjs
 export SOFTHSM=$TOOLS/softhsm/usr/lib/x86_64-linux-gnu/softhsm/libsofthsm2.so
 export SOFTHSM2_CONF=$SCRATCH/softhsm2.conf ANCHORITE_PKCS11_PIN=246810
 mkdir "$SCRATCH/tokens"

@@ -63,12 +63,7 @@ impl Verify {
         }
         let boot = connection.boot();
         if let Some(folder) = &self.save_evidence {
-            save(boot.attestation(), folder)
-                .with_context(|| format!("cannot save the evidence in {}", folder.display()))?;
-            // Certificates and collateral expire, so a later check must be made as of today.
-            let now = chrono::DateTime::<chrono::Utc>::from(SystemTime::now())
-                .to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
-            fs::write(folder.join("verified-at.txt"), format!("{now}\n"))?;
+            let now = save(boot.attestation(), folder)?;
             anchorite_files::note!(
                 "To check it again: anchorite evidence check {} --at {now} --policy FILE",
                 folder.display()
@@ -84,7 +79,18 @@ impl Verify {
     }
 }
 
-fn save(attestation: &Attestation, folder: &Path) -> Result<()> {
+/// Returns the time, which it saves too: certificates and collateral expire, so a later check must
+/// be made as of today.
+pub fn save(attestation: &Attestation, folder: &Path) -> Result<String> {
+    write_files(attestation, folder)
+        .with_context(|| format!("cannot save the evidence in {}", folder.display()))?;
+    let now = chrono::DateTime::<chrono::Utc>::from(SystemTime::now())
+        .to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
+    fs::write(folder.join("verified-at.txt"), format!("{now}\n"))?;
+    Ok(now)
+}
+
+fn write_files(attestation: &Attestation, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)?;
     ensure!(fs::read_dir(folder)?.next().is_none(), "it is not empty");
     for (name, contents) in save_evidence(attestation) {
@@ -99,16 +105,16 @@ fn save(attestation: &Attestation, folder: &Path) -> Result<()> {
 pub struct Check {
     /// A folder from `verify --save-evidence`, or one laid out alike
     #[arg(value_name = "DIR")]
-    folder: PathBuf,
+    pub folder: PathBuf,
     /// Judge as of this time, such as 2026-01-31T12:00:00Z [default: now]
     #[arg(long, value_name = "RFC3339", value_parser = rfc3339)]
-    at: Option<SystemTime>,
+    pub at: Option<SystemTime>,
     /// Without one, only genuineness and the strict defaults are judged
     #[arg(long, value_name = "FILE")]
-    policy: Option<PathBuf>,
+    pub policy: Option<PathBuf>,
     /// Print the verdict as JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 pub fn rfc3339(text: &str) -> Result<SystemTime, &'static str> {
@@ -124,12 +130,13 @@ pub fn date_or_time(text: &str) -> Result<SystemTime, &'static str> {
 
 impl Check {
     pub fn run(self) -> Result<Passed> {
-        let appraise = || {
-            let (policy, mut files) = (load_policy(self.policy.as_deref())?, Files::new());
-            read_folder(&self.folder, "", &mut files)?;
-            Ok(check_evidence(&files, policy.as_ref(), self.at.unwrap_or_else(SystemTime::now)))
-        };
-        show(appraise(), self.json, Appraisal::to_json, Appraisal::accepted)
+        show(self.appraise(), self.json, Appraisal::to_json, Appraisal::accepted)
+    }
+
+    pub fn appraise(&self) -> Result<Appraisal> {
+        let (policy, mut files) = (load_policy(self.policy.as_deref())?, Files::new());
+        read_folder(&self.folder, "", &mut files)?;
+        Ok(check_evidence(&files, policy.as_ref(), self.at.unwrap_or_else(SystemTime::now)))
     }
 }
 

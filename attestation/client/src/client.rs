@@ -10,7 +10,8 @@ use std::{
 };
 
 use anchorite_protocol::{
-    ACCESS_HEADER, AccessList, DRAINING_HEADER, Hex, PublicKey, RootSigned, TenantKeys,
+    ACCESS_HEADER, AccessList, DRAINING_HEADER, Hex, KeyStatus, PublicKey, RootSigned, TenantKeys,
+    usage::ByUser,
 };
 use anchorite_verify::Policy;
 use hyper::{Response, body::Incoming};
@@ -75,9 +76,17 @@ struct Ready {
     list: Option<u64>,
 }
 
+pub(crate) struct Overview {
+    pub boot: Arc<VerifiedBoot>,
+    /// A member has no key to lend.
+    pub key: Option<KeyStatus>,
+    /// The first release's cell does not count it.
+    pub usage: Option<ByUser>,
+}
+
 /// One tenant's client of an appliance, or of the replicas behind one address.
 pub struct Client {
-    endpoint: Endpoint,
+    pub(crate) endpoint: Endpoint,
     options: Options,
     verdicts: Mutex<Arc<Verdicts>>,
     pub(crate) public_key: PublicKey,
@@ -190,7 +199,11 @@ impl Client {
         self.metrics.render()
     }
 
-    fn keys(&self) -> Arc<TenantKeys> {
+    pub(crate) fn verdicts(&self) -> Arc<Verdicts> {
+        lock(&self.verdicts).clone()
+    }
+
+    pub(crate) fn keys(&self) -> Arc<TenantKeys> {
         let mut keys = lock(&self.keys);
         if let Some(latest) = lock(&self.latest_keys)()
             && latest.public_key() == self.public_key
@@ -230,6 +243,17 @@ impl Client {
         let boot = ready.connection.boot().clone();
         self.keep(ready);
         Ok(boot)
+    }
+
+    /// As [`verify`](Self::verify), with what the cell holds for the tenant.
+    pub(crate) async fn overview(&self) -> Result<Overview, Error> {
+        let mut ready = self.persist(|name_index| self.open(name_index)).await?;
+        let Ready { connection, keys, .. } = &mut ready;
+        let key = if keys.lends_key() { Some(connection.key_status(keys).await?) } else { None };
+        let usage = connection.usage_by_user(keys).await.ok();
+        let overview = Overview { boot: connection.boot().clone(), key, usage };
+        self.keep(ready);
+        Ok(overview)
     }
 
     /// Returns the cell's response, whatever its status. Dropping its body stops the work.
@@ -390,7 +414,7 @@ impl Client {
     /// The cell behind a new connection may itself be new, so each is lent the key.
     async fn open(&self, name_index: ServerNameIndex) -> Result<Ready, Error> {
         loop {
-            let (keys, verdicts) = (self.keys(), lock(&self.verdicts).clone());
+            let (keys, verdicts) = (self.keys(), self.verdicts());
             let unverified =
                 Unverified::connect_by(&self.endpoint, keys.tenant_id(), name_index).await?;
             let connection =

@@ -13,7 +13,7 @@ use anchorite_protocol::{
 };
 use anchorite_verify::{Appraisal, Attestation, Expected, Policy, Refusal, Verified};
 use bytes::Bytes;
-use hyper::{Method, Request, Response, body::Incoming, header, http::request::Builder};
+use hyper::{HeaderMap, Method, Request, Response, body::Incoming, header, http::request::Builder};
 use rustls::AlertDescription::UnrecognisedName;
 use tokio::time::{sleep, timeout};
 
@@ -224,6 +224,25 @@ impl Call {
     pub fn post(path: &str, json: &serde_json::Value) -> Self {
         let body = json.to_string().into();
         Self { method: Method::POST, path: path.into(), body, clock: None, receipt: false }
+    }
+
+    /// What an application's HTTP request comes to. Of its headers, only the two that ask for a
+    /// clock and a receipt count. The error is a message for the application.
+    pub fn from_http(
+        method: Method,
+        path: &str,
+        headers: &HeaderMap,
+        body: Bytes,
+    ) -> Result<Self, String> {
+        // A base URL works with or without its `/v1`.
+        let path = format!("/v1{}", path.strip_prefix("/v1").unwrap_or(path));
+        let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+        // What is no number goes on as zero, for the cell to refuse.
+        let clock =
+            header(CLOCK_HEADER).map(|text| Duration::from_millis(text.parse().unwrap_or(0)));
+        let receipt = header(RECEIPT_HEADER).map_or(Ok(false), str::parse);
+        let receipt = receipt.or(Err(format!("`{RECEIPT_HEADER}` must be true or false")))?;
+        Ok(Self { method, path, body, clock, receipt })
     }
 }
 

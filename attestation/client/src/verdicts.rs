@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anchorite_protocol::TenantKeys;
+use anchorite_protocol::{Hex, TenantKeys};
 use anchorite_verify::Policy;
 
 use crate::{Attested, Error, Unverified, VerifiedBoot, connection::CellId, lock};
@@ -24,7 +24,7 @@ enum Verdict {
 type Entry = Arc<tokio::sync::Mutex<Option<Verdict>>>;
 
 pub struct Verdicts {
-    policy: Policy,
+    pub policy: Policy,
     /// The least recently met first.
     cells: Mutex<VecDeque<(CellId, Entry)>>,
 }
@@ -66,6 +66,19 @@ impl Verdicts {
         outcome
     }
 
+    /// `None` unless a cell of that boot has met the policy, and is still remembered.
+    pub async fn boot(&self, boot_ca: Hex<32>) -> Option<Arc<VerifiedBoot>> {
+        let of_boot =
+            |(id, entry): &(CellId, Entry)| (id.boot_ca == boot_ca).then(|| entry.clone());
+        let entries = Vec::from_iter(lock(&self.cells).iter().filter_map(of_boot));
+        for entry in entries {
+            if let Some(Verdict::Verified(boot)) = &*entry.lock().await {
+                return Some(boot.clone());
+            }
+        }
+        None
+    }
+
     fn entry(&self, cell: CellId) -> Entry {
         let mut cells = lock(&self.cells);
         let known = cells.iter().position(|(id, _)| *id == cell).and_then(|at| cells.remove(at));
@@ -85,8 +98,6 @@ impl Verdicts {
 
 #[cfg(test)]
 mod tests {
-    use anchorite_protocol::Hex;
-
     use super::*;
 
     #[test]

@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 
 use anchorite_protocol::{Claims, ClaimsV2, Isolation};
 use anchorite_text::Hex;
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::{Finding, Measurement, Refusal, Warning, policy::Format};
@@ -17,10 +18,24 @@ pub enum Check {
     Refused(Refusal),
 }
 
+/// The link of the chain, from the vendor to the tenant, that a check is about.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Stage {
+    Root,
+    Chip,
+    Gpu,
+    Image,
+    Models,
+    Cell,
+}
+
 /// The outcome of judging some evidence.
 #[derive(Debug, Clone)]
 pub struct Appraisal {
     pub(crate) checks: Vec<Check>,
+    /// One for each check.
+    pub(crate) stages: Vec<Stage>,
     pub(crate) facts: Facts,
 }
 
@@ -134,7 +149,8 @@ impl Appraisal {
         if let Some(claims) = &facts.stated {
             json["claims"] = json!(claims);
         }
-        json["checks"] = self.checks.iter().map(Check::to_json).collect();
+        json["checks"] =
+            self.checks.iter().zip(&self.stages).map(|(it, &stage)| it.to_json(stage)).collect();
         let warning = |it: &Warning| json!({"code": it.code(), "text": it.to_string()});
         json["warnings"] = self.warnings().iter().map(warning).collect();
         json
@@ -144,19 +160,27 @@ impl Appraisal {
 /// For evidence that could not even be read.
 impl From<Refusal> for Appraisal {
     fn from(refusal: Refusal) -> Self {
-        Self { checks: vec![Check::Refused(refusal)], facts: Facts::default() }
+        Self {
+            checks: vec![Check::Refused(refusal)],
+            stages: vec![Stage::Chip],
+            facts: Facts::default(),
+        }
     }
 }
 
 impl Check {
-    fn to_json(&self) -> Value {
-        match self {
+    fn to_json(&self, stage: Stage) -> Value {
+        let mut json = match self {
             Self::Passed(text) => json!({"result": "passed", "text": text}),
             Self::Unchecked(text) => json!({"result": "unchecked", "text": text}),
-            Self::Refused(refusal) => {
-                json!({"result": "refused", "code": refusal.code(), "text": refusal.to_string()})
-            }
-        }
+            Self::Refused(refusal) => json!({
+                "result": "refused", "code": refusal.code(), "text": refusal.to_string(),
+                "title": refusal.title(), "advice": refusal.advice(),
+                "expected": refusal.finding().expected, "seen": refusal.finding().seen,
+            }),
+        };
+        json["stage"] = json!(stage);
+        json
     }
 }
 

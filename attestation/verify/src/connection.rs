@@ -13,6 +13,7 @@ use anchorite_text::{Hex, Span};
 
 use crate::{
     ATTESTATION_VERSION, Appraisal, Attestation, Evidence, Policy, Refusal, Warning,
+    appraisal::Stage,
     judge::{Judge, Scope},
     nvidia,
     policy::{Format, ModelDigests, SHORT_WIPE_DELAY},
@@ -52,6 +53,7 @@ impl Judge<'_> {
         }
         self.cpu(&evidence.cpu, &evidence.collateral, release.as_deref());
 
+        self.stage = Stage::Chip;
         match expected {
             Some(expected) => self.record(same_exchange(&expected.binding, binding)),
             None => self.unchecked("freshness: only the client that chose the nonce can tell"),
@@ -71,12 +73,15 @@ impl Judge<'_> {
             Err(refusal) => return self.refuse(refusal),
         };
         let mut claims = stated.known();
+        self.stage = Stage::Cell;
         if let Some(expected) = expected {
             self.require_one_of("tenant", Refusal::Tenant, &[expected.tenant], claims.tenant);
             self.require_one_of("TLS key", Refusal::CellKey, &[expected.cell_key], claims.cell_key);
             self.require_one_of("boot CA", Refusal::BootCa, &[expected.boot_ca], claims.boot_ca);
         }
+        self.stage = Stage::Models;
         stated.model_digests().into_iter().for_each(|digest| self.model(digest));
+        self.stage = Stage::Cell;
         self.service(&claims);
         if let layers @ [_, ..] = &stated.unknown_layers()[..] {
             let layers = listed(layers, ", ");
@@ -90,6 +95,7 @@ impl Judge<'_> {
 
     /// The CPU's report names the GPU, and the GPU's report answers the CPU's, or this boot.
     fn accelerator(&mut self, claims: &Claims, evidence: &Evidence, report_data: &[u8; 64]) {
+        self.stage = Stage::Gpu;
         let policy = &self.policy.gpu;
         let on_gpu = claims.device == Device::Cuda;
         if let Some(claim) = &claims.gpu {
@@ -124,6 +130,7 @@ impl Judge<'_> {
 
     /// The root decides the platform, so a simulator cannot present itself as hardware.
     fn platform(&mut self, claims: &mut Claims) {
+        self.stage = Stage::Chip;
         let signer = match self.facts.format {
             _ if self.facts.simulated => Platform::Simulated,
             Some(Format::Tdx) => Platform::Tdx,

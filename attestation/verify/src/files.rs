@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use crate::{
     ATTESTATION_VERSION, AmdCollateral, Appraisal, Attestation, Blob, Collateral, CpuEvidence,
     Evidence, GpuEvidence, IntelCollateral, NvidiaCollateral, Policy, Refusal, SignedJson,
+    appraisal::Stage,
     judge::{Judge, Scope},
     pki,
     snp::{Report, Signer},
@@ -138,6 +139,7 @@ fn check(judge: &mut Judge, files: &Files) -> Result<(), Refusal> {
                 Some(cpu) => judge.cpu(cpu, &collateral, release.as_deref()),
                 None => judge.unchecked("the guest: this folder holds no CPU evidence"),
             }
+            judge.stage = Stage::Gpu;
             if let Some(gpu) = &gpu {
                 judge.gpu(gpu, &collateral, &[]);
                 judge.unchecked("the GPU's developer tools: only a connection's claims show them");

@@ -10,7 +10,7 @@ use anchorite_evidence::{
 use crate::{
     Appraisal, Check, Collateral, CpuEvidence, Finding, Measurement, Policy, Refusal, Time,
     Warning,
-    appraisal::Facts,
+    appraisal::{Facts, Stage},
     pki::Certificate,
     policy::{Format, Revocation},
     snp, tdx,
@@ -34,22 +34,25 @@ pub(crate) struct Judge<'a> {
     pub scope: Scope,
     pub now: Time,
     pub facts: Facts,
-    checks: Vec<Check>,
+    /// Of the checks that come next.
+    pub stage: Stage,
+    checks: Vec<(Check, Stage)>,
 }
 
 impl<'a> Judge<'a> {
     pub fn new(policy: &'a Policy, scope: Scope, now: Time) -> Self {
-        Self { policy, scope, now, facts: Facts::default(), checks: Vec::new() }
+        Self { policy, scope, now, facts: Facts::default(), stage: Stage::Chip, checks: Vec::new() }
     }
 
     pub fn finish(self) -> Appraisal {
-        Appraisal { checks: self.checks, facts: self.facts }
+        let (checks, stages) = self.checks.into_iter().unzip();
+        Appraisal { checks, stages, facts: self.facts }
     }
 
     /// Several chains can share a root or a CA, which deserves only one line.
     fn add(&mut self, check: Check) {
-        if !self.checks.contains(&check) {
-            self.checks.push(check);
+        if self.checks.iter().all(|(earlier, _)| *earlier != check) {
+            self.checks.push((check, self.stage));
         }
     }
 
@@ -118,7 +121,7 @@ impl<'a> Judge<'a> {
         if let Err(refusal) = outcome {
             self.refuse(refusal);
         }
-        self.facts.format = Some(format);
+        (self.facts.format, self.stage) = (Some(format), Stage::Chip);
         self.require_one_of("report format", Refusal::Platform, &self.policy.platforms, format);
         if let Some(measurement) = self.facts.measurement {
             self.measurement(measurement, release);
@@ -126,6 +129,7 @@ impl<'a> Judge<'a> {
     }
 
     fn measurement(&mut self, seen: Measurement, release: Option<&str>) {
+        self.stage = Stage::Image;
         let trusted = self.policy.measurements();
         if !trusted.contains(&seen) && !self.policy.publishers.is_empty() {
             return self.released(release, seen).unwrap_or_else(|refusal| self.refuse(refusal));
@@ -138,6 +142,10 @@ impl<'a> Judge<'a> {
 
     /// Checks the root that came with the evidence against the vendor's `pinned` fingerprints.
     pub fn root(&mut self, root: &Certificate, pinned: &[&str]) -> Result<(), Refusal> {
+        let vouched_for = self.stage;
+        if vouched_for == Stage::Chip {
+            self.stage = Stage::Root;
+        }
         let root = root.as_root(pinned, self.policy.simulated_root)?;
         self.facts.rooted = true;
         self.facts.simulated |= !matches!(root, Root::Vendor(_));
@@ -146,6 +154,7 @@ impl<'a> Judge<'a> {
             Root::NamedSimulator(seen) => Ok(format!("root that the policy names: {seen}")),
             Root::UnnamedSimulator(refusal) => Err(refusal),
         });
+        self.stage = vouched_for;
         Ok(())
     }
 

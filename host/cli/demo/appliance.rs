@@ -63,6 +63,8 @@ pub struct Tenant {
     pub client: Arc<Client>,
     pub base_url: String,
     pub api_key: String,
+    /// A link with the key in it.
+    pub page: String,
 }
 
 /// An appliance that is ready.
@@ -195,7 +197,8 @@ impl DemoPlan {
                 Ok(proxy) => proxy,
                 Err(_) => bind(0).await.context("cannot listen on loopback")?,
             };
-            let (base_url, api_key) = (proxy.base_url(), proxy.api_key().into());
+            let (base_url, api_key) = (proxy.base_url(), proxy.api_key().to_owned());
+            let page = format!("{}#key={api_key}", proxy.page_url().unwrap_or_default());
             tokio::spawn(proxy.serve(client.clone()));
             tenants.push(Tenant {
                 name: tenant.name.clone(),
@@ -204,6 +207,7 @@ impl DemoPlan {
                 client,
                 base_url,
                 api_key,
+                page,
             });
         }
         Ok(DemoAppliance { booted, endpoint, policy_file, tenants })

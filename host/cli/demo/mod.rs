@@ -68,7 +68,7 @@ impl DemoAppliance {
         let tenants = self.tenants.iter().map(|tenant| {
             json!({
                 "name": tenant.name, "id": tenant.id, "key_file": tenant.key_file.to_string_lossy(),
-                "base_url": tenant.base_url, "api_key": tenant.api_key,
+                "base_url": tenant.base_url, "api_key": tenant.api_key, "page": tenant.page,
                 "direct_url": format!("https://{}:{}/v1", tenant.id.server_name(), self.booted.address.port()),
             })
         });

@@ -54,6 +54,7 @@ pub async fn give(demo: &DemoAppliance, ends_after: bool) -> Result<()> {
         say!("\n{}", snippets(model, first));
     }
     if !ends_after {
+        say!("\nSee the proof and chat in a browser: {}", first.page);
         say!("\nThe keys and the policy are in {}.", demo.policy_file.with_file_name("").display());
         say!("Serving. Ctrl-C stops.");
     }

@@ -93,6 +93,44 @@ async fn a_gateway_takes_each_user_s_token_over_tls_and_follows_its_files() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_gateway_s_page_shows_each_user_only_their_own_and_a_revoked_one_nothing() {
+    let organisation = Organisation::new("", &["ann"]);
+    let gateway = Gateway::start(&organisation, "", &[]).await;
+    let (ann, bob) = (organisation.token("ann", "ann"), organisation.token("0", "bob"));
+    for token in [&ann, &bob] {
+        gateway.call(token, &note()).await;
+    }
+    let state = async |request: RequestBuilder| -> Result<(Vec<Value>, bool), u16> {
+        let response = request.send().await.unwrap().error_for_status();
+        let body = response.map_err(|it| it.status().unwrap().as_u16())?.bytes().await.unwrap();
+        let state: Value = serde_json::from_slice(&body).unwrap();
+        let users = state["usage"].as_array().unwrap().iter().map(|row| row["user"].clone());
+        Ok((users.collect(), state["key"].get("blocks").is_some()))
+    };
+    let ask = |key: &str| gateway.request(Method::GET, "/page/state").bearer_auth(key);
+    assert_eq!(state(ask(&ann)).await, Ok((vec![json!("ann")], false)));
+    assert_eq!(state(ask("guess")).await, Err(401));
+    let in_the_query = gateway.request(Method::GET, &format!("/page/state?key={ann}"));
+    assert_eq!(state(in_the_query).await, Err(401));
+    let receipt = gateway.request(Method::POST, "/page/receipt");
+    assert_eq!(state(receipt.try_clone().unwrap()).await, Err(401));
+    assert_eq!(
+        state(receipt.bearer_auth(&ann).body(r#"{"request": "", "reply": "{}"}"#)).await,
+        Err(400)
+    );
+
+    // The control: the tenant's own proxy shows all.
+    let own = RunningProxy::start(&organisation.rig, &organisation.target("0")).await;
+    let all = gateway.http.get(format!("http://{}/page/state", own.address));
+    assert_eq!(
+        state(all.bearer_auth(&own.api_key)).await,
+        Ok((vec![json!("ann"), json!("bob")], true))
+    );
+    organisation.revoke("--user ann");
+    assert_eq!(state(ask(&ann)).await, Err(401));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn only_the_pages_of_named_origins_may_call() {
     let organisation = Organisation::new("", &["ann"]);
     let gateway = Gateway::start(&organisation, "--allow-origin https://chat.example", &[]).await;

@@ -45,7 +45,7 @@ pub fn load_policy(path: Option<&Path>) -> Result<Option<Policy>> {
     path.map(|path| files::parse(path, Policy::from_file)).transpose()
 }
 
-fn endpoint(text: &str) -> Result<Endpoint, String> {
+pub fn endpoint(text: &str) -> Result<Endpoint, String> {
     let endpoint: Endpoint = text.parse()?;
     match env::var_os(EGRESS_VARIABLE).filter(|proxy| !proxy.is_empty()) {
         Some(proxy) => endpoint
@@ -101,13 +101,13 @@ impl Target {
 pub struct Usage {
     /// Each user has a prompt cache of its own. A member is always itself
     #[arg(long, value_name = "NAME", default_value = DEFAULT_USER, value_parser = user_name)]
-    user: String,
+    pub user: String,
     /// Let the sealed prompt cache leave the VM, so that it outlives a restart
     #[arg(long)]
-    host_storage: bool,
+    pub host_storage: bool,
     /// Stream one frame in each such interval, to hide the timing of tokens, such as 50ms
     #[arg(long, value_name = "INTERVAL", value_parser = clock)]
-    clock: Option<Duration>,
+    pub clock: Option<Duration>,
 }
 
 /// The user that `--user` comes to with these keys.

@@ -127,17 +127,23 @@ impl RunProxy {
             .collect::<Vec<_>>();
         let mut models = if listed.is_empty() { vec![&**model] } else { listed };
         models.extend(self.adapters.names());
+        let page = proxy.page_url();
         if self.json {
             let socket = self.listen.socket().map(|path| path.to_string_lossy());
             let ready = json!({
                 "base_url": proxy.base_url(), "api_key": made_key, "model": model, "models": models,
-                "socket": socket, "monitor": monitor,
+                "socket": socket, "monitor": monitor, "page": page,
             });
             say!("{ready}");
         } else {
             say!("Verified {}, which serves {}.", target.url, models.join(", "));
             if let Some(socket) = self.listen.socket() {
                 say!("Connect through the Unix socket {}, with:", socket.display());
+            }
+            // A key that was given is never printed, so the page asks for it.
+            let key = made_key.map(|key| format!("#key={key}")).unwrap_or_default();
+            if let Some(page) = page {
+                say!("See the proof, and chat: {page}{key}");
             }
             say!("OPENAI_BASE_URL={}", proxy.base_url());
             match has_key {

@@ -44,40 +44,52 @@ pub enum ReceiptCommand {
 pub struct Check {
     /// Files or folders from `proxy --receipts`; or, with --evidence, a saved reply that carries a receipt
     #[arg(value_name = "FILE", required = true)]
-    paths: Vec<PathBuf>,
+    pub paths: Vec<PathBuf>,
     /// What to trust. The default policy trusts no measurement
     #[arg(long, value_name = "FILE")]
-    policy: Option<PathBuf>,
+    pub policy: Option<PathBuf>,
     /// Judge the evidence as of this time, such as 2026-01-31T12:00:00Z [default: now]
     #[arg(long, value_name = "RFC3339", value_parser = rfc3339)]
-    at: Option<SystemTime>,
+    pub at: Option<SystemTime>,
     /// Also check that this is the request's body
     #[arg(long, value_name = "FILE")]
-    request: Option<PathBuf>,
+    pub request: Option<PathBuf>,
     /// Also check that this is the reply
     #[arg(long, value_name = "FILE")]
-    reply: Option<PathBuf>,
+    pub reply: Option<PathBuf>,
     /// A folder from `verify --save-evidence`, of the boot that gave the saved reply
     #[arg(long, value_name = "DIR", conflicts_with = "reply")]
-    evidence: Option<PathBuf>,
+    pub evidence: Option<PathBuf>,
     /// Print the verdict as JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 impl ReceiptCommand {
     pub fn run(self) -> Result<Passed> {
         let Self::Check(check) = self;
-        match &check.paths[..] {
-            [file] if !file.is_dir() => {
-                show(check.judge(file), check.json, Verdict::to_json, Verdict::accepted)
-            }
-            _ => show(check.judge_all(), check.json, Report::to_json, Report::accepted),
+        match check.only_file() {
+            Some(file) => show(check.judge(file), check.json, Verdict::to_json, Verdict::accepted),
+            None => show(check.judge_all(), check.json, Report::to_json, Report::accepted),
         }
     }
 }
 
 impl Check {
+    pub fn to_json(&self) -> Result<serde_json::Value> {
+        Ok(match self.only_file() {
+            Some(file) => self.judge(file)?.to_json(),
+            None => self.judge_all()?.to_json(),
+        })
+    }
+
+    fn only_file(&self) -> Option<&Path> {
+        match &self.paths[..] {
+            [file] if !file.is_dir() => Some(file),
+            _ => None,
+        }
+    }
+
     fn policy_and_time(&self) -> Result<(Policy, SystemTime)> {
         Ok((
             load_policy(self.policy.as_deref())?.unwrap_or_default(),

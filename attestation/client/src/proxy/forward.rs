@@ -3,13 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use anchorite_protocol::{
-    CLOCK_HEADER, Hex, MAX_BODY_BYTES,
+    Hex, MAX_BODY_BYTES,
     http::encoding_refusal,
-    receipt::RECEIPT_HEADER,
     receipt_start::{START_HEADER, Start},
 };
+use bytes::Bytes;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::{Method, Request, StatusCode, body::Incoming, header};
+use hyper::{HeaderMap, Method, Request, StatusCode, body::Incoming, header};
 use tokio::time;
 
 use super::{
@@ -18,6 +18,7 @@ use super::{
     hosts::{Host, Hosts},
     keeping::{Keeper, Pending, StreamKeeper},
     monitor::{self, HEALTH_PATH, METRICS_PATH},
+    page,
     reply::{ErrorShape, Reply, boxed, failure, refusal},
     report::Reporter,
 };
@@ -56,7 +57,7 @@ impl Forwarder {
                                use its address, or list the name with --allow-host";
                 refusal(StatusCode::FORBIDDEN, "host_not_allowed", message)
             }
-            _ => match self.origins.preflight(&request) {
+            _ => match page::file(&request).or_else(|| self.origins.preflight(&request)) {
                 Some(reply) => reply,
                 None => self.admit(request, host).await.unwrap_or_else(|refusal| refusal),
             },
@@ -77,7 +78,17 @@ impl Forwarder {
         if host == Host::Unlisted {
             self.reporter.unlisted_host();
         }
-        Ok(self.forward(&caller, read_call(request, self.body_wait).await?).await)
+        match (request.method(), request.uri().path()) {
+            (&Method::GET, page::STATE_PATH) => {
+                page::state(&self.client, &caller, self.callers.is_gateway).await
+            }
+            (&Method::POST, page::RECEIPT_PATH) => {
+                let (head, body) = request.into_parts();
+                let texts = read_body(&head.headers, body, page::MAX_TEXTS_BYTES, self.body_wait);
+                page::receipt(&self.client, texts.await?).await
+            }
+            _ => Ok(self.forward(&caller, read_call(request, self.body_wait).await?).await),
+        }
     }
 
     async fn forward(&self, caller: &Caller, mut call: Call) -> Reply {
@@ -108,37 +119,36 @@ impl Forwarder {
 }
 
 async fn read_call(request: Request<Incoming>, wait: Duration) -> Result<Call, Reply> {
-    let (head, mut body) = request.into_parts();
-    let mut encodings = head.headers.get_all(header::CONTENT_ENCODING).iter();
+    let (head, body) = request.into_parts();
+    let body = read_body(&head.headers, body, MAX_BODY_BYTES, wait).await?;
+    Call::from_http(head.method, head.uri.path(), &head.headers, body)
+        .map_err(|message| refusal(StatusCode::BAD_REQUEST, "invalid_header", &message))
+}
+
+async fn read_body(
+    headers: &HeaderMap,
+    mut body: Incoming,
+    limit: usize,
+    wait: Duration,
+) -> Result<Bytes, Reply> {
+    let mut encodings = headers.get_all(header::CONTENT_ENCODING).iter();
     if let Some(message) = encodings.find_map(|value| encoding_refusal(value.as_bytes())) {
         discard(body).await;
         return Err(refusal(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_encoding", &message));
     }
-    let bad = |code, message: &str| refusal(StatusCode::BAD_REQUEST, code, message);
-    let Ok(read) = time::timeout(wait, Limited::new(&mut body, MAX_BODY_BYTES).collect()).await
-    else {
+    let Ok(read) = time::timeout(wait, Limited::new(&mut body, limit).collect()).await else {
         let message = "the body did not arrive within a minute";
         return Err(refusal(StatusCode::REQUEST_TIMEOUT, "request_timeout", message));
     };
-    let body = match read {
-        Ok(body) => body.to_bytes(),
+    match read {
+        Ok(body) => Ok(body.to_bytes()),
         Err(error) if error.is::<LengthLimitError>() => {
             discard(body).await;
-            let message = format!("the body is larger than {MAX_BODY_BYTES} bytes");
-            return Err(refusal(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", &message));
+            let message = format!("the body is larger than {limit} bytes");
+            Err(refusal(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", &message))
         }
-        Err(_) => return Err(bad("incomplete_body", "the body ended early")),
-    };
-    // A base URL works with or without its `/v1`.
-    let path = head.uri.path();
-    let path = format!("/v1{}", path.strip_prefix("/v1").unwrap_or(path));
-    let header = |name| head.headers.get(name).map(|value| value.to_str().unwrap_or_default());
-    // What is no number goes on as zero, for the cell to refuse.
-    let clock = header(CLOCK_HEADER).map(|text| Duration::from_millis(text.parse().unwrap_or(0)));
-    let Ok(receipt) = header(RECEIPT_HEADER).map_or(Ok(false), str::parse) else {
-        return Err(bad("invalid_header", &format!("`{RECEIPT_HEADER}` must be true or false")));
-    };
-    Ok(Call { method: head.method, path, body, clock, receipt })
+        Err(_) => Err(refusal(StatusCode::BAD_REQUEST, "incomplete_body", "the body ended early")),
+    }
 }
 
 /// Most clients read no reply until they have sent their whole body.

@@ -8,6 +8,7 @@ mod hosts;
 mod keeping;
 mod listener;
 mod monitor;
+mod page;
 mod reply;
 mod report;
 #[cfg(unix)]
@@ -192,6 +193,13 @@ impl Proxy {
     /// The value for `OPENAI_BASE_URL`.
     pub fn base_url(&self) -> String {
         self.base_url.clone()
+    }
+
+    /// Where a browser shows the proof and a chat. With `#key=KEY` after it, the page asks for no
+    /// key. There is none on a Unix socket.
+    pub fn page_url(&self) -> Option<String> {
+        let root = self.base_url.strip_suffix("v1")?;
+        matches!(self.listener, Listener::Tcp(_)).then(|| root.into())
     }
 
     /// The value for `OPENAI_API_KEY`. It is empty if the proxy has no key of its own.
