@@ -108,8 +108,9 @@ impl CellState {
 
 pub fn run(control: Control) -> io::Result<()> {
     let control = control.into_socket();
-    let Packet { message: start, payload: access_list, descriptors: mut metadata } =
+    let Packet { message: mut start, payload: access_list, descriptors: mut metadata } =
         socket::receive::<CellStart>(&control)?;
+    start.tenant.quota.adapter_bytes = start.adapter_bytes;
     let vault = metadata.pop().ok_or(io::ErrorKind::InvalidData)?;
     let Identity { tls, receipt_key, boot_ca } = tls::identity(&control)?;
     link::run(async {
@@ -187,7 +188,8 @@ async fn control_loop(cell: &Rc<CellState>, mut orders: Inbox<ToCell>) -> io::Re
             ToCell::Engine(model) => cell.models.served[model].engine.granted(descriptor),
             ToCell::Yield(model, urgency) => cell.models.served[model].engine.wanted(urgency),
             ToCell::Ping => tally::report(cell).await?,
-            ToCell::Quota(quota) => {
+            ToCell::Quota(mut quota, adapter_bytes) => {
+                quota.adapter_bytes = adapter_bytes;
                 cell.quotas.set_quota(quota);
                 cell.attestations.set_quota(&quota);
             }

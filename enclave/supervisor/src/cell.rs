@@ -145,6 +145,7 @@ async fn start(
     // Without the vault the cell still answers, and only loses caching.
     let _ = appliance.vault.try_send(Packet::with_descriptors(attach, [vault_end]));
     let start = CellStart {
+        adapter_bytes: tenant.quota.adapter_bytes,
         tenant,
         models: models.iter().map(|model| model.listing.clone()).collect(),
         timers: appliance.setup.timers,
@@ -249,7 +250,7 @@ impl CellProcess<'_> {
     fn set_quota(&mut self, quota: Quota) {
         self.attestations.resize(attestation_rate(&quota), SECOND, Instant::now().into_std());
         self.process.set_weight(quota.weight.into());
-        let _ = self.outbox.try_send(ToCell::Quota(quota));
+        let _ = self.outbox.try_send(ToCell::Quota(quota, quota.adapter_bytes));
     }
 
     fn attest(&mut self, binding: Binding, accepts: Accepts, signed: bool) -> Result<(), Fault> {

@@ -37,7 +37,7 @@ use anchorite_protocol::{ModelKind, Platform, SandboxLayer, TenantId};
 use anchorite_wire::{
     control::VaultOrder,
     gpu::{Compute, Driver},
-    host::{Fault, ModelOffer, Order, Report, Setup, StartFailure},
+    host::{Fault, ModelOffer, Order, Quota, Report, Setup, StartFailure},
     link::{self, Inbox, Outbox},
     model::ModelSet,
     role::Role,
@@ -233,6 +233,7 @@ async fn serve(
         spares.spawn_local(spare::keep(appliance.clone(), model));
     }
     let reporting = task::spawn_local(meter::keep_reporting(appliance.clone()));
+    let adapter_bytes = Quota::default_adapter_bytes(appliance.gpu.is_some());
     let mut guard = std::pin::pin!(appliance.guard());
     let mut outcome = loop {
         tokio::select! {
@@ -240,8 +241,8 @@ async fn serve(
             Err(cause) = &mut guard => break Err(cause),
             // Orders come next, so that an early connection meets the roster and not its absence.
             order = orders.receive() => match order.context("the vault or the host channel has ended")?.message {
-                Order::Roster(roster) => tenants.replace(roster.into_iter().map(|it| (it, ModelSet::ALL))),
-                Order::RosterWithModels(roster) => tenants.replace(roster),
+                Order::Roster(roster) => tenants.replace(roster.into_iter().map(|it| (it, ModelSet::ALL, adapter_bytes))),
+                Order::RosterInFull(roster) => tenants.replace(roster),
                 Order::Collateral(collateral) => appliance.attestations.staple(&collateral),
                 Order::Release(release) => appliance.attestations.staple_release(release),
                 Order::Stop => break Ok(()),

@@ -30,10 +30,12 @@ impl Tenants {
 
     /// Tenants who stay are not disturbed. One whose new terms are refused keeps its old ones.
     /// The host hears of each refusal.
-    pub fn replace(&mut self, roster: impl IntoIterator<Item = (Tenant, ModelSet)>) {
+    pub fn replace(&mut self, roster: impl IntoIterator<Item = (Tenant, ModelSet, u64)>) {
         let (mut before, mut refused) = (mem::take(&mut self.connection_queues), Vec::new());
         while self.tasks.try_join_next().is_some() {}
-        for (ref tenant, set) in roster.into_iter().take(MAX_TENANTS) {
+        for (mut tenant, set, adapter_bytes) in roster.into_iter().take(MAX_TENANTS) {
+            tenant.quota.adapter_bytes = adapter_bytes;
+            let tenant = &tenant;
             let models = self.appliance.models_in(set);
             let id = tenant.public_key.tenant_id();
             self.connection_queues.extend(before.remove_entry(&id));

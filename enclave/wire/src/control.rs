@@ -108,6 +108,7 @@ pub enum VaultOrder {
 #[derive(Serialize, Deserialize)]
 pub struct CellStart {
     pub tenant: Tenant,
+    pub adapter_bytes: u64,
     /// The tenant's own. Other messages name one by its place here.
     pub models: Vec<Listing>,
     pub timers: Timers,
@@ -140,8 +141,8 @@ pub enum ToCell {
     Engine(usize),
     /// How badly others want this model's engine; `None` once nobody waits any more.
     Yield(usize, Option<Urgency>),
-    /// Replaces the quota, for all that is not already running.
-    Quota(Quota),
+    /// Replaces the quota, and its `adapter_bytes`, for all that is not already running.
+    Quota(Quota, u64),
     Ping,
     /// Finish running requests, seal, and end.
     Drain,

@@ -68,8 +68,8 @@ pub enum Order {
     /// Before `Setup`, and in place of the one model that it names. The first release's guest knows
     /// neither this order nor the next, so each is sent only where it is needed.
     Models(Vec<ModelOffer>),
-    /// As `Roster`, with the models that each tenant may use.
-    RosterWithModels(Vec<(Tenant, ModelSet)>),
+    /// As `Roster`, with the models that each tenant may use, and its `adapter_bytes`.
+    RosterInFull(Vec<(Tenant, ModelSet, u64)>),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -271,8 +271,17 @@ pub struct Quota {
     pub engine_bytes: Option<u64>,
     /// Sealed blocks, in guest memory.
     pub sealed_bytes: u64,
-    /// Adapters that are in use, in the cell and again in the engine.
+    /// Adapters that are in use, in the cell and again in the engine. It travels beside the rest, so
+    /// that a roster keeps the shape that the first release's guest and launcher know.
+    #[serde(skip)]
     pub adapter_bytes: u64,
+}
+
+impl Quota {
+    /// On a GPU an engine takes all of it as it starts, whether or not it is ever used.
+    pub fn default_adapter_bytes(on_gpu: bool) -> u64 {
+        if on_gpu { 0 } else { 1 << 30 }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -329,6 +338,13 @@ mod tests {
         let delay =
             |wipe_delay_ms| Terms { isolation, wipe_delay_ms, traffic_shaping }.wipe_delay();
         assert_eq!([0, 2000, u32::MAX].map(|asked| delay(asked).as_secs()), [1, 2, 3600]);
+    }
+
+    #[test]
+    fn a_quota_has_the_first_release_s_bytes() {
+        let released = [1, 2, 3, 1, 4, 5, 6, 7, 1, 8, 9];
+        let quota = Quota { adapter_bytes: 10, ..postcard::from_bytes(&released).unwrap() };
+        assert_eq!((quota.sealed_bytes, postcard::to_stdvec(&quota).unwrap()), (9, released.into()));
     }
 
     #[test]

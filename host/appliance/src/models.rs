@@ -5,7 +5,7 @@ use std::{cell::Cell, io::Write};
 use anchorite_models::{ModelFiles, Switches};
 use anchorite_protocol::{Device, ModelKind, Precision};
 use anchorite_wire::{
-    host::{ModelOffer, Order},
+    host::{ModelOffer, Order, Quota},
     model::ModelSet,
 };
 use anyhow::{Context, Result, anyhow};
@@ -71,10 +71,12 @@ impl Models {
     pub fn roster(&self, config: &Config) -> Result<Order> {
         let active = config.tenants.iter().filter(|tenant| !tenant.suspended);
         let sets = active.map(|tenant| self.of(tenant)).collect::<Result<Vec<_>>>()?;
-        Ok(match self.offers.len() {
-            1 => Order::Roster(config.roster()),
-            _ => Order::RosterWithModels(config.roster().into_iter().zip(sets).collect()),
-        })
+        let (roster, usual) = (config.roster(), Quota::default_adapter_bytes(config.on_gpu()));
+        if self.offers.len() == 1 && roster.iter().all(|it| it.quota.adapter_bytes == usual) {
+            return Ok(Order::Roster(roster));
+        }
+        let full = roster.into_iter().zip(sets).map(|(it, set)| (it, set, it.quota.adapter_bytes));
+        Ok(Order::RosterInFull(full.collect()))
     }
 
     fn of(&self, tenant: &TenantConfig) -> Result<ModelSet> {

@@ -159,7 +159,7 @@ pub async fn find(cell: &Rc<CellState>, id: Identity) -> Result<Rc<Adapter>, Fai
 /// Makes room by erasing idle adapters, those that have been so longest first.
 fn reserve(cell: &CellState, bytes: usize) -> Result<Room, Failure> {
     // This process's own limit was set by the quota that it started with.
-    let quota = cell.quotas.quota().adapter_bytes.min(cell.start.tenant.quota.adapter_bytes);
+    let quota = cell.quotas.quota().adapter_bytes.min(cell.start.adapter_bytes);
     let (Adapters { live, used_bytes, .. }, bytes) = (&cell.adapters, bytes as u64);
     if bytes > quota {
         let message = format!(

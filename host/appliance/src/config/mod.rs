@@ -167,10 +167,8 @@ impl Config {
 
     pub fn from_file(bytes: &[u8]) -> Result<Self, TextError> {
         let mut config: Self = anchorite_text::from_toml(bytes)?;
-        // An engine takes all of this on the GPU as it starts, whether or not it is ever used.
-        if config.on_gpu() {
-            config.quota.adapter_memory.get_or_insert(anchorite_text::Size(0));
-        }
+        let adapter_memory = host::Quota::default_adapter_bytes(config.on_gpu());
+        config.quota.adapter_memory.get_or_insert(anchorite_text::Size(adapter_memory));
         let refuse = |message: String| Err(TextError::new(message));
         anchorite_text::check_version(
             "configs",

@@ -121,7 +121,7 @@ impl TenantConfig {
             adapter_bytes: own
                 .adapter_memory
                 .or(shared.adapter_memory)
-                .map_or(1 << 30, |size| size.0),
+                .map_or(0, |size| size.0),
         };
         Tenant { public_key: self.public_key, terms, quota }
     }
