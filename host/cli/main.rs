@@ -3,6 +3,7 @@
 mod bench;
 mod demo;
 mod doctor;
+mod key_disk;
 mod launch;
 mod serve;
 mod status;
@@ -33,6 +34,7 @@ enum Command {
     #[command(after_help = "Example:\n  anchorite serve --config anchorite.toml")]
     Serve(serve::Serve),
     Launch(launch::Launch),
+    KeyDisk(key_disk::KeyDisk),
     Doctor(doctor::Doctor),
     /// Add, suspend or remove tenants and change their quotas, without a restart
     #[command(subcommand, after_help = "Example:\n  anchorite tenant list --config anchorite.toml")]
@@ -52,6 +54,7 @@ async fn run(command: Command) -> Result<Passed> {
         }
         Command::Doctor(doctor) => return doctor.run(),
         Command::Launch(launch) => launch.run().await?,
+        Command::KeyDisk(disk) => disk.run()?,
         Command::Tenant(tenant) => tenant.run().await?,
         Command::Status(status) => status.run().await?,
         Command::Bench(bench) => bench.run().await?,

@@ -1,8 +1,8 @@
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anchorite_files::{self as files, Readers, one_line};
 use anchorite_host::{
-    Booted, BootedModel, Ending, Operator,
+    Booted, BootedModel, Ending, Mode, Operator,
     config::{Config, Quotas},
     log::Code,
 };
@@ -44,13 +44,12 @@ pub fn policy_for_simulator(seed: &PolicySeed, config: &Config) -> String {
 
 impl Serve {
     pub async fn run(self) -> Result<()> {
-        self.serve(Config::load(&self.config)?, None).await
+        self.serve(Config::load(&self.config)?, Mode::Processes).await
     }
 
-    /// With an image, the appliance runs in a VM.
-    pub async fn serve(&self, config: Config, image: Option<&Path>) -> Result<()> {
+    pub async fn serve(&self, config: Config, mode: Mode<'_>) -> Result<()> {
         let (mut stop, mut operator) = (Stop::listen()?, Operator::open(&self.config, config)?);
-        let (outcome, ending) = match stop.or(operator.start(image)).await {
+        let (outcome, ending) = match stop.or(operator.start(mode)).await {
             Some(Ok((mut appliance, booted))) => {
                 let serving = async {
                     self.announce(&operator.config, &booted)?;

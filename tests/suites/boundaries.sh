@@ -23,7 +23,7 @@ not_for_the_guest=('\((host|images|tests)/' '^anchorite-simulator ' '^toml$'
 other_cryptography='^(ring|openssl|sha2|p256|p384|rsa|aes|ed25519-dalek)$'
 not_for_the_tenant=('\((host|enclave|kernels)/' '^(landlock|seccompiler)$')
 
-linked anchorite-enclave --features cuda >"$SCRATCH/guest"
+linked anchorite-enclave --features cloud,cuda >"$SCRATCH/guest"
 for pattern in "${not_for_the_guest[@]}" "$other_cryptography"; do lacks guest "$pattern"; done
 grep --quiet --line-regexp aws-lc-rs "$SCRATCH/guest"
 # A new crate under attestation/ must be put on one side or the other.
@@ -32,7 +32,8 @@ shared=$(sed -n 's|.*(attestation/\(.*\))|\1|p' "$SCRATCH/guest" | xargs)
 
 linked anchorite-enclave >"$SCRATCH/cpu-guest"
 grep --quiet '^anchorite-cuda ' "$SCRATCH/guest"
-lacks cpu-guest '^anchorite-cuda '
+grep --quiet '^anchorite-uplink ' "$SCRATCH/guest"
+lacks cpu-guest '^anchorite-(cuda|uplink) '
 
 linked anchorite-tenant --package anchorite-python --package anchorite-node >"$SCRATCH/tenant"
 for pattern in "${not_for_the_tenant[@]}"; do lacks tenant "$pattern"; done

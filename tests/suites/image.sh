@@ -54,10 +54,13 @@ EVIDENCE_DIR=$(realpath "${EVIDENCE_DIR:?set it to a folder of cases}") cargo te
 
 echo "-- the kernel's Authenticode hash is that of osslsigncode"
 openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout "$SCRATCH/test.key" -out "$SCRATCH/test.pem" 2>/dev/null
-judge osslsigncode sign -h sha384 -certs "$SCRATCH/test.pem" -key "$SCRATCH/test.key" \
-    -in "$image/vmlinuz" -out "$SCRATCH/signed" >/dev/null
-same "$(judge osslsigncode verify -CAfile "$SCRATCH/test.pem" -in "$SCRATCH/signed" |
-    awk '/^Calculated message digest/ { print tolower($5) }')" "$(measured 1 EPYC-v4 kernel_authenticode)"
+authenticode() {
+    rm -f "$SCRATCH/signed"
+    judge osslsigncode sign -h sha384 -certs "$SCRATCH/test.pem" -key "$SCRATCH/test.key" -in "$1" -out "$SCRATCH/signed" >/dev/null
+    judge osslsigncode verify -CAfile "$SCRATCH/test.pem" -in "$SCRATCH/signed" |
+        awk '/^Calculated message digest/ { print tolower($5) }'
+}
+same "$(authenticode "$image/vmlinuz")" "$(measured 1 EPYC-v4 kernel_authenticode)"
 
 echo "-- the GPU volume passes veritysetup, holds the driver, and is reproducible"
 gpu=$SCRATCH/gpu
@@ -86,13 +89,21 @@ with_old+=(--driver-sha256 "$(sha256_of "$old")")
 fails_with "cublas.whl has SHA-256" "${with_old[@]}"
 fails_with "needs 580 or later" "${with_old[@]}" --cublas-sha256 "$(sha256_of "$wheel")"
 
+echo "-- a cloud's disks are reproducible, and the firmware's hash of their kernel is osslsigncode's"
+cloud=$SCRATCH/cloud
+stand_in_gpu_image "$cloud" --program "$SCRATCH/init" --cloud gcp
+(umask 077 && TZ=Asia/Tokyo stand_in_gpu_image "$cloud-again" --program "$SCRATCH/init" --cloud gcp)
+diff -r "$cloud" "$cloud-again"
+same "1073741824 disk.raw" "$(tar -tvf "$cloud/disk.tar.gz" | awk '{ print $3, $6 }')"
+same "$(authenticode "$cloud/anchorite.efi")" "$("$ANCHORITE" image measure "$cloud" --json | field kernel_authenticode)"
+
 echo "-- the pinned compiler takes no program from this machine"
 for gcc in "$ANCHORITE_IMAGE_CACHE"/tools-*/usr/bin/x86_64-linux-gnu-gcc-14; do
     for tool in cc1 as ld; do [[ $("$gcc" -print-prog-name=$tool) == "$(realpath "$ANCHORITE_IMAGE_CACHE")"/* ]]; done
 done
 
 echo "-- the bills of materials are valid CycloneDX"
-valid_bills "$image" "$gpu"
+valid_bills "$image" "$gpu" "$cloud"
 
 echo "-- the build fails if the TDX firmware has a TPM driver"
 swapped=$SCRATCH/swapped

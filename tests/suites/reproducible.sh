@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# two cold builds of the committed revision's image, from different folders, are bit-identical
+# two cold builds of the committed revision's image and cloud disk, from different folders, are bit-identical
 
 source tests/image/inputs.sh
 build
@@ -13,16 +13,18 @@ for side in one another/deeper; do
     cp -r "$ANCHORITE_IMAGE_CACHE/packages" "$SCRATCH/$side/cache"
 done
 cp -r "${CARGO_HOME:-$HOME/.cargo}"/{registry,config.toml} "$SCRATCH/another/deeper/cargo" 2>/dev/null || true
-(cd "$SCRATCH/one/source" && "$ANCHORITE" image build --cache ../cache --out ../image) &
+both() { "$ANCHORITE" image build "$@" --out "$out/image" && "$ANCHORITE" image build "$@" --out "$out/cloud" --cloud gcp; }
+(cd "$SCRATCH/one/source" && out=.. both --cache ../cache) &
 first=$!
 (
     cd "$SCRATCH/another/deeper" && umask 077 &&
         CARGO_HOME=$PWD/cargo TZ=Asia/Tokyo LC_ALL=C CFLAGS=-march=native RUSTFLAGS=-Ctarget-cpu=native \
-            "$ANCHORITE" image build --source source --cache cache --out image
+            out=. both --source source --cache cache
 )
 wait "$first"
 image=$SCRATCH/one/image
 diff -r "$image" "$SCRATCH/another/deeper/image"
+diff -r "$SCRATCH"/{one,another/deeper}/cloud
 grep -q '"built_from_source": true' "$image/manifest.json"
 grep -q 'pkg:cargo/rustls@' "$image/sbom.cdx.json"
 valid_bills "$image"

@@ -26,7 +26,7 @@ pub fn stock(file: &str) -> PathBuf {
     images().join("stock").join(file)
 }
 
-fn images() -> PathBuf {
+pub fn images() -> PathBuf {
     env::var_os("VM_IMAGES").expect("`tests/run vm` sets VM_IMAGES").into()
 }
 
@@ -35,11 +35,15 @@ pub fn prepare(flavour: &str, vm: &str, plan: Plan) -> Rig {
     let vm = format!("[vm]\nmemory = '512MiB'\nconsole = 'console'\n{vm}");
     let settings = format!("{PATIENT}\n{}\n{vm}", plan.settings);
     let rig = Rig::prepare(Plan { settings, wrapper: LAUNCH, ..plan });
+    copy_image(&rig, flavour);
+    rig
+}
+
+pub fn copy_image(rig: &Rig, flavour: &str) {
     fs::create_dir(rig.path("image")).unwrap();
     for file in fs::read_dir(images().join(flavour)).unwrap().map(Result::unwrap) {
         fs::copy(file.path(), rig.path("image").join(file.file_name())).unwrap();
     }
-    rig
 }
 
 /// A rig that asks for real attestation of an emulated machine, whose boot therefore ends early.

@@ -2,9 +2,12 @@
 
 mod boot;
 mod channel;
+mod cloud;
 mod command_line;
 mod kernel;
 mod machine;
+mod network;
+mod rented;
 mod serving;
 #[path = "../e2e/support/mod.rs"]
 #[allow(dead_code)]

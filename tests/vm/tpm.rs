@@ -2,12 +2,12 @@
 
 use std::{
     fs,
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
 };
 
 use crate::{
     machine::{Attempt, prepare, stock},
-    support::{Plan, until},
+    support::{Plan, Rig, until},
 };
 
 const GENERIC_FIRMWARE: (&str, &str) = ("OVMF.fd", "firmware-tdx.fd");
@@ -15,23 +15,37 @@ const DEBIANS_KERNEL: (&str, &str) = ("vmlinuz", "vmlinuz");
 /// Where the kernel's stub would put the command line and the initrd.
 const STUBS_PCR: u32 = 9;
 
+pub const ATTACH: [&str; 6] = [
+    "-chardev",
+    "socket,id=tpm,path=tpm",
+    "-tpmdev",
+    "emulator,id=tpm,chardev=tpm",
+    "-device",
+    "tpm-tis,tpmdev=tpm",
+];
+
+/// It logs to `tpm.log`, and ends with the VM.
+pub async fn start(rig: &Rig) -> Child {
+    let mut tpm = Command::new("timeout");
+    tpm.args(["600", "swtpm", "socket", "--tpm2", "--tpmstate", "dir=.", "--terminate"]);
+    tpm.args(["--ctrl", "type=unixio,path=tpm", "--log", "file=tpm.log,level=20"]);
+    let tpm = tpm.current_dir(&rig.folder).stdin(Stdio::null()).spawn().unwrap();
+    until("the TPM listens", || rig.path("tpm").exists()).await;
+    tpm
+}
+
 /// Boots with these files in place of the image's, as far as a machine without a TEE goes. Returns
 /// each PCR that was extended, and with what.
 async fn extensions(replaced: &[(&str, &str)], options: &str) -> Vec<(u32, String)> {
     let vm = format!(
-        "machine = 'emulated-tdx'\nvcpus = 1\nqemu_arguments = [{options}\
-         '-chardev', 'socket,id=tpm,path=tpm', '-tpmdev', 'emulator,id=tpm,chardev=tpm', \
-         '-device', 'tpm-tis,tpmdev=tpm']"
+        "machine = 'emulated-tdx'\nvcpus = 1\nqemu_arguments = [{options}'{}']",
+        ATTACH.join("', '")
     );
     let rig = prepare("hardware", &vm, Plan { platform: "hardware", ..Plan::default() });
     for (from, to) in replaced {
         fs::copy(stock(from), rig.path("image").join(to)).unwrap();
     }
-    let mut tpm = Command::new("timeout");
-    tpm.args(["600", "swtpm", "socket", "--tpm2", "--tpmstate", "dir=.", "--terminate"]);
-    tpm.args(["--ctrl", "type=unixio,path=tpm", "--log", "file=tpm.log,level=20"]);
-    let mut tpm = tpm.current_dir(&rig.folder).stdin(Stdio::null()).spawn().unwrap();
-    until("the TPM listens", || rig.path("tpm").exists()).await;
+    let mut tpm = start(&rig).await;
     // Init has run by the time that it refuses, whatever the kernel.
     let refusal = Attempt::start(&rig).refusal();
     assert!(refusal.contains("the VM ended: th"), "{refusal}");

@@ -3,12 +3,19 @@
 use std::path::{Path, PathBuf};
 
 use anchorite_files::{self as files, Readers, note};
-use anchorite_image::TdxRegisters;
+use anchorite_image::{CloudImage, TdxRegisters};
 use anchorite_protocol::Hex;
-use anchorite_verify::{Measurement, PolicySeed, Publisher, TdxMeasurement, policy_template};
+use anchorite_verify::{
+    Measurement, PolicySeed, Publisher, TdxMeasurement,
+    google::{self, DiskImage},
+    policy_template,
+};
 use anyhow::{Result, ensure};
 
-use crate::{image::release::Shapes, say};
+use crate::{
+    image::{Cloud, release::Shapes},
+    say,
+};
 
 #[derive(clap::Args)]
 pub struct PolicyInit {
@@ -17,6 +24,9 @@ pub struct PolicyInit {
     image: Vec<PathBuf>,
     #[command(flatten)]
     shapes: Shapes,
+    /// Also trust this cloud's firmware. A cloud's --image implies it
+    #[arg(long, value_name = "NAME")]
+    cloud: Option<Cloud>,
     /// Trust the releases that this public key signs, as `anchorite image keygen` prints it
     #[arg(long, value_name = "HEX", requires = "min_release")]
     publisher: Option<Hex<32>>,
@@ -54,18 +64,34 @@ impl PolicyInit {
         };
         let names_an_image = !self.image.is_empty() || publisher.is_some();
         ensure!(seed.rtmr0.is_empty() || names_an_image, "--rtmr0 needs --image or --publisher");
+        let mut disks = Vec::new();
         for folder in &self.image {
-            self.trust_image(folder, &mut seed)?;
+            match CloudImage::open(folder)? {
+                Some(CloudImage { rtmr1, rtmr2, simulated, .. }) => {
+                    self.allow(folder, simulated)?;
+                    disks.push(DiskImage { rtmr1, rtmr2 });
+                }
+                None => self.trust_image(folder, &mut seed)?,
+            }
         }
-        if !self.image.is_empty() && seed.rtmr0.is_empty() {
+        if self.image.len() > disks.len() && seed.rtmr0.is_empty() {
             note!(
                 "Without --rtmr0, this policy trusts the image on SEV-SNP and refuses it on TDX."
+            );
+        }
+        if !disks.is_empty() && seed.rtmr0.is_empty() {
+            note!(
+                "Without --rtmr0, this policy refuses every machine. `anchorite verify` shows a machine's value."
             );
         }
         if names_an_image && seed.model_digests.is_empty() && !seed.any_model {
             note!("It trusts no model yet: add --model-digest, or fill in `model_digests`.");
         }
-        let policy = policy_template(&seed);
+        let mut policy = policy_template(&seed);
+        if self.cloud == Some(Cloud::Gcp) || !disks.is_empty() {
+            note!("This policy trusts any firmware that Google signs.");
+            policy += &google::policy_section(&disks);
+        }
         match self.out {
             Some(path) => files::create(&path, &policy, Readers::Anyone)?,
             None => say!("{}", policy.trim_end()),
@@ -73,13 +99,18 @@ impl PolicyInit {
         Ok(())
     }
 
-    fn trust_image(&self, folder: &Path, seed: &mut PolicySeed) -> Result<()> {
-        let image = crate::image::open_to_trust(folder)?;
+    fn allow(&self, folder: &Path, simulated: bool) -> Result<()> {
         ensure!(
-            !image.is_simulated() || self.simulated_root.is_some(),
+            !simulated || self.simulated_root.is_some(),
             "{} is a simulated image, which hides nothing from its host. For a trial, give --simulated-root",
             folder.display()
         );
+        Ok(())
+    }
+
+    fn trust_image(&self, folder: &Path, seed: &mut PolicySeed) -> Result<()> {
+        let image = crate::image::open_to_trust(folder)?;
+        self.allow(folder, image.is_simulated())?;
         for (digest, shape) in self.shapes.snp_measurements(&image)? {
             seed.measurements.push(Measurement::Snp(digest));
             seed.labels.insert(digest, format!("{}, {shape}", folder.display()));

@@ -11,6 +11,7 @@ use crate::{
     Appraisal, Check, Collateral, CpuEvidence, Finding, Measurement, Policy, Refusal, Time,
     Warning,
     appraisal::{Facts, Stage},
+    google,
     pki::Certificate,
     policy::{Format, Revocation},
     snp, tdx,
@@ -131,6 +132,16 @@ impl<'a> Judge<'a> {
     fn measurement(&mut self, seen: Measurement, release: Option<&str>) {
         self.stage = Stage::Image;
         let trusted = self.policy.measurements();
+        let stapled @ (release, endorsement) = google::unstaple(release);
+        // Where no endorsement comes, a publisher's own firmware may still be meant.
+        if let (Measurement::Tdx(tdx), Some(policy)) = (seen, &self.policy.google)
+            && !trusted.contains(&seen)
+            && (endorsement.is_some() || self.policy.publishers.is_empty())
+        {
+            return self
+                .on_googles_firmware(policy, tdx, stapled)
+                .unwrap_or_else(|refusal| self.refuse(refusal));
+        }
         if !trusted.contains(&seen) && !self.policy.publishers.is_empty() {
             return self.released(release, seen).unwrap_or_else(|refusal| self.refuse(refusal));
         }

@@ -6,6 +6,7 @@
 mod appraisal;
 mod connection;
 mod files;
+pub mod google;
 mod judge;
 pub mod nvidia;
 pub mod pki;

@@ -17,6 +17,7 @@ pub enum Warning {
     UnshapedTraffic,
     SharedEngine,
     Simulated,
+    GooglesFirmware,
 }
 
 impl Warning {
@@ -30,6 +31,7 @@ impl Warning {
             Self::UnshapedTraffic => "UnshapedTraffic",
             Self::SharedEngine => "SharedEngine",
             Self::Simulated => "Simulated",
+            Self::GooglesFirmware => "GooglesFirmware",
         }
     }
 }
@@ -59,6 +61,10 @@ impl fmt::Display for Warning {
             Self::SharedEngine => {
                 f.write_str("the engine is SHARED. It sees the tokens of every pooled tenant.")
             }
+            Self::GooglesFirmware => f.write_str(
+                "GOOGLE'S FIRMWARE IS TRUSTED. It runs first and measures the image, and is accepted \
+                 on Google's signature alone, so Google could sign one that reads everything.",
+            ),
             Self::Simulated => f.write_str(
                 "this platform is SIMULATED. No hardware protects it, and its host can read \
                  everything.",

@@ -6,6 +6,8 @@ use anyhow::{Context, Result, bail};
 #[derive(Debug, Default, PartialEq)]
 pub struct CommandLine {
     pub simulated: bool,
+    /// The launcher is on another machine.
+    pub remote: bool,
     pub gpu_volume: Option<Volume>,
 }
 
@@ -22,6 +24,7 @@ impl CommandLine {
         for word in text.split_whitespace().filter_map(|word| word.strip_prefix("anchorite.")) {
             match word.split_once('=') {
                 Some(("platform", "simulated")) => parsed.simulated = true,
+                Some(("launcher", "remote")) if cfg!(feature = "cloud") => parsed.remote = true,
                 Some(("gpu", value)) => {
                     parsed.gpu_volume =
                         Some(volume(value).context("`anchorite.gpu` is not HASH:BLOCKS")?)
@@ -47,7 +50,10 @@ mod tests {
         let line =
             format!("quiet anchorite.platform=simulated anchorite.gpu={}:7\n", "ab".repeat(32));
         let gpu_volume = Some(Volume { root_hash: Hex([0xab; 32]), blocks: 7 });
-        assert_eq!(CommandLine::parse(&line).unwrap(), CommandLine { simulated: true, gpu_volume });
+        assert_eq!(
+            CommandLine::parse(&line).unwrap(),
+            CommandLine { simulated: true, remote: false, gpu_volume }
+        );
         assert_eq!(
             CommandLine::parse("x=anchorite.platform=simulated").unwrap(),
             CommandLine::default()

@@ -1,7 +1,8 @@
-//! Finds the host's virtio devices by the names that it gave them.
+//! Finds the host's devices, by the names that it gave them or by what they hold.
 
 use std::{
-    fs::{self, DirEntry},
+    fs::{self, DirEntry, File},
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     thread,
     time::Duration,
@@ -10,12 +11,9 @@ use std::{
 use anyhow::{Context, Result};
 
 /// Waits up to a minute, since devices appear a little after their drivers load.
-fn find(class: &str, attribute: &str, value: &str) -> Option<PathBuf> {
-    let named = |device: &DirEntry| {
-        fs::read_to_string(device.path().join(attribute)).is_ok_and(|text| text.trim() == value)
-    };
+fn find(class: &str, is_wanted: impl Fn(&DirEntry) -> bool) -> Option<PathBuf> {
     for _ in 0..3000 {
-        if let Some(device) = fs::read_dir(class).ok()?.flatten().find(named) {
+        if let Some(device) = fs::read_dir(class).ok()?.flatten().find(&is_wanted) {
             return Some(Path::new("/dev").join(device.file_name()));
         }
         thread::sleep(Duration::from_millis(20));
@@ -23,11 +21,27 @@ fn find(class: &str, attribute: &str, value: &str) -> Option<PathBuf> {
     None
 }
 
+fn named(attribute: &str, value: &str) -> impl Fn(&DirEntry) -> bool {
+    move |device| {
+        fs::read_to_string(device.path().join(attribute)).is_ok_and(|text| text.trim() == value)
+    }
+}
+
+/// A cloud's disks have no names of our choosing, and come in any order.
+pub fn disk_with(offset: u64, magic: &[u8]) -> Option<PathBuf> {
+    find("/sys/block", |device| {
+        let (disk, mut found) =
+            (File::open(Path::new("/dev").join(device.file_name())), magic.to_vec());
+        disk.and_then(|disk| disk.read_exact_at(&mut found, offset)).is_ok() && found == magic
+    })
+}
+
 pub fn disk(serial: &str) -> Result<PathBuf> {
-    find("/sys/block", "serial", serial).with_context(|| format!("the VM has no disk `{serial}`"))
+    find("/sys/block", named("serial", serial))
+        .with_context(|| format!("the VM has no disk `{serial}`"))
 }
 
 pub fn port(name: &str) -> Result<PathBuf> {
-    find("/sys/class/virtio-ports", "name", name)
+    find("/sys/class/virtio-ports", named("name", name))
         .with_context(|| format!("the VM has no port `{name}`"))
 }

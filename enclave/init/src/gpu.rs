@@ -21,9 +21,11 @@ const NODES: [(&str, &str, u32); 3] = [
     ("/dev/nvidia-uvm", "nvidia-uvm", 0),
 ];
 
+const EROFS_MAGIC: [u8; 4] = 0xe0f5_e1e2_u32.to_le_bytes();
+
 /// Returns the GPU, to be held open: in confidential mode, one that is closed needs a reset.
-pub fn bring_up(volume: &Volume) -> Result<File> {
-    mount_volume(volume)
+pub fn bring_up(volume: &Volume, remote: bool) -> Result<File> {
+    mount_volume(volume, remote)
         .context("the GPU volume is missing, or is not the one that was measured")?;
     console::say("mounted the GPU volume");
     kernel::load_modules("/gpu/modules".as_ref())?;
@@ -38,8 +40,12 @@ pub fn bring_up(volume: &Volume) -> Result<File> {
     File::open("/dev/nvidia0").context("the GPU did not start")
 }
 
-fn mount_volume(volume: &Volume) -> Result<()> {
-    let device = verity::open(&devices::disk(GPU_DISK)?, volume)?;
+fn mount_volume(volume: &Volume, remote: bool) -> Result<()> {
+    let disk = match remote {
+        true => devices::disk_with(1024, &EROFS_MAGIC).context("no disk holds one")?,
+        false => devices::disk(GPU_DISK)?,
+    };
+    let device = verity::open(&disk, volume)?;
     let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
     Ok(mount::mount(device, "/gpu", "erofs", flags, None)?)
 }

@@ -2,6 +2,8 @@
 //! as `anchorite serve` would, and turns the VM off when that ends. It never has a tenant's data.
 
 mod channel;
+#[cfg(feature = "cloud")]
+pub mod cloud;
 mod command_line;
 mod console;
 mod devices;
@@ -23,7 +25,7 @@ use std::{
 };
 
 use anchorite_wire::{
-    boot::{Boot, MODEL_DISK, Network},
+    boot::{Boot, MODEL_DISK, Network, STOPPED_IN_ORDER},
     gpu::Driver,
     host::Launch,
     socket::{self, Packet},
@@ -41,10 +43,11 @@ pub fn is_init() -> bool {
 
 pub fn run() -> ! {
     std::panic::set_hook(Box::new(|_| turn_off("init panicked")));
-    match live() {
-        Ok(()) => turn_off("it stopped in order"),
-        Err(error) => turn_off(&format!("{error:#}")),
-    }
+    turn_off(&last_words(&live()))
+}
+
+fn last_words(outcome: &Result<()>) -> String {
+    outcome.as_ref().map_or_else(|error| format!("{error:#}"), |()| STOPPED_IN_ORDER.into())
 }
 
 /// Powering off takes ACPI code, so the guest resets, which ends a confidential VM.
@@ -60,19 +63,36 @@ fn live() -> Result<()> {
     kernel::check_that_no_acpi_code_runs()?;
     let measured = CommandLine::parse(&fs::read_to_string("/proc/cmdline")?)?;
     kernel::load_modules("/modules".as_ref())?;
-    let _gpu = measured.gpu_volume.as_ref().map(gpu::bring_up).transpose()?;
+    let _gpu =
+        measured.gpu_volume.as_ref().map(|it| gpu::bring_up(it, measured.remote)).transpose()?;
     kernel::lock()?;
 
-    let (port, boot) = Port::open()?;
     let in_tee =
         ["/dev/sev-guest", "/dev/tdx_guest"].iter().any(|device| Path::new(device).exists());
+    #[cfg(feature = "cloud")]
+    if measured.remote {
+        let (uplink, channel, model) = cloud::Uplink::start(in_tee)?;
+        let outcome = uplink.boot().and_then(|boot| {
+            check(&boot, measured.simulated, in_tee)?;
+            let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, boot.network.port))?;
+            supervise(boot, [listener.into(), model, channel])
+        });
+        uplink.finish(last_words(&outcome));
+        return outcome;
+    }
+    let (port, boot) = Port::open()?;
     check(&boot, measured.simulated, in_tee)?;
     let listener = listen(boot.network).context("cannot set up the network")?;
     let model = stream_model(boot.model_bytes).context("cannot read the model disk")?;
+    let (channel, relay) = port.relay()?;
+    let outcome = supervise(boot, [listener.into(), model, channel]);
+    relay.finish();
+    outcome
+}
+
+fn supervise(boot: Boot, inputs: [OwnedFd; 3]) -> Result<()> {
     console::say("starting the supervisor");
     console::silence_kernel()?;
-
-    let (channel, relay) = port.relay()?;
     let launch = Launch {
         simulator: boot.simulator,
         attest_gpu: boot.attest_gpu,
@@ -80,10 +100,9 @@ fn live() -> Result<()> {
         cgroup: Some(kernel::CGROUPS.into()),
         skip_sandbox: Vec::new(),
     };
-    let supervisor = start(Packet::with_descriptors(launch, [listener.into(), model, channel]))?;
-    let outcome = reap_until_it_ends(supervisor);
-    relay.finish();
-    outcome
+    let (supervisor, control) = spawn("supervisor")?;
+    socket::send::<Launch>(control, Packet::with_descriptors(launch, inputs))?;
+    reap_until_it_ends(supervisor)
 }
 
 /// The measured command line alone chooses the platform.
@@ -119,18 +138,12 @@ fn stream_model(bytes: u64) -> Result<OwnedFd> {
     Ok(far)
 }
 
-fn start(launch: Packet<Launch>) -> Result<Child> {
+/// Also gives the other end of its standard input.
+fn spawn(role: &str) -> Result<(Child, OwnedFd)> {
     let (near, far) = socket::pair()?;
-    let supervisor = Command::new("/init")
-        .arg0("anchorite")
-        .arg("supervisor")
-        .env_clear()
-        .stdin(far)
-        .stderr(Stdio::piped())
-        .spawn()
-        .context("cannot start the supervisor")?;
-    socket::send::<Launch>(near, launch)?;
-    Ok(supervisor)
+    let mut command = Command::new("/init");
+    command.arg0("anchorite").arg(role).env_clear().stdin(far).stderr(Stdio::piped());
+    Ok((command.spawn().with_context(|| format!("cannot start the {role}"))?, near))
 }
 
 /// Reaps orphans too. The supervisor has no tenant's text, so its last words are safe to pass on.

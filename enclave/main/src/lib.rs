@@ -57,6 +57,10 @@ fn run_confined(role: Role) -> io::Result<()> {
         Role::Router => anchorite_router::run(control),
         Role::Cell => anchorite_cell::run(control),
         Role::Engine => engine::run(control),
+        #[cfg(feature = "cloud")]
+        Role::Uplink => anchorite_uplink::run(control),
+        #[cfg(not(feature = "cloud"))]
+        Role::Uplink => Err(io::Error::other("this program was not built for a cloud")),
         #[cfg(feature = "cuda")]
         Role::Probe => gpu::probe(control),
         #[cfg(feature = "cuda")]

@@ -104,9 +104,10 @@ const CELL: &[Allow] = &[
     // The page that holds the KV key.
     (SYS_mlock, &[]),
     (SYS_madvise, &[(2, WHOLE, MADV_DONTDUMP)]),
-    // The TLS library's check that its random generator was not copied by a fork.
-    (SYS_madvise, &[(2, WHOLE, MADV_WIPEONFORK)]),
 ];
+
+// The TLS library's check that its random generator was not copied by a fork.
+const TLS: &[Allow] = &[(SYS_madvise, &[(2, WHOLE, MADV_WIPEONFORK)])];
 
 const ENGINE: &[Allow] = &[
     // Waiting for its cell.
@@ -128,7 +129,8 @@ fn allowed(role: Role, stage: Stage) -> Vec<Allow> {
         Role::Vault => &[EVERY_ROLE, EVENT_LOOP],
         Role::Loader => &[EVERY_ROLE, THREADS, SEALED_MEMORY, LOADER],
         Role::Router => &[EVERY_ROLE, EVENT_LOOP, ROUTER],
-        Role::Cell => &[EVERY_ROLE, EVENT_LOOP, THREADS, SEALED_MEMORY, CELL],
+        Role::Cell => &[EVERY_ROLE, EVENT_LOOP, THREADS, SEALED_MEMORY, CELL, TLS],
+        Role::Uplink => &[EVERY_ROLE, EVENT_LOOP, ROUTER, TLS],
         Role::Engine | Role::Probe | Role::Holder => &[EVERY_ROLE, THREADS, SEALED_MEMORY, ENGINE],
     };
     let of_stage: &[&[Allow]] = match stage {

@@ -38,14 +38,28 @@ pub fn configure_interface(name: &CStr, address: Ipv4Addr, netmask: Ipv4Addr) ->
 }
 
 pub fn add_default_route(gateway: Ipv4Addr) -> io::Result<()> {
+    add_route(|route| {
+        route.rt_gateway = socket_address(gateway);
+        route.rt_flags |= libc::RTF_GATEWAY;
+    })
+}
+
+/// Says that this one address is on the interface's own link.
+pub fn add_neighbour_route(interface: &'static CStr, address: Ipv4Addr) -> io::Result<()> {
+    add_route(|route| {
+        (route.rt_dst, route.rt_dev) = (socket_address(address), interface.as_ptr().cast_mut());
+        route.rt_flags |= libc::RTF_HOST;
+    })
+}
+
+fn add_route(fill: impl FnOnce(&mut libc::rtentry)) -> io::Result<()> {
     let socket = control_socket()?;
     // SAFETY: the structure holds only numbers and a pointer, for which zeros are valid.
     let mut route: libc::rtentry = unsafe { mem::zeroed() };
     route.rt_dst = socket_address(Ipv4Addr::UNSPECIFIED);
-    route.rt_genmask = route.rt_dst;
-    route.rt_gateway = socket_address(gateway);
-    route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
-    // SAFETY: the call only reads one `rtentry`, whose pointer is null.
+    (route.rt_genmask, route.rt_flags) = (route.rt_dst, libc::RTF_UP);
+    fill(&mut route);
+    // SAFETY: the call only reads one `rtentry`, whose pointer is null or to a static string.
     checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCADDRT, &route) })
 }
 

@@ -14,6 +14,7 @@ pub const GPU_DISK: &str = "gpu";
 
 /// Init starts each of its lines on the serial console with this. Its last says why the guest ended.
 pub const CONSOLE_PREFIX: &str = "anchorite-init: ";
+pub const STOPPED_IN_ORDER: &str = "it stopped in order";
 
 /// Init speaks first, because firmware may open the port too and would swallow what it found there.
 #[derive(Serialize, Deserialize)]

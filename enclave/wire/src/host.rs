@@ -344,7 +344,10 @@ mod tests {
     fn a_quota_has_the_first_release_s_bytes() {
         let released = [1, 2, 3, 1, 4, 5, 6, 7, 1, 8, 9];
         let quota = Quota { adapter_bytes: 10, ..postcard::from_bytes(&released).unwrap() };
-        assert_eq!((quota.sealed_bytes, postcard::to_stdvec(&quota).unwrap()), (9, released.into()));
+        assert_eq!(
+            (quota.sealed_bytes, postcard::to_stdvec(&quota).unwrap()),
+            (9, released.into())
+        );
     }
 
     #[test]

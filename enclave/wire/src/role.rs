@@ -13,10 +13,12 @@ pub enum Role {
     Engine,
     Probe,
     Holder,
+    /// Init starts this one.
+    Uplink,
 }
 
 impl Role {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Vault,
         Self::Loader,
         Self::Router,
@@ -24,6 +26,7 @@ impl Role {
         Self::Engine,
         Self::Probe,
         Self::Holder,
+        Self::Uplink,
     ];
 
     /// The first argument on the process's command line.
@@ -36,6 +39,7 @@ impl Role {
             Self::Engine => "engine",
             Self::Probe => "probe",
             Self::Holder => "holder",
+            Self::Uplink => "uplink",
         }
     }
 }

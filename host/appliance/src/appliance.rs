@@ -2,12 +2,10 @@
 
 use std::{
     net::{SocketAddr, TcpListener},
-    path::Path,
     sync::Arc,
     time::Duration,
 };
 
-use anchorite_collateral::Fetcher;
 use anchorite_protocol::{Hex, ModelKind, Precision, SandboxLayer, TenantId};
 use anchorite_simulator::Simulator;
 use anchorite_wire::{
@@ -26,7 +24,8 @@ use crate::{
     channel::{Channel, LAST_WRITES_WAIT},
     collateral,
     config::{Config, Platform},
-    guest::{Guest, Started},
+    guest::{Guest, Place, Started},
+    log::Code,
     models::Models,
     status::{LiveStatus, Phase},
     store::Store,
@@ -68,7 +67,7 @@ pub enum Ending {
     CutShort,
 }
 
-/// Dropping it kills the guest.
+/// Dropping it kills the guest, unless that is remote.
 pub struct Appliance {
     running: Guest,
     models: Models,
@@ -84,41 +83,37 @@ pub struct Appliance {
 impl Appliance {
     /// Runs it as processes. The running program must dispatch their roles, as `anchorite` does.
     pub async fn start(config: &Config, listener: TcpListener) -> Result<(Self, Booted)> {
-        Self::start_from(None, config, listener, LiveStatus::default(), None).await
+        Self::start_at(Place::Here(listener), config, LiveStatus::default(), None).await
     }
 
-    /// With an image, it runs in a VM.
-    pub(crate) async fn start_from(
-        image: Option<&Path>,
+    pub(crate) async fn start_at(
+        place: Place<'_>,
         config: &Config,
-        listener: TcpListener,
         live_status: LiveStatus,
         ledger: Option<Arc<Ledger>>,
     ) -> Result<(Self, Booted)> {
-        config.check_gpu(image.is_some())?;
+        let in_vm = !matches!(place, Place::Here(_));
+        config.check_gpu(in_vm)?;
         ensure!(
-            config.skip_sandbox.is_empty()
-                || (image.is_none() && config.platform != Platform::Hardware),
+            config.skip_sandbox.is_empty() || (!in_vm && config.platform != Platform::Hardware),
             "`skip_sandbox` is for `serve` on the simulated platform alone"
         );
         config.release()?;
         let own = config.clone();
         let (models, archives) = task::spawn_blocking(move || Models::find(&own)).await??;
         let store = Arc::new(Store::open(config, live_status.clone())?);
-        let cache =
-            config.folder.join(config.collateral_cache.as_deref().unwrap_or("collateral".as_ref()));
         let fetcher = (config.platform == Platform::Hardware)
-            .then(|| Fetcher::new(&cache, config.collateral.clone()));
-        let fetcher =
-            fetcher.transpose().with_context(|| format!("cannot use {}", cache.display()))?;
+            .then(|| collateral::fetcher(config))
+            .transpose()?;
 
         let mut setup = config.setup(&models.offers[0])?;
-        if image.is_some() {
-            setup.threads = config.threads.unwrap_or(config.vm.vcpus).get();
-        }
         let stop_wait = Guest::stop_wait(setup.timers.drain);
         let Started { guest: running, channel, address, simulator, sending } =
-            Guest::start(config, image, listener, archives).await?;
+            Guest::start(config, place, &models.offers, archives).await?;
+        setup.threads =
+            running.cores(config).filter(|_| config.threads.is_none()).unwrap_or(setup.threads);
+        let resumed = running.remote().is_some_and(|remote| remote.resumed);
+        ledger.iter().filter(|_| resumed).for_each(|ledger| ledger.resume());
         let (inbox, guest) = Link::new(channel)?.split(16);
         let (answer, answers) = mpsc::unbounded_channel();
         let collateral = fetcher
@@ -168,9 +163,13 @@ impl Appliance {
             }
         };
         appliance.running.booted();
-        if let Some((_, refusal)) = appliance.set_roster(config).await?.into_iter().next() {
-            appliance.stop().await;
-            bail!(refusal);
+        for (_, refusal) in appliance.set_roster(config).await? {
+            // A guest that is serving others is not ended for one tenant.
+            if !resumed {
+                appliance.stop().await;
+                bail!(refusal);
+            }
+            Code::TenantRefused.log(refusal);
         }
         appliance.live_status.booted();
         let Models { offers, kinds } = &appliance.models;
@@ -189,20 +188,24 @@ impl Appliance {
 
     /// Hands over the config's tenants and release. Returns a line for each tenant that is refused.
     pub(crate) async fn set_roster(&mut self, config: &Config) -> Result<Vec<(TenantId, String)>> {
-        let (release, roster) = (config.release()?, self.models.roster(config)?);
+        let (mut release, roster) = (config.release()?, self.models.roster(config)?);
+        if let Some(mrtd) = self.running.remote().and_then(|remote| remote.mrtd) {
+            release = collateral::with_endorsement(release, config, mrtd).await?;
+        }
         self.live_status.set_tenants(config);
         // An answer that came too late is not this one's.
         while self.answers.try_recv().is_ok() {}
         let answer = time::timeout(ROSTER_WAIT, async {
             let _ = self.guest.send(ToGuest::Order(Order::Release(release))).await;
             let _ = self.guest.send(ToGuest::Order(roster)).await;
-            self.answer().await
+            loop {
+                // A remote guest says again that it is ready on each new connection.
+                if let Report::Roster { refused } = self.answer().await? {
+                    break anyhow::Ok(refused);
+                }
+            }
         });
-        let Report::Roster { refused } =
-            answer.await.ok().context("the guest does not answer")??
-        else {
-            bail!("the appliance did not take the roster")
-        };
+        let refused = answer.await.ok().context("the guest does not answer")??;
         let line = |(id, cause)| {
             (id, format!("tenant `{}` is refused: {cause}", self.live_status.name(id)))
         };

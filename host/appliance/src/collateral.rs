@@ -7,14 +7,39 @@ use std::{
 };
 
 use anchorite_collateral::Fetcher;
+use anchorite_protocol::Hex;
+use anchorite_verify::google;
 use anchorite_wire::{
     host::{Order, ToGuest},
     link::Outbox,
 };
-use anyhow::Result;
-use tokio::runtime::Handle;
+use anyhow::{Context, Result};
+use tokio::{runtime::Handle, task::spawn_blocking};
 
-use crate::{log::Code, status::LiveStatus};
+use crate::{config::Config, log::Code, status::LiveStatus};
+
+pub fn fetcher(config: &Config) -> Result<Fetcher> {
+    let cache =
+        config.folder.join(config.collateral_cache.as_deref().unwrap_or("collateral".as_ref()));
+    Fetcher::new(&cache, config.collateral.clone())
+        .with_context(|| format!("cannot use {}", cache.display()))
+}
+
+/// Adds Google's endorsement of this firmware. A policy that lists the MRTD itself needs none.
+pub async fn with_endorsement(
+    release: Option<String>,
+    config: &Config,
+    mrtd: Hex<48>,
+) -> Result<Option<String>> {
+    let mut fetcher = fetcher(config)?;
+    Ok(match spawn_blocking(move || fetcher.endorsement(mrtd, SystemTime::now())).await? {
+        Ok(endorsement) => Some(google::staple(release.as_deref(), &endorsement)),
+        Err(problem) => {
+            Code::CollateralFailed.log(format_args!("cannot fetch {problem}; SIGHUP tries again"));
+            release
+        }
+    })
+}
 
 /// Returns where to send the guest's requests. The thread ends when that is dropped.
 pub fn keep_fresh(

@@ -19,5 +19,5 @@ mod warnings;
 
 pub use appliance::{Appliance, Booted, BootedModel, Ending};
 pub use models::check_model;
-pub use operator::Operator;
+pub use operator::{Mode, Operator};
 pub use store::purge;

@@ -21,6 +21,7 @@ use crate::{
     Appliance, Booted, Ending,
     admin::{Admin, Change, Reply},
     config::Config,
+    guest::Place,
     log::Code,
     monitor,
     status::LiveStatus,
@@ -29,6 +30,15 @@ use crate::{
 };
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How the appliance runs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode<'a> {
+    Processes,
+    /// With this image.
+    Vm(&'a Path),
+    Remote,
+}
 
 pub struct Operator {
     path: PathBuf,
@@ -65,14 +75,23 @@ impl Operator {
         Ok(Self { path, config, watched, live_status, admin, hangups, ledger, descriptor_limit })
     }
 
-    /// With an image, the appliance runs in a VM.
-    pub async fn start(&mut self, image: Option<&Path>) -> Result<(Appliance, Booted)> {
-        let (listener, ledger) = (listen(self.config.listen)?, Some(self.ledger.clone()));
+    pub async fn start(&mut self, mode: Mode<'_>) -> Result<(Appliance, Booted)> {
+        let place = match mode {
+            Mode::Processes => Place::Here(listen(self.config.listen)?),
+            Mode::Vm(image) => Place::Vm(image, listen(self.config.listen)?),
+            Mode::Remote => Place::Remote,
+        };
         self.descriptor_limit =
-            Some(warnings::raise_descriptor_limit()).filter(|_| image.is_none());
+            Some(warnings::raise_descriptor_limit()).filter(|_| mode == Mode::Processes);
         warnings::shared_files(&self.config, &self.path);
         self.warn_of_tenants(&self.config);
-        Appliance::start_from(image, &self.config, listener, self.live_status.clone(), ledger).await
+        Appliance::start_at(
+            place,
+            &self.config,
+            self.live_status.clone(),
+            Some(self.ledger.clone()),
+        )
+        .await
     }
 
     fn warn_of_tenants(&self, config: &Config) {

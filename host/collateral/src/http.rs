@@ -29,6 +29,7 @@ pub enum Service {
     Amd,
     Intel,
     IntelRootCrl,
+    Google,
     NvidiaRim,
     NvidiaOcsp,
 }
@@ -78,6 +79,7 @@ pub fn send(
         Service::Amd => (&services.amd, None),
         Service::Intel => (&services.intel, None),
         Service::IntelRootCrl => (&services.intel_root_crl, None),
+        Service::Google => (&services.google, None),
         Service::NvidiaRim => (&services.nvidia_rim, services.nvidia_key.as_ref()),
         Service::NvidiaOcsp => (&services.nvidia_ocsp, services.nvidia_key.as_ref()),
     };

@@ -19,11 +19,13 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anchorite_verify::{Collateral, CollateralRequest};
+use anchorite_protocol::Hex;
+use anchorite_verify::{Blob, Collateral, CollateralRequest, google::Endorsement};
 use serde::Deserialize;
 
 use cache::Cache;
-use round::{Pause, Round};
+use http::{Request, Service};
+use round::{Dated, Pause, Round};
 
 /// Where the documents come from. The default is the vendors' own services.
 #[derive(Clone, Deserialize)]
@@ -32,6 +34,7 @@ pub struct Services {
     pub amd: String,
     pub intel: String,
     pub intel_root_crl: String,
+    pub google: String,
     pub nvidia_rim: String,
     pub nvidia_ocsp: String,
     /// Sent to both of NVIDIA's services as a bearer token.
@@ -49,6 +52,7 @@ impl Default for Services {
             intel: "https://api.trustedservices.intel.com".into(),
             intel_root_crl: "https://certificates.trustedservices.intel.com/IntelSGXRootCA.der"
                 .into(),
+            google: "https://storage.googleapis.com/gce_tcb_integrity".into(),
             nvidia_rim: "https://rim.attestation.nvidia.com".into(),
             nvidia_ocsp: "https://ocsp.ndis.nvidia.com/".into(),
             nvidia_key: None,
@@ -111,5 +115,18 @@ impl Fetcher {
             nvidia: request.nvidia.as_ref().and_then(|wanted| nvidia::fetch(&mut round, wanted)),
         };
         round.finish(collateral)
+    }
+
+    /// Google's endorsement of the firmware that has this MRTD.
+    pub fn endorsement(&mut self, mrtd: Hex<48>, now: SystemTime) -> Result<Blob, Problem> {
+        let mut round = Round::new(self, now.into());
+        let request = Request::get(Service::Google, format!("/ovmf_x64_csm/tdx/{mrtd}.binarypb"));
+        let found = round.get("Google's endorsement of the firmware", &request, |entry| {
+            Ok(Dated {
+                expires: Endorsement::parse(&entry.body)?.expires(),
+                value: entry.body.clone(),
+            })
+        });
+        found.map(|it| it.value).ok_or_else(|| round.problems.pop().expect("a miss is noted"))
     }
 }

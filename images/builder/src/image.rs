@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use aws_lc_rs::digest::SHA384;
 
 use crate::{
-    CMDLINE, GPU_WORD, INITRD, KERNEL, SIMULATED_WORD, SNP_FIRMWARE, TDX_FIRMWARE, VcpuType,
+    CMDLINE, GPU_WORD, INITRD, KERNEL, SIMULATED_WORD, SNP_FIRMWARE, TDX_FIRMWARE, UKI, VcpuType,
     measure::{
         authenticode,
         snp::{SnpFirmware, hashes_table},
@@ -42,6 +42,11 @@ pub struct TdxRegisters {
 
 impl Image {
     pub fn open(folder: &Path) -> Result<Self> {
+        ensure!(
+            !folder.join(UKI).exists(),
+            "{} is a cloud's image, which only the cloud starts",
+            folder.display()
+        );
         for name in [SNP_FIRMWARE, TDX_FIRMWARE, KERNEL, INITRD, CMDLINE] {
             let is_there = folder.join(name).is_file();
             ensure!(is_there, "{} is not an image: it has no file {name}", folder.display());
@@ -112,7 +117,7 @@ impl Image {
     }
 }
 
-fn parse<T>(path: &Path, parser: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+pub(crate) fn parse<T>(path: &Path, parser: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
     let parse = || {
         let mut bytes = Vec::new();
         File::open(path)?.take(MAX_PARSED_BYTES + 1).read_to_end(&mut bytes)?;

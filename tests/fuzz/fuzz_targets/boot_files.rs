@@ -8,6 +8,7 @@ use anchorite_image::{
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = authenticode(bytes);
+    let _ = anchorite_image::CloudImage::of(bytes);
     let _ = anchorite_image::restrict_firmware(bytes.into());
     let _ = anchorite_init::CommandLine::parse(&String::from_utf8_lossy(bytes));
     // A firmware file is whole pages, and is read from its end.

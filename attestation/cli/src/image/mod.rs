@@ -6,8 +6,8 @@ use std::{env, path::PathBuf};
 
 use anchorite_files::{note, one_line};
 use anchorite_image::{
-    DEBIAN_KEYRING, DEFAULT_MIRROR, DEFAULT_SNAPSHOT, Flavour, GpuFiles, Image, Inputs, MAX_VCPUS,
-    Places, Stale, VcpuType,
+    CloudImage, DEBIAN_KEYRING, DEFAULT_MIRROR, DEFAULT_SNAPSHOT, Flavour, GpuFiles, Image, Inputs,
+    MAX_VCPUS, Places, Stale, VcpuType,
 };
 use anchorite_protocol::Hex;
 use anyhow::{Context, Result};
@@ -111,6 +111,12 @@ impl Where {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Cloud {
+    /// Google Cloud's TDX machines
+    Gcp,
+}
+
 #[derive(clap::Args)]
 pub struct Build {
     /// The folder to make. It must be new or empty
@@ -119,6 +125,9 @@ pub struct Build {
     /// Make the flavour for machines without a TEE. It hides nothing from the operator
     #[arg(long)]
     simulated: bool,
+    /// Make a disk for this cloud's confidential VMs
+    #[arg(long, value_name = "NAME")]
+    cloud: Option<Cloud>,
     /// For development: take this anchorite-enclave instead of building it. Nobody can reproduce that
     #[arg(long, value_name = "FILE")]
     program: Option<PathBuf>,
@@ -147,24 +156,22 @@ impl Build {
             cublas,
             cublas_sha256,
         });
-        let flavour = Flavour { simulated, gpu, program };
+        let flavour = Flavour { simulated, gcp: self.cloud == Some(Cloud::Gcp), gpu, program };
         self.inputs.inputs()?.build(&flavour, &out)?;
         if flavour.program.is_some() {
             note!(
                 "Warning: the program was not built from the source, so nobody can reproduce this image."
             );
         }
-        warn_if_simulated(&Image::open(&out)?);
-        say!(
-            "Built {0}. Next: anchorite image measure {0} --vcpus N --vcpu-type TYPE",
-            out.display()
-        );
+        warn_if(simulated);
+        let shape = if flavour.gcp { "" } else { " --vcpus N --vcpu-type TYPE" };
+        say!("Built {0}. Next: anchorite image measure {0}{shape}", out.display());
         Ok(())
     }
 }
 
-pub fn warn_if_simulated(image: &Image) {
-    if image.is_simulated() {
+pub fn warn_if(simulated: bool) {
+    if simulated {
         note!("Warning: this image is SIMULATED. Its host can read everything.");
     }
 }
@@ -178,12 +185,12 @@ pub struct Measure {
     /// A folder from `image build`
     #[arg(value_name = "DIR")]
     image: PathBuf,
-    /// The guest's number of vCPUs
-    #[arg(long, value_name = "N", value_parser = vcpu_count())]
-    vcpus: u32,
+    /// The guest's number of vCPUs. A cloud's image needs neither this nor their type
+    #[arg(long, value_name = "N", value_parser = vcpu_count(), requires = "vcpu_type")]
+    vcpus: Option<u32>,
     /// EPYC-v4, EPYC-Milan, EPYC-Genoa or EPYC-Turin
-    #[arg(long, value_name = "TYPE")]
-    vcpu_type: VcpuType,
+    #[arg(long, value_name = "TYPE", requires = "vcpus")]
+    vcpu_type: Option<VcpuType>,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -191,10 +198,15 @@ pub struct Measure {
 
 impl Measure {
     fn run(self) -> Result<()> {
-        let Self { vcpus, vcpu_type, .. } = self;
+        if let Some(image) = CloudImage::open(&self.image)? {
+            return self.show_cloud(image);
+        }
         let image = open_to_trust(&self.image)?;
+        let shape = self.vcpus.zip(self.vcpu_type);
+        let (vcpus, vcpu_type) =
+            shape.context("SEV-SNP measures the VM's shape, so give --vcpus and --vcpu-type")?;
         let (snp, tdx) = (image.snp_measurement(vcpus, vcpu_type)?, image.tdx_registers()?);
-        warn_if_simulated(&image);
+        warn_if(image.is_simulated());
         if self.json {
             let result = json!({
                 "vcpus": vcpus,
@@ -214,6 +226,28 @@ impl Measure {
             say!("  MRTD         {} (unverified: never compared with hardware)", tdx.mrtd);
             say!("  RTMR0        depends on the host, and goes in the policy with --rtmr0");
             say!("  RTMR1        {}\n  RTMR2        {}", tdx.rtmr1, tdx.rtmr2);
+        }
+        Ok(())
+    }
+
+    fn show_cloud(&self, image: CloudImage) -> Result<()> {
+        let CloudImage { rtmr1, rtmr2, authenticode, simulated, gpu } = image;
+        warn_if(simulated);
+        if self.json {
+            let result = json!({
+                "cloud": "gcp", "simulated": simulated, "gpu": gpu,
+                "rtmr1": rtmr1, "rtmr2": rtmr2, "kernel_authenticode": authenticode,
+            });
+            say!("{result}");
+        } else {
+            say!("TDX on Google Cloud (never compared with a quote from this image)");
+            say!(
+                "  MRTD         Google's firmware, which a policy accepts by Google's endorsement"
+            );
+            say!(
+                "  RTMR0        depends on the machine's shape, and goes in the policy with --rtmr0"
+            );
+            say!("  RTMR1        {rtmr1}\n  RTMR2        {rtmr2}");
         }
         Ok(())
     }

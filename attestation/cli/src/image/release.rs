@@ -3,13 +3,13 @@
 use std::{path::PathBuf, time::SystemTime};
 
 use anchorite_files::{self as files, Readers, note};
-use anchorite_image::{Image, PublisherKey, VcpuType};
+use anchorite_image::{CloudImage, Image, PublisherKey, VcpuType};
 use anchorite_protocol::Hex;
 use anchorite_text::Span;
-use anchorite_verify::{Release, TdxImage, Time};
+use anchorite_verify::{Release, TdxImage, Time, google::ENDORSED_MRTD};
 use anyhow::{Result, ensure};
 
-use super::{vcpu_count, warn_if_simulated};
+use super::{vcpu_count, warn_if};
 use crate::say;
 
 /// The VMs that may run an image.
@@ -94,8 +94,13 @@ impl Sign {
         let key = files::parse(&self.key, PublisherKey::from_file)?;
         let (mut snp, mut tdx) = (self.measurement, Vec::new());
         for folder in &self.image {
+            if let Some(CloudImage { rtmr1, rtmr2, simulated, .. }) = CloudImage::open(folder)? {
+                warn_if(simulated);
+                tdx.push(TdxImage { mrtd: ENDORSED_MRTD, rtmr1, rtmr2 });
+                continue;
+            }
             let image = super::open_to_trust(folder)?;
-            warn_if_simulated(&image);
+            warn_if(image.is_simulated());
             snp.extend(self.shapes.snp_measurements(&image)?.into_iter().map(|(digest, _)| digest));
             let registers = image.tdx_registers()?;
             tdx.push(TdxImage {

@@ -12,6 +12,7 @@ use crate::{
 const ECDSA_SHA256: &[u8] = &[0x2a, 0x86, 0x48, 0xce, 0x3d, 4, 3, 2];
 const ECDSA_SHA384: &[u8] = &[0x2a, 0x86, 0x48, 0xce, 0x3d, 4, 3, 3];
 const RSA_PSS: &[u8] = &[0x2a, 0x86, 0x48, 0x86, 0xf7, 0x0d, 1, 1, 10];
+const SHA256: &[u8] = &[0x60, 0x86, 0x48, 1, 0x65, 3, 4, 2, 1];
 const RSA_KEY: &[u8] = &[0x2a, 0x86, 0x48, 0x86, 0xf7, 0x0d, 1, 1, 1];
 const EC_KEY: &[u8] = &[0x2a, 0x86, 0x48, 0xce, 0x3d, 2, 1];
 const P256: &[u8] = &[0x2a, 0x86, 0x48, 0xce, 0x3d, 3, 1, 7];
@@ -71,6 +72,7 @@ enum Scheme {
     EcdsaSha256,
     EcdsaSha384,
     RsaPss,
+    RsaPssSha256,
 }
 
 #[derive(Clone)]
@@ -88,10 +90,12 @@ impl Signed {
         let body = reader.element()?.whole.to_vec();
         let identifier = reader.element()?.whole;
         let mut parts = Reader::new(reader.what, identifier).only(SEQUENCE)?;
-        // AMD spells the PSS parameters in more than one way, and always means these.
+        // Vendors spell the PSS parameters in several ways. Google means SHA-256 and AMD SHA-384.
+        let names_sha256 = identifier.windows(SHA256.len()).any(|part| part == SHA256);
         let scheme = match parts.tagged(OID)?.rest {
             ECDSA_SHA256 => Scheme::EcdsaSha256,
             ECDSA_SHA384 => Scheme::EcdsaSha384,
+            RSA_PSS if names_sha256 => Scheme::RsaPssSha256,
             RSA_PSS => Scheme::RsaPss,
             _ => return Err(malformed(reader.what, "an unknown signature algorithm")),
         };
@@ -126,6 +130,7 @@ impl Signed {
             (Scheme::EcdsaSha256, Some(Ec(Curve::P384))) => &signature::ECDSA_P384_SHA256_ASN1,
             (Scheme::EcdsaSha384, Some(Ec(Curve::P384))) => &signature::ECDSA_P384_SHA384_ASN1,
             (Scheme::RsaPss, Some(Rsa)) => &signature::RSA_PSS_2048_8192_SHA384,
+            (Scheme::RsaPssSha256, Some(Rsa)) => &signature::RSA_PSS_2048_8192_SHA256,
             _ => return false,
         };
         let key = signature::UnparsedPublicKey::new(algorithm, &key.bytes);

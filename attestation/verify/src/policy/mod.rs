@@ -16,6 +16,7 @@ use serde::Deserialize;
 
 use crate::{
     TdxMeasurement, Time,
+    google::GooglePolicy,
     snp::{Generation, Signer},
 };
 
@@ -41,6 +42,7 @@ pub struct Policy {
     pub(crate) publishers: Vec<Publisher>,
     pub(crate) snp: SnpPolicy,
     pub(crate) tdx: TdxPolicy,
+    pub(crate) google: Option<GooglePolicy>,
     pub(crate) gpu: GpuPolicy,
 }
 
@@ -195,6 +197,7 @@ impl Default for Policy {
             publishers: Vec::new(),
             snp: SnpPolicy::default(),
             tdx: TdxPolicy::default(),
+            google: None,
             gpu: GpuPolicy::default(),
         }
     }

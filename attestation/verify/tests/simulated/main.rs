@@ -21,6 +21,7 @@ macro_rules! cases {
 mod claims;
 mod connection;
 mod firmware;
+mod google;
 mod gpu;
 mod gpu_kinds;
 mod hostile;

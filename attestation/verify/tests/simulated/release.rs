@@ -6,7 +6,7 @@ use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 
 use crate::scene::{ACCEPTED, AMD, INTEL, NOW, Scene, codes, now};
 
-const TRUSTED: u8 = 1;
+pub const TRUSTED: u8 = 1;
 const FOREIGN: u8 = 2;
 const OTHER: Hex<48> = Hex([9; 48]);
 
@@ -14,16 +14,16 @@ fn pair(seed: u8) -> Ed25519KeyPair {
     Ed25519KeyPair::from_seed_unchecked(&[seed; 32]).unwrap()
 }
 
-fn key(seed: u8) -> Hex<32> {
+pub fn key(seed: u8) -> Hex<32> {
     Hex(pair(seed).public_key().as_ref().try_into().unwrap())
 }
 
-fn registers() -> TdxMeasurement {
+pub fn registers() -> TdxMeasurement {
     let Measurement::Tdx(registers) = INTEL.measurement() else { panic!("not TDX") };
     registers
 }
 
-fn signed(seed: u8, change: impl FnOnce(&mut Release)) -> String {
+pub fn signed(seed: u8, change: impl FnOnce(&mut Release)) -> String {
     let TdxMeasurement { mrtd, rtmr1, rtmr2, .. } = registers();
     let mut release = Release {
         number: 7,

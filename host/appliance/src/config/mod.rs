@@ -4,6 +4,7 @@ mod edit;
 mod gpu;
 mod model;
 mod neighbours;
+mod remote;
 mod tenant;
 
 use std::{
@@ -28,6 +29,7 @@ pub use edit::Editor;
 pub use gpu::{GpuConfig, Weights};
 pub use model::ModelConfig;
 pub use neighbours::Neighbour;
+pub use remote::{LauncherKey, RemoteConfig};
 pub(crate) use tenant::MIN_MEMORY;
 pub use tenant::{Quotas, TenantConfig};
 
@@ -85,6 +87,8 @@ pub struct Config {
     /// Read only by `launch` and `doctor`.
     #[serde(default)]
     pub vm: anchorite_vm::Settings,
+    /// Read only by `launch`.
+    pub remote: Option<RemoteConfig>,
     /// For every tenant that does not set its own.
     #[serde(default)]
     pub quota: Quotas,

@@ -118,10 +118,7 @@ impl TenantConfig {
                 .sealed_memory
                 .or(shared.sealed_memory)
                 .map_or(256 << 20, |size| size.0),
-            adapter_bytes: own
-                .adapter_memory
-                .or(shared.adapter_memory)
-                .map_or(0, |size| size.0),
+            adapter_bytes: own.adapter_memory.or(shared.adapter_memory).map_or(0, |size| size.0),
         };
         Tenant { public_key: self.public_key, terms, quota }
     }

@@ -1,6 +1,7 @@
-//! The guest as the host holds it: processes on this machine, or a VM.
+//! The guest as the host holds it: processes on this machine, a VM here, or one elsewhere.
 
 mod local;
+mod remote;
 mod vm;
 
 use std::{
@@ -12,6 +13,7 @@ use std::{
 
 use anchorite_files::{self as files, Readers};
 use anchorite_simulator::{SimulatedCpu, Simulator};
+use anchorite_wire::{boot::STOPPED_IN_ORDER, host::ModelOffer};
 use anyhow::{Result, ensure};
 use tokio::task::JoinHandle;
 
@@ -20,10 +22,21 @@ use crate::{
     models::Archives,
 };
 
-/// Dropping it kills the guest.
+/// Where a guest is to run.
+pub enum Place<'a> {
+    /// As processes.
+    Here(TcpListener),
+    /// In a VM with this image. It takes over the listener's port.
+    Vm(&'a Path, TcpListener),
+    /// Where the config's `[remote]` says.
+    Remote,
+}
+
+/// Dropping it kills the guest, unless that is remote.
 pub enum Guest {
     Local(local::Supervisor),
     Vm(anchorite_vm::Vm),
+    Remote(remote::Remote),
 }
 
 /// A guest that now waits for its setup.
@@ -38,18 +51,33 @@ pub struct Started {
 }
 
 impl Guest {
-    /// With an image, the guest is a VM.
     pub async fn start(
         config: &Config,
-        image: Option<&Path>,
-        listener: TcpListener,
+        place: Place<'_>,
+        offers: &[ModelOffer],
         models: Archives,
     ) -> Result<Started> {
         let simulator = simulator(config)?;
-        match image {
-            Some(image) => vm::start(config, image, listener, models, simulator).await,
-            None => local::start(config, listener, models, simulator),
+        match place {
+            Place::Here(listener) => local::start(config, listener, models, simulator),
+            Place::Vm(image, listener) => {
+                vm::start(config, image, listener, models, simulator).await
+            }
+            Place::Remote => remote::start(config, offers, models, simulator).await,
         }
+    }
+
+    /// `None` where they are this machine's.
+    pub fn cores(&self, config: &Config) -> Option<u16> {
+        match self {
+            Self::Local(_) => None,
+            Self::Vm(_) => Some(config.vm.vcpus.get()),
+            Self::Remote(remote) => Some(remote.cores),
+        }
+    }
+
+    pub fn remote(&self) -> Option<&remote::Remote> {
+        if let Self::Remote(remote) = self { Some(remote) } else { None }
     }
 
     /// Waits for the guest to end, and gives the cause. Safe to cancel.
@@ -57,6 +85,7 @@ impl Guest {
         match self {
             Self::Local(supervisor) => supervisor.ended().await,
             Self::Vm(vm) => vm.ended().await,
+            Self::Remote(remote) => remote.ended().await,
         }
     }
 
@@ -65,14 +94,14 @@ impl Guest {
         match self {
             Self::Local(supervisor) => supervisor.ended_in_order().await,
             // QEMU's status does not say how the guest ended. Init's last line does.
-            Self::Vm(vm) => vm.ended().await.to_string().ends_with("it stopped in order"),
+            _ => self.ended().await.to_string().ends_with(STOPPED_IN_ORDER),
         }
     }
 
     /// Returns, with the cause, once the boot has taken too long. Firmware that refuses just hangs.
     pub fn overdue(&self) -> impl Future<Output = anyhow::Error> + use<> {
         let overdue = match self {
-            Self::Local(_) => None,
+            Self::Local(_) | Self::Remote(_) => None,
             Self::Vm(vm) => Some(vm.overdue()),
         };
         async move {

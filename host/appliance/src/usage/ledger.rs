@@ -38,6 +38,8 @@ struct State {
     unwritten: VecDeque<Arc<str>>,
     unwritten_bytes: usize,
     printed: usize,
+    /// An earlier launcher may have logged a meter's attestation.
+    resumed: bool,
     closing: bool,
     finished: bool,
 }
@@ -86,8 +88,13 @@ impl Ledger {
         self.state().accounts.entry(tenant).or_default();
     }
 
+    pub(crate) fn resume(&self) {
+        self.state().resumed = true;
+    }
+
     pub fn add(&self, record: Record) {
         let mut state = self.state();
+        let resumed = state.resumed;
         match &record {
             Record::Meter { tenant, meter, .. } => {
                 state.accounts.entry(*tenant).or_default().entry(meter.0).or_default().attested =
@@ -97,6 +104,7 @@ impl Ledger {
                 let account = state.accounts.entry(signed.statement.tenant).or_default();
                 let meter = account.entry(signed.statement.meter.0).or_default();
                 (meter.stated, meter.closed) = (true, signed.statement.last);
+                meter.attested |= resumed;
             }
         }
         let line = serde_json::to_string(&Line { version: USAGE_VERSION, record });

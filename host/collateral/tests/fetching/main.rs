@@ -348,3 +348,17 @@ fn damaged_envelopes_give_nothing_or_a_whole_value() {
         assert!(unwrap_rim(&bytes).is_none_or(|xml| xml.len() < 8));
     }
 }
+
+#[test]
+fn an_endorsement_is_fetched_by_its_mrtd_and_outlasts_an_outage() {
+    let endorsement =
+        include_bytes!("../../../../attestation/verify/tests/simulated/endorsement.binarypb");
+    let (mut host, mrtd) = (Host::new(), anchorite_protocol::Hex([0xab; 48]));
+    let at = |hours: u64| UNIX_EPOCH + Duration::from_secs(START + hours * HOUR);
+    assert!(host.fetcher.endorsement(mrtd, at(0)).unwrap_err().cause.contains("404"));
+    let reply = Reply { body: endorsement.into(), ..Reply::status(200) };
+    host.mock.serve(&format!("/ovmf_x64_csm/tdx/{mrtd}.binarypb"), reply);
+    assert_eq!(*host.fetcher.endorsement(mrtd, at(1)).unwrap(), *endorsement);
+    host.mock.state().trouble = Some(Reply::status(503));
+    assert_eq!(*host.fetcher.endorsement(mrtd, at(100)).unwrap(), *endorsement);
+}

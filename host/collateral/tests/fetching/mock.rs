@@ -65,6 +65,7 @@ impl Mock {
             amd: self.address.clone(),
             intel: format!("{}/", self.address),
             intel_root_crl: format!("{}/root.der", self.address),
+            google: self.address.clone(),
             nvidia_rim: self.address.clone(),
             nvidia_ocsp: format!("{}/ocsp", self.address),
             nvidia_key: Some("service-key".into()),

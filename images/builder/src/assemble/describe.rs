@@ -8,6 +8,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::{
+    Flavour,
     gpu::Volume,
     kernel::Kernel,
     program::{Crate, PROGRAM, Program},
@@ -32,7 +33,7 @@ pub struct Description<'a> {
     pub kernel: &'a Kernel,
     pub program: &'a Program,
     pub volume: Option<&'a Volume>,
-    pub simulated: bool,
+    pub flavour: &'a Flavour,
 }
 
 impl Description<'_> {
@@ -52,9 +53,10 @@ impl Description<'_> {
         Ok(json!({
             "version": MANIFEST_VERSION,
             "anchorite": env!("CARGO_PKG_VERSION"),
-            "simulated": self.simulated,
-            "snp_firmware": SNP_FIRMWARE_CHANGE,
-            "tdx_firmware": TDX_FIRMWARE_CHANGE,
+            "simulated": self.flavour.simulated,
+            "cloud": self.flavour.gcp.then_some("gcp"),
+            "snp_firmware": (!self.flavour.gcp).then_some(SNP_FIRMWARE_CHANGE),
+            "tdx_firmware": (!self.flavour.gcp).then_some(TDX_FIRMWARE_CHANGE),
             "kernel": self.kernel.release()?,
             "kernel_recipe": self.kernel.recipe.iter().cloned().collect::<BTreeMap<_, _>>(),
             "lock_sha256": sha256(self.inputs.lock.to_file()?.as_bytes()),
@@ -75,7 +77,7 @@ impl Description<'_> {
                 "the Rust toolchain, whose version is checked",
                 "the host's C compiler and library, which link only build scripts and macros",
                 "cargo's own config files",
-                "the host's sh, coreutils, awk, grep, sed, perl, dpkg-deb, tar, unzip and xz",
+                "the host's sh, coreutils, awk, grep, sed, perl, dpkg-deb, tar, gzip, unzip and xz",
             ],
             "files": files,
         }))

@@ -28,7 +28,8 @@ use self::{
     program::Program,
 };
 use crate::{
-    CMDLINE, GPU_VOLUME, GPU_WORD, INITRD, KERNEL, SIMULATED_WORD, SNP_FIRMWARE, TDX_FIRMWARE,
+    CMDLINE, GPU_VOLUME, GPU_WORD, INITRD, KERNEL, REMOTE_WORD, SIMULATED_WORD, SNP_FIRMWARE,
+    TDX_FIRMWARE, cloud,
     inputs::{Input, Inputs, LIBRARIES, LOADER},
     system::{make_folder, read, write},
 };
@@ -40,6 +41,8 @@ const RUNTIME: [&str; 6] =
 pub struct Flavour {
     /// The guest makes simulated evidence, and never asks the hardware.
     pub simulated: bool,
+    /// For Google Cloud's TDX machines, whose firmware boots a disk.
+    pub gcp: bool,
     pub gpu: Option<GpuFiles>,
     /// In place of one built from the source.
     pub program: Option<PathBuf>,
@@ -53,7 +56,8 @@ impl Inputs {
 
     fn build_into(&self, flavour: &Flavour, out: &Path) -> Result<()> {
         let (mut shipped, mut tools) =
-            (vec![Input::Firmware, Input::Kernel, Input::Runtime], kernel::TOOLS.to_vec());
+            (vec![Input::Kernel, Input::Runtime], kernel::TOOLS.to_vec());
+        shipped.extend((!flavour.gcp).then_some(Input::Firmware));
         let prebuilt = flavour.program.as_deref().map(Program::prebuilt).transpose()?;
         if let Some(gpu) = &flavour.gpu {
             gpu.check(self)?;
@@ -66,23 +70,16 @@ impl Inputs {
 
         let work = tempfile::tempdir_in(&self.places.cache).context("cannot write in the cache")?;
         let root = work.path().join("debian");
-        self.unpack(&[Input::Firmware, Input::Runtime], &root)?;
-        // Of Debian's builds, only this one refuses a kernel that differs from the measured one.
-        let amd_sev = firmware::restrict(read(&root.join("usr/share/ovmf/OVMF.amdsev.fd"))?);
-        let amd_sev = amd_sev.context("cannot restrict the AmdSev firmware")?;
-        write(&out.join(SNP_FIRMWARE), amd_sev, 0o644)?;
-        let intel_tdx = tdx_firmware::prepare(
-            read(&root.join("usr/share/ovmf/OVMF.inteltdx.ms.fd"))?,
-            &read(&root.join("usr/share/OVMF/OVMF_VARS_4M.fd"))?,
-        );
-        let intel_tdx = intel_tdx.context("cannot use the IntelTdx firmware")?;
-        write(&out.join(TDX_FIRMWARE), intel_tdx, 0o644)?;
-        write(&out.join(KERNEL), read(&kernel.image())?, 0o644)?;
+        self.unpack(&[Input::Runtime], &root)?;
         write(&out.join("kernel.config"), read(&kernel.config())?, 0o644)?;
 
         let mut initrd = userland(&root, &program)?;
         let mut modules = Modules::in_folder(&kernel.modules())?;
         let (mut cmdline, mut wanted) = (self.recipe.cmdline.clone(), self.recipe.modules.clone());
+        if flavour.gcp {
+            cmdline += &format!(" {} {REMOTE_WORD}", self.recipe.gcp.cmdline);
+            wanted.extend_from_slice(&self.recipe.gcp.modules);
+        }
         if flavour.simulated {
             cmdline += &format!(" {SIMULATED_WORD}");
         }
@@ -92,9 +89,9 @@ impl Inputs {
         for (name, bytes) in modules.take(&wanted)? {
             initrd.add(&format!("modules/{name}"), Node::File(bytes));
         }
-        let assemble = |gpu: &GpuFiles| {
-            gpu.assemble(self, &kernel, &mut modules, work.path(), &out.join(GPU_VOLUME))
-        };
+        let volume_file = if flavour.gcp { work.path() } else { out }.join(GPU_VOLUME);
+        let assemble =
+            |gpu: &GpuFiles| gpu.assemble(self, &kernel, &mut modules, work.path(), &volume_file);
         let volume = flavour.gpu.as_ref().map(assemble).transpose()?;
         if let Some(verity) = volume.as_ref().map(|volume| &volume.verity) {
             cmdline += &format!(" {GPU_WORD}{}:{}", verity.root_hash, verity.data_blocks);
@@ -103,8 +100,21 @@ impl Inputs {
             initrd.add("lib/firmware", Node::Link("/gpu/firmware"));
             initrd.add("usr/lib", Node::Link("/gpu/lib"));
         }
-        write(&out.join(INITRD), initrd.to_bytes()?, 0o644)?;
-        write(&out.join(CMDLINE), cmdline, 0o644)?;
+        let (vmlinuz, initrd) = (read(&kernel.image())?, initrd.to_bytes()?);
+        if flavour.gcp {
+            cloud::assemble(
+                out,
+                vmlinuz,
+                &initrd,
+                &cmdline,
+                volume.as_ref().map(|_| &*volume_file),
+            )?;
+        } else {
+            self.add_firmware(&work.path().join("firmware"), out)?;
+            write(&out.join(KERNEL), vmlinuz, 0o644)?;
+            write(&out.join(INITRD), initrd, 0o644)?;
+            write(&out.join(CMDLINE), cmdline, 0o644)?;
+        }
 
         let description = Description {
             inputs: self,
@@ -113,9 +123,23 @@ impl Inputs {
             kernel: &kernel,
             program: &program,
             volume: volume.as_ref(),
-            simulated: flavour.simulated,
+            flavour,
         };
         description.write(out)
+    }
+
+    fn add_firmware(&self, root: &Path, out: &Path) -> Result<()> {
+        self.unpack(&[Input::Firmware], root)?;
+        // Of Debian's builds, only this one refuses a kernel that differs from the measured one.
+        let amd_sev = firmware::restrict(read(&root.join("usr/share/ovmf/OVMF.amdsev.fd"))?);
+        let amd_sev = amd_sev.context("cannot restrict the AmdSev firmware")?;
+        write(&out.join(SNP_FIRMWARE), amd_sev, 0o644)?;
+        let intel_tdx = tdx_firmware::prepare(
+            read(&root.join("usr/share/ovmf/OVMF.inteltdx.ms.fd"))?,
+            &read(&root.join("usr/share/OVMF/OVMF_VARS_4M.fd"))?,
+        );
+        let intel_tdx = intel_tdx.context("cannot use the IntelTdx firmware")?;
+        write(&out.join(TDX_FIRMWARE), intel_tdx, 0o644)
     }
 }
 

@@ -50,10 +50,13 @@ impl Program {
         Ok(Self { bytes, origin: None })
     }
 
-    /// The simulator and the CUDA backend are linked only into the flavours that use them.
+    /// The simulator, the CUDA backend and the uplink are linked only into the flavours that use them.
     pub fn build(inputs: &Inputs, flavour: &Flavour) -> Result<Self> {
-        let wanted =
-            [flavour.simulated.then_some("simulator"), flavour.gpu.as_ref().map(|_| "cuda")];
+        let wanted = [
+            flavour.simulated.then_some("simulator"),
+            flavour.gpu.as_ref().map(|_| "cuda"),
+            flavour.gcp.then_some("cloud"),
+        ];
         let features =
             &format!("--features={}", Vec::from_iter(wanted.into_iter().flatten()).join(","));
         let (source, cache) = (&inputs.places.source, &inputs.places.cache);

@@ -28,8 +28,17 @@ pub struct Recipe {
     pub rustc: String,
     pub cmdline: String,
     pub modules: Vec<String>,
+    pub gcp: CloudRecipe,
     pub gpu: GpuRecipe,
     pub inputs: BTreeMap<Input, Selection>,
+}
+
+/// What a cloud's image has besides.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CloudRecipe {
+    pub cmdline: String,
+    pub modules: Vec<String>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -62,7 +71,10 @@ impl Recipe {
         let mut recipe: Self = from_toml(bytes)?;
         check_version("image recipes", recipe.version, 1)?;
         recipe.cmdline = recipe.cmdline.split_whitespace().collect::<Vec<_>>().join(" ");
-        if !recipe.cmdline.is_ascii() || recipe.cmdline.contains("anchorite.") {
+        if [&recipe.cmdline, &recipe.gcp.cmdline]
+            .iter()
+            .any(|it| !it.is_ascii() || it.contains("anchorite."))
+        {
             return Err(TextError::new(
                 "cmdline must be ASCII, and leave anchorite.* to the build",
             ));

@@ -1,7 +1,7 @@
 //! Predicts what hardware will measure. Nothing here does I/O.
 
 mod authenticode;
-mod firmware;
+pub(crate) mod firmware;
 pub mod snp;
 pub mod tdx;
 
@@ -9,6 +9,6 @@ use anchorite_text::Hex;
 
 pub use authenticode::authenticode;
 
-fn sha384(bytes: &[u8]) -> Hex<48> {
+pub(crate) fn sha384(bytes: &[u8]) -> Hex<48> {
     crate::system::hash(&aws_lc_rs::digest::SHA384, bytes)
 }

@@ -51,15 +51,24 @@ pub fn replay(events: impl IntoIterator<Item = Hex<48>>) -> Hex<48> {
     events.into_iter().fold(Hex([0; 48]), |value, event| sha384(&[value.0, event.0].concat()))
 }
 
-/// What the firmware logs as it starts the kernel.
+fn starting() -> [Hex<48>; 2] {
+    ["Calling EFI Application from Boot Option", "\0\0\0\0"].map(|event| sha384(event.as_bytes()))
+}
+
+fn leaving() -> [Hex<48>; 2] {
+    ["Exit Boot Services Invocation", "Exit Boot Services Returned with Success"]
+        .map(|event| sha384(event.as_bytes()))
+}
+
+/// What the firmware logs as it starts a kernel that QEMU gave it.
 pub fn rtmr1(kernel_authenticode: Hex<48>) -> Hex<48> {
-    let later = [
-        "Calling EFI Application from Boot Option",
-        "\0\0\0\0",
-        "Exit Boot Services Invocation",
-        "Exit Boot Services Returned with Success",
-    ];
-    replay([kernel_authenticode].into_iter().chain(later.map(|event| sha384(event.as_bytes()))))
+    replay([&[kernel_authenticode][..], &starting(), &leaving()].concat())
+}
+
+/// What it logs as it boots a disk: the partition table, then the Authenticode hash of each program
+/// that it loads. Our image is one program. A stub that has it load the kernel makes two.
+pub fn rtmr1_from_disk(partition_table: Hex<48>, programs: &[Hex<48>]) -> Hex<48> {
+    replay([&starting()[..], &[partition_table], programs, &leaving()].concat())
 }
 
 /// What the kernel's EFI stub logs.

@@ -67,3 +67,17 @@ fn the_registers_in_a_real_quote_are_reproduced() {
     let signed = &read("tdx-v4-direct-boot/quote.bin")[48 + 328..][..3 * 48];
     assert_eq!(predicted.map(|register| register.0).concat(), signed);
 }
+
+#[test]
+#[ignore = "needs EVIDENCE_DIR"]
+fn the_registers_of_a_disk_that_google_booted_are_reproduced() {
+    let case: Value = serde_json::from_slice(&read("more/gcp-tdx-uki/expected.json")).unwrap();
+    let hash = |name: &str| hex(&case["image_hashes"][name]);
+    let programs = [hash("uki_authenticode"), hash("kernel_authenticode")];
+    let predicted = [
+        tdx::rtmr1_from_disk(hash("gpt_disk_guid_hash"), &programs),
+        tdx::rtmr2(hash("cmdline_hash"), hash("initrd_hash")),
+    ];
+    let signed = &read("more/gcp-tdx-uki/quote.bin")[48 + 376..][..2 * 48];
+    assert_eq!(predicted.map(|register| register.0).concat(), signed);
+}
