@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 TEST_MODULE = re.compile(r"^#\[cfg\(test\)\]\nmod \w+ \{$", re.MULTILINE)
-OPTIONAL_MODULE = re.compile(r'#\[cfg\((?:test|feature = "([\w-]+)")\)\]\n(?:pub )?mod (\w+);')
+OPTIONAL_MODULE = re.compile(r"#\[cfg\((.+)\)\]\n(?:pub )?mod (\w+);")
 
 
 def lines(path: Path) -> int:
@@ -16,15 +16,24 @@ def lines(path: Path) -> int:
     )
 
 
+def holds(condition: str, features: list[str]) -> bool:
+    """Any other condition, such as the architecture, is taken to hold."""
+    if found := re.fullmatch(r'(not\()?feature = "([\w-]+)"\)?', condition):
+        return (found[2] in features) != bool(found[1])
+    return condition != "test"
+
+
 def crate_lines(folder: Path, features: list[str]) -> int:
     """Leaves out the modules that are for tests, or for a feature that is off."""
-    optional = OPTIONAL_MODULE.findall((folder / "src/lib.rs").read_text())
-    left_out = {module for feature, module in optional if not feature or feature not in features}
     files = [*folder.glob("src/**/*.rs"), *folder.glob("device/*.cu*"), *folder.glob("build.rs")]
-    return sum(
-        lines(file)
+    left_out = [
+        file.parent / module
         for file in files
-        if not left_out.intersection(file.relative_to(folder).with_suffix("").parts)
+        for condition, module in OPTIONAL_MODULE.findall(file.read_text())
+        if not holds(condition, features)
+    ]
+    return sum(
+        lines(file) for file in files if not any(map(file.with_suffix("").is_relative_to, left_out))
     )
 
 
@@ -47,6 +56,6 @@ def count(guest_features: str) -> None:
 
 
 if __name__ == "__main__":
-    for flavour, guest_features in [("CPU", ""), ("GPU", "cuda")]:
+    for flavour, guest_features in [("CPU", ""), ("GPU", "cuda"), ("cloud", "cloud")]:
         print(f"The {flavour} image:")
         count(guest_features)

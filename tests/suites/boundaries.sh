@@ -33,7 +33,7 @@ shared=$(sed -n 's|.*(attestation/\(.*\))|\1|p' "$SCRATCH/guest" | xargs)
 linked anchorite-enclave >"$SCRATCH/cpu-guest"
 grep --quiet '^anchorite-cuda ' "$SCRATCH/guest"
 grep --quiet '^anchorite-uplink ' "$SCRATCH/guest"
-lacks cpu-guest '^anchorite-(cuda|uplink) '
+lacks cpu-guest '^(anchorite-(cuda|uplink) |nvml-wrapper$)'
 
 linked anchorite-tenant --package anchorite-python --package anchorite-node >"$SCRATCH/tenant"
 for pattern in "${not_for_the_tenant[@]}"; do lacks tenant "$pattern"; done
@@ -46,5 +46,5 @@ for pattern in "${not_for_the_guest[@]}" "$other_cryptography" "${not_for_the_te
 done
 
 # `cargo test` turns on every feature that any crate asks for, so each must also compile alone.
-cargo clippy --quiet --package anchorite-enclave -- -D warnings
+for features in "" cloud; do cargo clippy --quiet --package anchorite-enclave --features "$features" -- -D warnings; done
 cargo clippy --quiet --package anchorite-tenant -- -D warnings

@@ -97,6 +97,13 @@ diff -r "$cloud" "$cloud-again"
 same "1073741824 disk.raw" "$(tar -tvf "$cloud/disk.tar.gz" | awk '{ print $3, $6 }')"
 same "$(authenticode "$cloud/anchorite.efi")" "$("$ANCHORITE" image measure "$cloud" --json | field kernel_authenticode)"
 
+echo "-- a policy and a release name a cloud's image"
+rtmr1=$("$ANCHORITE" image measure "$cloud" --json | field rtmr1)
+"$ANCHORITE" policy init --image "$cloud" --rtmr0 "$rtmr1" --any-model --out "$SCRATCH/cloud.toml"
+same "$rtmr1" "$(python3 -c 'import sys, tomllib; print(tomllib.load(sys.stdin.buffer)["google"]["images"][0]["rtmr1"])' <"$SCRATCH/cloud.toml")"
+"$ANCHORITE" image keygen --out "$SCRATCH/publisher.key"
+[[ $("$ANCHORITE" image sign "$cloud" --key "$SCRATCH/publisher.key" --release 1) == *"0000\", rtmr1 = \"$rtmr1"* ]]
+
 echo "-- the pinned compiler takes no program from this machine"
 for gcc in "$ANCHORITE_IMAGE_CACHE"/tools-*/usr/bin/x86_64-linux-gnu-gcc-14; do
     for tool in cc1 as ld; do [[ $("$gcc" -print-prog-name=$tool) == "$(realpath "$ANCHORITE_IMAGE_CACHE")"/* ]]; done

@@ -4,13 +4,17 @@
 
 mod attester;
 mod gpu;
+#[cfg(feature = "gpu")]
 mod nvml;
+#[cfg(feature = "gpu")]
 mod survey;
 pub mod tsm;
 
 pub use attester::{Attester, Simulation};
 pub use gpu::{GpuDriver, GpuState};
+#[cfg(feature = "gpu")]
 pub use nvml::Nvml;
+#[cfg(feature = "gpu")]
 pub use survey::{Card, Target};
 
 /// Why there is no evidence.
@@ -40,6 +44,7 @@ pub enum Error {
     Evidence(#[from] anchorite_evidence::Refusal),
     #[error("the host's collateral has {0} bytes, which is too large to staple")]
     CollateralSize(usize),
+    #[cfg(feature = "gpu")]
     #[error("NVML failed to {step}: {cause}")]
     Nvml { step: &'static str, cause: nvml_wrapper::error::NvmlError },
     #[error("NVIDIA's driver is not installed: libnvidia-ml.so.1 cannot be loaded")]

@@ -25,7 +25,7 @@ impl CommandLine {
             match word.split_once('=') {
                 Some(("platform", "simulated")) => parsed.simulated = true,
                 Some(("launcher", "remote")) if cfg!(feature = "cloud") => parsed.remote = true,
-                Some(("gpu", value)) => {
+                Some(("gpu", value)) if cfg!(feature = "gpu") => {
                     parsed.gpu_volume =
                         Some(volume(value).context("`anchorite.gpu` is not HASH:BLOCKS")?)
                 }

@@ -1,8 +1,7 @@
 //! Finds the host's devices, by the names that it gave them or by what they hold.
 
 use std::{
-    fs::{self, DirEntry, File},
-    os::unix::fs::FileExt,
+    fs::{self, DirEntry},
     path::{Path, PathBuf},
     thread,
     time::Duration,
@@ -28,7 +27,10 @@ fn named(attribute: &str, value: &str) -> impl Fn(&DirEntry) -> bool {
 }
 
 /// A cloud's disks have no names of our choosing, and come in any order.
+#[cfg(any(feature = "cloud", feature = "gpu"))]
 pub fn disk_with(offset: u64, magic: &[u8]) -> Option<PathBuf> {
+    use std::{fs::File, os::unix::fs::FileExt};
+
     find("/sys/block", |device| {
         let (disk, mut found) =
             (File::open(Path::new("/dev").join(device.file_name())), magic.to_vec());

@@ -7,8 +7,10 @@ pub mod cloud;
 mod command_line;
 mod console;
 mod devices;
+#[cfg(feature = "gpu")]
 mod gpu;
 mod kernel;
+#[cfg(feature = "gpu")]
 mod verity;
 
 use std::{
@@ -63,6 +65,7 @@ fn live() -> Result<()> {
     kernel::check_that_no_acpi_code_runs()?;
     let measured = CommandLine::parse(&fs::read_to_string("/proc/cmdline")?)?;
     kernel::load_modules("/modules".as_ref())?;
+    #[cfg(feature = "gpu")]
     let _gpu =
         measured.gpu_volume.as_ref().map(|it| gpu::bring_up(it, measured.remote)).transpose()?;
     kernel::lock()?;

@@ -7,7 +7,7 @@ mod loader;
 
 use std::{error::Error, ffi::CString, io, process::ExitCode};
 
-use anchorite_attester::{Attester, Nvml};
+use anchorite_attester::Attester;
 use anchorite_supervisor::Inputs;
 use anchorite_wipe::WipingAllocator;
 use anchorite_wire::{host::Launch, role::Role, socket};
@@ -96,7 +96,11 @@ fn supervise() -> io::Result<()> {
 fn attester(launch: &Launch) -> Result<Attester, Box<dyn Error + Send + Sync>> {
     Ok(match (&launch.simulator, launch.attest_gpu) {
         (None, false) => Attester::hardware()?,
-        (None, true) => Attester::hardware()?.with_gpu(Nvml::open(&launch.driver.libraries)?)?,
+        #[cfg(feature = "cuda")]
+        (None, true) => Attester::hardware()?
+            .with_gpu(anchorite_attester::Nvml::open(&launch.driver.libraries)?)?,
+        #[cfg(not(feature = "cuda"))]
+        (None, true) => return Err("this image was built without a GPU's driver".into()),
         #[cfg(feature = "simulator")]
         (Some(file), attest_gpu) => {
             let simulator = anchorite_simulator::Simulator::from_file(file.as_bytes())?;

@@ -16,6 +16,8 @@ use rustix::{
     process,
 };
 
+use crate::layers::Rule;
+
 const READ: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile | ReadDir});
 const DEVICE: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile | WriteFile | IoctlDev});
 const RENAME_THREADS: BitFlags<AccessFs> = make_bitflags!(AccessFs::{WriteFile | Truncate});
@@ -45,8 +47,6 @@ const READ_AT_START: &[&str] = &[
     "/sys/bus/pci",
     "/sys/devices",
 ];
-
-pub type Rule = (PathBuf, BitFlags<AccessFs>);
 
 /// The rules for the paths that exist, with each folder before what it holds.
 pub fn rules(reach: &GpuAccess) -> Vec<Rule> {

@@ -12,7 +12,8 @@ use rustix::{
     thread::{self, CapabilitySet, CapabilitySets},
 };
 
-use crate::gpu::{self, Rule};
+/// A path that a process may reach, and how.
+pub type Rule = (std::path::PathBuf, landlock::BitFlags<landlock::AccessFs>);
 
 /// Far above any account. Adding the process id makes a uid that no live process shares.
 const FIRST_UID: u32 = 2_000_000_000;
@@ -47,8 +48,10 @@ pub fn namespaces(files: &[Rule]) -> io::Result<()> {
         // Any folder would do as the mount point, and this one is sure to exist.
         mount::mount("empty", "/proc", "tmpfs", MountFlags::RDONLY, None)?;
         process::chroot("/proc")?;
-    } else {
-        process::chroot(gpu::mount_root(files)?)?;
+    }
+    #[cfg(feature = "gpu")]
+    if !files.is_empty() {
+        process::chroot(crate::gpu::mount_root(files)?)?;
     }
     Ok(process::chdir("/")?)
 }

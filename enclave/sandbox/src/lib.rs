@@ -3,7 +3,9 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "gpu")]
 mod gpu;
+#[cfg(feature = "gpu")]
 mod gpu_syscalls;
 mod layers;
 mod syscalls;
@@ -27,8 +29,8 @@ use crate::syscalls::Stage;
 /// The socket to the supervisor. Only a confined process can have one.
 pub struct Control {
     socket: OwnedFd,
-    role: Role,
-    layers: Vec<SandboxLayer>,
+    pub role: Role,
+    pub layers: Vec<SandboxLayer>,
 }
 
 impl Control {
@@ -37,6 +39,7 @@ impl Control {
     }
 
     /// See [`tighten`].
+    #[cfg(feature = "gpu")]
     pub fn tighten(&self) -> io::Result<()> {
         tighten(self.role, &self.layers)
     }
@@ -61,6 +64,7 @@ pub fn enter(role: Role) -> io::Result<Control> {
 }
 
 /// Takes from every thread, the driver's too, what a process needed only to start CUDA.
+#[cfg(feature = "gpu")]
 pub fn tighten(role: Role, layers: &[SandboxLayer]) -> io::Result<()> {
     use SandboxLayer::{Landlock, Namespaces, NoDumps, Seccomp, Uid};
     let has = |all: &[_]| all.iter().all(|layer| layers.contains(layer));
@@ -89,6 +93,7 @@ pub fn confine(role: Role, request: &Confine) -> io::Result<Vec<SandboxLayer>> {
     let supervisor = process::getppid();
     let (files, stage) = match (&request.gpu, role) {
         (None, _) => (Vec::new(), Stage::WithoutGpu),
+        #[cfg(feature = "gpu")]
         (Some(reach), Role::Engine | Role::Probe | Role::Holder) => {
             (gpu::rules(reach), Stage::StartingCuda)
         }

@@ -9,6 +9,7 @@ use seccompiler::{
     SeccompFilter, SeccompRule,
 };
 
+#[cfg(feature = "gpu")]
 use crate::gpu_syscalls::{REOPENING, RUNNING, STARTING};
 
 /// The bits of an argument under a mask must have this value: `(argument, mask, value)`.
@@ -120,8 +121,12 @@ const ENGINE: &[Allow] = &[
 #[derive(Clone, Copy)]
 pub enum Stage {
     WithoutGpu,
+    #[cfg(feature = "gpu")]
     StartingCuda,
-    OnGpu { reopens: bool },
+    #[cfg(feature = "gpu")]
+    OnGpu {
+        reopens: bool,
+    },
 }
 
 fn allowed(role: Role, stage: Stage) -> Vec<Allow> {
@@ -135,8 +140,11 @@ fn allowed(role: Role, stage: Stage) -> Vec<Allow> {
     };
     let of_stage: &[&[Allow]] = match stage {
         Stage::WithoutGpu => &[],
+        #[cfg(feature = "gpu")]
         Stage::StartingCuda => &[RUNNING, EVENT_LOOP, STARTING],
+        #[cfg(feature = "gpu")]
         Stage::OnGpu { reopens: true } => &[RUNNING, EVENT_LOOP, REOPENING],
+        #[cfg(feature = "gpu")]
         Stage::OnGpu { reopens: false } => &[RUNNING, EVENT_LOOP],
     };
     [of_role, of_stage].concat().concat()

@@ -22,7 +22,7 @@ use crate::{
     Appliance,
     child::{Child, fault_of},
     cores::CoreShare,
-    gpu::{self, GpuReservation},
+    gpu::GpuReservation,
     model::SealedModel,
     spec::ChildSpec,
 };
@@ -219,9 +219,8 @@ async fn monitor(
 ) -> Result<(), Fault> {
     let life = async {
         if let Some((gpu, reservation)) = appliance.gpu.as_ref().zip(reservation.as_ref()) {
-            let (uuid, wait) = (&gpu.target(reservation).uuid, gpu::copying_time(model));
             tokio::select! {
-                started = gpu::started(&link, uuid, wait) => started.map_err(|cause| {
+                started = gpu.engine_started(&link, reservation, model) => started.map_err(|cause| {
                     appliance.report(Report::StartFailed(StartFailure::Gpu(format!("{cause:#}"))));
                     Fault::Crashed
                 })?,

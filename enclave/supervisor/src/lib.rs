@@ -10,10 +10,13 @@ mod cgroup;
 mod child;
 mod cores;
 mod engine;
+#[cfg(feature = "gpu")]
 mod gpu;
 mod lease;
 mod meter;
 mod model;
+#[cfg(not(feature = "gpu"))]
+mod no_gpu;
 mod roster;
 mod router;
 mod setup;
@@ -50,6 +53,8 @@ use tokio::{
     task, time,
 };
 
+#[cfg(not(feature = "gpu"))]
+use crate::no_gpu as gpu;
 use crate::{
     attest::AttestationService, boot_ca::BootCa, child::Spawner, cores::Cores,
     engine::EngineProcess, gpu::Gpu, lease::EngineLeases, model::SealedModel, roster::Roster,

@@ -176,7 +176,16 @@ impl Gpu {
         }
     }
 
-    pub fn target(&self, reservation: &GpuReservation) -> &Target {
+    pub async fn engine_started(
+        &self,
+        link: &Link,
+        reservation: &GpuReservation,
+        model: &SealedModel,
+    ) -> Result<()> {
+        started(link, &self.target(reservation).uuid, copying_time(model)).await.map(drop)
+    }
+
+    fn target(&self, reservation: &GpuReservation) -> &Target {
         &self.card.targets[reservation.slot]
     }
 
@@ -249,12 +258,12 @@ fn on_gpu(spec: ChildSpec, driver: &Driver, target: &Target, model: &SealedModel
 }
 
 /// Ample for a context and one pass over the weights, on a GPU that 17 others keep busy.
-pub fn copying_time(model: &SealedModel) -> Duration {
+fn copying_time(model: &SealedModel) -> Duration {
     Duration::from_secs(120 + model.weight_bytes / (100 << 20))
 }
 
 /// Waits until a child has opened the device that it was sent to, and has closed its sandbox.
-pub async fn started(link: &Link, uuid: &str, wait: Duration) -> Result<Packet<Found>> {
+async fn started(link: &Link, uuid: &str, wait: Duration) -> Result<Packet<Found>> {
     let answer = time::timeout(wait, link.receive()).await.context("CUDA did not start in time")?;
     let Packet { message: Started(outcome), descriptors, .. } =
         answer.context("a process ended while it was starting CUDA")?;
