@@ -214,7 +214,7 @@ async fn a_client_that_leaves_frees_its_place_whether_streamed_queued_or_not() {
     ask(&client, &prompt("next", 1)).await;
     until("the engine has no work, and ends", || rig.process("engine", Some(0)).is_none()).await;
 
-    // Had any of the three run to its end, it would have sealed 4,000 blocks.
+    // Had any of the three run to its end, it would have sealed 16,000 blocks.
     assert!(rig.stored().len() < 4000);
 }
 

@@ -36,7 +36,7 @@ async fn a_tenant_sees_and_uses_only_its_own_models() {
         };
         Vec::from_iter(list["data"].as_array().unwrap().iter().map(row))
     };
-    let all = ["tiny chat 4096", "embedder embedding 128", "reranker rerank 128"];
+    let all = ["tiny chat 16384", "embedder embedding 128", "reranker rerank 128"];
     assert_eq!(
         [listed(0).await, listed(1).await, listed(2).await],
         [&all[..], &all[..2], &all[1..2]]

@@ -43,7 +43,7 @@ pub fn prompt(content: &str, max_tokens: u32) -> Value {
 /// A request that keeps an engine busy for far longer than any test waits.
 pub fn endless() -> Value {
     with(
-        prompt("go on", 4000),
+        prompt("go on", 16000),
         json!({"n": 16, "stream": true, "temperature": 1, "logprobs": false}),
     )
 }

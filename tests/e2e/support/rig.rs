@@ -71,8 +71,11 @@ impl Rig {
             ready: Value::Null,
             server: None,
         };
-        fs::create_dir(rig.path("tiny")).unwrap();
-        testing::write_tiny_model(rig.path("tiny"), 1).unwrap();
+        // `endless` needs the long context: a fast processor fills 4,096 tokens in seconds.
+        let mut config = testing::tiny_config();
+        config["max_position_embeddings"] = 16384.into();
+        testing::write_folder(rig.path("tiny"), &testing::random_model(&config, 1, "BF16", 1))
+            .unwrap();
         for tenant in 0..rig.plan.tenants.len() {
             let (path, keys) = (rig.path(&format!("{tenant}.key")), TenantKeys::generate());
             anchorite_files::create(&path, &keys.expose_file(), Readers::Owner).unwrap();
